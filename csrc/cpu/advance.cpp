@@ -1,0 +1,66 @@
+// A tracker's update: a row's statistics, the step rule, and its probabilities added to its step.
+#include <cmath>
+
+#include "ops.h"
+
+namespace stepdiv {
+namespace {
+
+struct Exps;
+
+int32_t& field(const TrackerState& t, Field name, int64_t slot) { return t.fields[name * t.slots + slot]; }
+
+void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, bool include, Record& record) {
+  const Move move = follow_rule(t, field(t, kRuleState, slot), token, include);
+  field(t, kRuleState, slot) = move.rule_state;
+  if (move.opens) ++field(t, kStep, slot), field(t, kTokensInStep, slot) = 0;
+  const bool first = field(t, kTokensInStep, slot)++ == 0;
+  record.slot = slot;
+  record.token = token;
+  record.step = field(t, kStep, slot);
+  record.stamp += include;
+
+  float* exps = scratch<float, Exps>(row.blocks() * kBlock);
+  const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, record.stats);
+  float* step = t.sums + (slot * t.depth + record.step % t.depth) * t.classes * t.width;
+  for (int64_t c = 0; c < t.classes; ++c) {
+    const double weight = include ? std::ldexp(t.weights[c * t.width + token], kSumShift) : 0;
+    float* sums = step + c * t.width;
+    if (weight == 0) {
+      if (first) std::fill(sums, sums + t.width, 0.0f);
+    } else if (totals.broken) {
+      std::fill(sums, sums + t.width, NAN);
+    } else {
+      row.each_block([&](int64_t b) {
+        row.runtime.kernels->accumulate(exps + b * kBlock, row.block(b).length,
+                                        std::sqrt(weight * totals.shares[b]), first, sums + b * kBlock);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+void advance(const Runtime& runtime, const TrackerState& t, const Batch& batch) {
+  const Rows pending{t.pending, kFloat32, t.slots, t.width, t.width, 1, nullptr};
+  each_row(runtime, batch.logits.count, t.width, [&](int64_t r, const Runtime& on) {
+    Record& record = batch.records[r];
+    record.slot = -1;
+    record.stamp = 2 * batch.launch;
+    const int64_t slot = batch.rows ? batch.rows[r] : r;
+    if (slot < 0) return;
+    const bool ready = !batch.late || field(t, kWaiting, slot) == kItsToken;
+    const int64_t token = batch.tokens ? batch.tokens[r * batch.token_stride] : kPadding;
+    if (ready && token != kPadding && field(t, kRuleState, slot) != kEnded) {
+      const Row row = batch.late ? Row(on, pending, slot) : Row(on, batch.logits, r);
+      commit(t, row, slot, token, !batch.include || batch.include[r], record);
+    }
+    const bool observes = batch.late && batch.logits.data && field(t, kRuleState, slot) != kEnded;
+    field(t, kWaiting, slot) = observes ? kItsToken : kNothing;
+    if (!observes) return;
+    const Row row(on, batch.logits, r);
+    row.each_block([&](int64_t b) { on.kernels->widen(row.block(b), t.pending + slot * t.width + b * kBlock); });
+  });
+}
+
+}  // namespace stepdiv

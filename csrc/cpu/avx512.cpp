@@ -1,0 +1,29 @@
+// Sixteen lanes: AVX-512 F and DQ.
+#ifdef __x86_64__
+#include "prelude.h"
+
+namespace stepdiv {
+STEPDIV_BEGIN_TARGET("avx512f,avx512dq,fma")
+namespace {
+
+constexpr int kLanes = 16;
+#include "vector_types.h"
+
+INLINE __m256i load_halves(const char* from) { return _mm256_loadu_si256((const __m256i*)from); }
+INLINE Floats load_bf16(const char* from) {
+  return (Floats)((Bits)_mm512_cvtepu16_epi32(load_halves(from)) << 16);
+}
+INLINE Floats load_fp16(const char* from) { return _mm512_cvtph_ps(load_halves(from)); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
+
+#include "block_kernels.h"
+
+}  // namespace
+STEPDIV_END_TARGET
+
+const BlockKernels kAvx512 = STEPDIV_BLOCK_KERNELS("avx512");
+
+}  // namespace stepdiv
+#endif

@@ -1,0 +1,67 @@
+// stepdiv._cpu: the bindings of the CPU ops.
+#include <pybind11/stl.h>
+
+#include <string>
+
+#include "../arguments.h"
+#include "ops.h"
+
+namespace py = pybind11;
+using namespace stepdiv;
+
+namespace {
+
+// The instruction sets that this processor has, best first.
+std::vector<const BlockKernels*> supported() {
+  std::vector<const BlockKernels*> found;
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C too.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) found.push_back(&kAvx512);
+  if (avx2) found.push_back(&kAvx2);
+#endif
+  found.push_back(&kBaseline);
+  return found;
+}
+
+const BlockKernels* chosen = nullptr;
+ParallelFor parallel_for = nullptr;
+
+Runtime runtime(int threads) { return {chosen, parallel_for, parallel_for ? threads : 1}; }
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  chosen = supported().front();
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const BlockKernels* kernels : supported()) names.push_back(kernels->name);
+    return names;
+  });
+  module.def("instruction_set", [] { return chosen->name; });
+  module.def("use_instruction_set", [](const std::string& name) {
+    for (const BlockKernels* kernels : supported()) {
+      if (name == kernels->name) return void(chosen = kernels);
+    }
+    throw py::value_error("this processor does not have the instruction set '" + name + "'");
+  });
+  module.def("use_thread_pool", [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
+
+  module.def("token_stats", [](py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads) {
+    const Rows rows = unpack_rows(logits);
+    py::gil_scoped_release release;
+    token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out));
+  });
+  module.def("divergences", [](py::tuple p, py::tuple q, Address out, int threads) {
+    const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
+    py::gil_scoped_release release;
+    divergences(runtime(threads), p_rows, q_rows, pointer<float>(out));
+  });
+  module.def("advance", [](py::tuple state, py::tuple batch, int threads) {
+    const TrackerState unpacked_state = unpack_state(state);
+    const Batch unpacked_batch = unpack_batch(batch);
+    py::gil_scoped_release release;
+    advance(runtime(threads), unpacked_state, unpacked_batch);
+  });
+}

@@ -1,0 +1,27 @@
+// What each instruction set's file starts with. Headers are included here, before the file turns
+// its instructions on, so that no shared inline function is ever compiled with them.
+#pragma once
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "blocks.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define STEPDIV_PRAGMA(text) _Pragma(#text)
+
+#ifdef __clang__
+#define STEPDIV_BEGIN_TARGET(features) \
+  STEPDIV_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define STEPDIV_END_TARGET STEPDIV_PRAGMA(clang attribute pop)
+#else
+#define STEPDIV_BEGIN_TARGET(features) \
+  STEPDIV_PRAGMA(GCC push_options) STEPDIV_PRAGMA(GCC target(features))
+#define STEPDIV_END_TARGET STEPDIV_PRAGMA(GCC pop_options)
+#endif
+
+#define STEPDIV_BLOCK_KERNELS(name) \
+  { name, stats, spread, above, accumulate, widen, pair_stats, pair_sums }

@@ -1,0 +1,142 @@
+// Loads, reductions and the exponential, for any number of lanes. Included by block_kernels.h.
+
+constexpr float kInfinity = __builtin_inff();
+
+// Sums run over this many entries before they join a block's total. Two short chains of additions
+// lose far less than one long one.
+constexpr int64_t kRun = 32 * kLanes;
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats load(const void* from) {
+  Floats value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+
+template <int dtype>
+INLINE Floats load_as(const char* from) {
+  return dtype == kFloat32 ? load(from) : dtype == kBfloat16 ? load_bf16(from) : load_fp16(from);
+}
+
+// Lane i gets lane i ^ distance.
+template <int distance>
+INLINE Floats swapped(Floats value) {
+  Floats other;
+  for (int i = 0; i < kLanes; ++i) other[i] = value[i ^ distance];
+  return other;
+}
+
+template <int distance = kLanes / 2>
+INLINE float total(Floats value) {
+  if constexpr (distance == 0) return value[0];
+  else return total<distance / 2>(value + swapped<distance>(value));
+}
+
+template <int distance = kLanes / 2>
+INLINE float largest(Floats value) {
+  if constexpr (distance == 0) return value[0];
+  else return largest<distance / 2>(larger(value, swapped<distance>(value)));
+}
+
+// 2^(rate·d + shift), within 2e-7, where that exponent is in [-125, 127].
+// Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
+template <int shift>
+INLINE Floats power_of_two(Floats d, Floats rate) {
+  constexpr float kRound = 0x1.8p23f + shift;
+  const Floats rounded = d * rate + kRound;
+  const Floats f = d * rate - (rounded - kRound);
+  Floats p = 0.00132647274f * f + 0.00967151288f;
+  p = (((p * f + 0.0555073375f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
+  return (Floats)((Bits)p + ((Bits)rounded << 23));
+}
+
+INLINE int64_t padded(int64_t length) { return (length + kRun - 1) / kRun * kRun; }
+
+// A block as contiguous floats, padded to whole runs with masked entries.
+struct Staged {
+  const float* values;
+  int64_t length;
+  float max, min;  // of all but NaN; max is at least kMasked
+  float group_max[kGroupsInBlock];
+};
+
+template <int dtype, bool copy>
+INLINE void scan(const char* from, float* buffer, Staged& block) {
+  constexpr int kSize = dtype == kFloat32 ? 4 : 2;
+  Floats low[4], top = splat(kMasked);
+  for (Floats& value : low) value = splat(kInfinity);
+  for (int64_t group = 0; group < kGroupsInBlock; ++group) {
+    const int64_t end = (group + 1) * kGroup < block.length ? (group + 1) * kGroup : block.length;
+    Floats high[4];
+    for (Floats& value : high) value = splat(kMasked);
+    for (int64_t i = group * kGroup; i < end; i += 4 * kLanes) {
+      for (int j = 0; j < 4; ++j) {
+        const Floats x = load_as<dtype>(from + (i + j * kLanes) * kSize);
+        if (copy) store(buffer + i + j * kLanes, x);
+        high[j] = larger(x, high[j]);
+        low[j] = smaller(x, low[j]);
+      }
+    }
+    const Floats group_top = larger(larger(high[0], high[1]), larger(high[2], high[3]));
+    block.group_max[group] = largest(group_top);
+    top = larger(top, group_top);
+  }
+  block.max = largest(top);
+  block.min = -largest(-smaller(smaller(low[0], low[1]), smaller(low[2], low[3])));
+}
+
+// Copies a strided or ragged span, in its own dtype, and pads it with -inf.
+template <typename Item>
+INLINE void gather(Span x, int64_t length, Item minus_infinity, char* to) {
+  constexpr int64_t kSize = sizeof(Item);
+  if (x.stride == 1) {
+    __builtin_memcpy(to, x.data, x.length * kSize);
+  } else {
+    for (int64_t i = 0; i < x.length; ++i)
+      __builtin_memcpy(to + i * kSize, x.data + i * x.stride * kSize, kSize);
+  }
+  for (int64_t i = x.length; i < length; ++i) __builtin_memcpy(to + i * kSize, &minus_infinity, kSize);
+}
+
+// `buffer` holds kBlock floats. Whole runs of contiguous float32 are read where they are.
+Staged stage(Span x, float* buffer) {
+  Staged block;
+  block.values = buffer;
+  block.length = padded(x.length);
+  alignas(64) char halves[kBlock * 2];
+  const char* from = x.data;
+  if (x.stride != 1 || x.length != block.length) {
+    char* to = x.dtype == kFloat32 ? reinterpret_cast<char*>(buffer) : halves;
+    if (x.dtype == kFloat32) gather<float>(x, block.length, -kInfinity, to);
+    else gather<uint16_t>(x, block.length, x.dtype == kBfloat16 ? 0xff80 : 0xfc00, to);
+    from = to;
+  }
+  if (x.dtype == kFloat32) {
+    block.values = reinterpret_cast<const float*>(from);
+    scan<kFloat32, false>(from, buffer, block);
+  } else if (x.dtype == kBfloat16) {
+    scan<kBfloat16, true>(from, buffer, block);
+  } else {
+    scan<kFloat16, true>(from, buffer, block);
+  }
+  return block;
+}
+
+// Fetches the block after `x` while `x` is being exponentiated, so memory and arithmetic overlap.
+// Prefetching past the end of a tensor is harmless.
+struct Lookahead {
+  uintptr_t next;
+  int64_t size;
+};
+
+INLINE Lookahead lookahead(Span x) {
+  const int64_t size = x.dtype == kFloat32 ? 4 : 2;
+  return {reinterpret_cast<uintptr_t>(x.data) + x.length * size, size};
+}
+
+INLINE void prefetch(Lookahead ahead, int64_t i) {
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead.next + i * ahead.size), 0, 2);
+}

@@ -1,0 +1,4 @@
+// Included inside each instruction set's unnamed namespace, after it has defined kLanes.
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));

@@ -1,0 +1,107 @@
+// What Python hands to the native kernels, and the constants that every backend shares.
+// stepdiv/ops/layout.py states the same orders and values for the Python side.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define STEPDIV_SHARED __host__ __device__ inline
+#else
+#define STEPDIV_SHARED inline
+#endif
+
+namespace stepdiv {
+
+constexpr float kMasked = -65504.0f;  // an entry at or below this has probability 0
+constexpr int64_t kPadding = -100;    // the token id that stands for no token
+constexpr double kLog2E = 1.4426950408889634;
+constexpr double kLn2 = 0.6931471805599453;
+
+// Step sums hold probabilities times 2^32, so that those near 2^-126 are not subnormal.
+constexpr int kSumShift = 32;
+
+enum Dtype : int { kFloat32, kBfloat16, kFloat16 };
+
+enum Stat : int {
+  kLogsumexp, kEntropy, kVarentropy, kSelfCertainty, kMaxLogprob, kMargin, kLogprob,
+  kTopKConfidence, kStats
+};
+
+enum Measure : int { kKl, kReverseKl, kJs, kHellinger, kCosine, kEntropyDiff, kMeasures };
+
+// A slot's state is one int32 for each of these.
+enum Field : int { kStep, kRuleState, kTokensInStep, kWaiting, kToken, kInclude, kParity, kFields };
+
+// What a slot's pending row of logits is waiting for.
+enum Waiting : int { kNothing, kItsToken, kNextLaunch };
+
+constexpr int32_t kEnded = -1;  // the rule state after an end-of-sequence token
+
+// Rows of logits with any strides, counted in elements.
+struct Rows {
+  const void* data;
+  int dtype;
+  int64_t count, width, row_stride, column_stride;
+  const int64_t* index;  // if set, row r is row index[r] of data
+
+  STEPDIV_SHARED const char* row(int64_t r) const {
+    return static_cast<const char*>(data) + (index ? index[r] : r) * row_stride * item_size();
+  }
+  STEPDIV_SHARED int64_t item_size() const { return dtype == kFloat32 ? 4 : 2; }
+};
+
+// One committed token, as it travels to the host.
+struct Record {
+  int32_t slot;  // -1 where the row committed nothing
+  int32_t token;
+  int32_t step;
+  int32_t stamp;  // twice the launch number, plus 1 if the token is included
+  float stats[kStats];
+};
+
+// A tracker's memory. stepdiv/ops/state.py describes each array.
+struct TrackerState {
+  int32_t* fields;
+  float* sums;
+  float* pending;
+  float* partials;
+  const int32_t* kinds;
+  const int32_t* moves;
+  const float* weights;
+  int64_t slots, depth, classes, width, rule_states, slices, confidence_k;
+  double scale;
+};
+
+// One launch of a tracker's kernel.
+struct Batch {
+  Rows logits;             // data is null when only tokens are committed
+  const int64_t* tokens;   // null when only logits are observed
+  int64_t token_stride;
+  const int64_t* rows;     // null for row r in slot r
+  const uint8_t* include;  // null to include every token
+  Record* records;
+  int32_t launch;
+  bool late;  // the tokens were drawn from the logits of the launch before
+};
+
+struct Move {
+  int32_t rule_state;
+  bool opens;
+};
+
+// Feeds one token to the step rule's automaton. An id outside the width changes nothing.
+STEPDIV_SHARED Move follow_rule(const TrackerState& t, int32_t state, int64_t token, bool include) {
+  if (token < 0 || token >= t.width) return {state, false};
+  const int32_t kind = t.kinds[token];
+  const int32_t move = t.moves[((kind >> 1) * 2 + include) * t.rule_states + state];
+  return {(kind & 1) && include ? kEnded : move >> 1, (move & 1) != 0};
+}
+
+// An entry adds (√p − √q)² · g(s) to the Jensen-Shannon divergence, where s in [0, 1] is the
+// smaller root over the larger. g is this minimax rational fit, within 4e-6 of its value. The form
+// needs no logarithm and cancels nothing, so it keeps its relative accuracy as p nears q.
+#define STEPDIV_JS_WEIGHT(s)                                                                  \
+  (((((70.6709383f * s + 213.485168f) * s + 129.509987f) * s + 17.5012306f) * s + 0.346574911f) / \
+   ((((199.521639f * s + 324.851094f) * s + 289.148688f) * s + 48.5096636f) * s + 1.0f))
+
+}  // namespace stepdiv

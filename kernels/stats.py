@@ -1,0 +1,60 @@
+"""Row statistics in two launches: a program for each slice of each row, then one for each row."""
+
+import triton
+import triton.language as tl
+
+from stepdiv.kernels.partials import (
+    LOG2_E,
+    PADDING,
+    TILE,
+    WORDS,
+    find_row,
+    reduce_slice,
+    write_stats,
+)
+
+
+@triton.jit(do_not_specialize=["tiles", "k"])
+def slice_stats(
+    logits: tl.tensor,
+    picks: tl.tensor,
+    stride: tl.int64,
+    step: tl.tensor,
+    width: tl.tensor,
+    tiles: tl.tensor,
+    scale: tl.tensor,
+    k: tl.tensor,
+    partials: tl.tensor,
+    K: tl.constexpr,
+) -> None:
+    r, part = tl.program_id(0), tl.program_id(1)
+    first = part * tiles
+    last = tl.minimum(first + tiles, tl.cdiv(width, TILE))
+    out = partials + (r.to(tl.int64) * tl.num_programs(1) + part) * (WORDS + k)
+    row = find_row(logits, picks, r, stride)
+    reduce_slice(row, step, width, first, last, scale * LOG2_E, k, out, None, K)
+
+
+@triton.jit(do_not_specialize=["slices", "k"], do_not_specialize_on_alignment=["tokens"])
+def finish_stats(
+    logits: tl.tensor,
+    picks: tl.tensor,
+    stride: tl.int64,
+    step: tl.tensor,
+    width: tl.tensor,
+    slices: tl.tensor,
+    scale: tl.tensor,
+    k: tl.tensor,
+    partials: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+) -> None:
+    r = tl.program_id(0).to(tl.int64)
+    token = tl.full((), PADDING, tl.int64)
+    if tokens is not None:
+        token = tl.load(tokens + r)
+    row = find_row(logits, picks, r, stride)
+    mine = partials + r * slices * (WORDS + k)
+    rows = tl.num_programs(0).to(tl.int64)
+    write_stats(mine, slices, k, scale, row, step, width, token, out + r, rows, K)

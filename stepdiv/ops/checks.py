@@ -1,0 +1,118 @@
+"""Every check of an op's arguments. The kernels trust what has passed here."""
+
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepdiv.ops.layout import DTYPES, PADDING
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def check_logits(logits: Tensor, name: str = "logits") -> None:
+    if not isinstance(logits, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, got {type(logits).__name__}; "
+            "convert it with torch.as_tensor"
+        )
+    if logits.dtype not in DTYPES:
+        raise TypeError(
+            f"{name} must have dtype float32, bfloat16 or float16, got {logits.dtype}; "
+            "convert it with .float()"
+        )
+    if logits.layout is not torch.strided or logits.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
+    if logits.ndim == 0 or logits.shape[-1] == 0:
+        raise ValueError(
+            f"{name} must have shape [..., V] with a vocabulary width V of at least 1, "
+            f"got {list(logits.shape)}"
+        )
+    if logits.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} requires grad, and stepdiv's ops have no gradients; "
+            f"pass {name}.detach() or call under torch.no_grad()"
+        )
+
+
+def check_pair(p: Tensor, q: Tensor) -> None:
+    check_logits(p, "p_logits")
+    check_logits(q, "q_logits")
+    if p.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"p_logits and q_logits must have the same width, got {p.shape[-1]} and {q.shape[-1]}; "
+            "slice both to the vocabulary that they share"
+        )
+    if p.shape != q.shape:
+        raise ValueError(
+            f"p_logits and q_logits must have the same shape, got {list(p.shape)} and "
+            f"{list(q.shape)}; to compare many rows with one, use .expand_as, which copies nothing"
+        )
+    if p.device != q.device:
+        raise ValueError(
+            f"p_logits and q_logits must be on the same device, got {p.device} and {q.device}"
+        )
+
+
+def inverse_temperature(temperature: float) -> float:
+    if isinstance(temperature, bool) or not isinstance(temperature, numbers.Real):
+        raise TypeError(f"temperature must be a number, got {type(temperature).__name__}")
+    # Beyond these bounds the kernels' float32 sums could overflow.
+    if not 1e-10 <= temperature <= 1e10:
+        raise ValueError(
+            f"temperature must be positive and finite (from 1e-10 to 1e10), got {temperature}; "
+            "for greedy decoding leave it at 1"
+        )
+    return 1.0 / float(temperature)
+
+
+def whole_number(value: int, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def one_per_row(values: Any, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`values` as a flat contiguous tensor of int64 or bool, left on its own device."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.as_tensor(values, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor or a list of integers: {error}") from None
+    if values.dtype is not dtype:
+        if values.dtype not in _INTEGERS and values.numel():
+            kind = "booleans" if dtype is torch.bool else "integers"
+            raise TypeError(f"{name} must hold {kind}, got dtype {values.dtype}")
+        values = values.to(dtype)
+    if values.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {list(shape)}, one entry for each row of logits, "
+            f"got {list(values.shape)}"
+        )
+    return (values if values.ndim == 1 else values.flatten()).contiguous()
+
+
+def check_token_ids(tokens: Tensor, width: int) -> None:
+    """Check ids that are on the host. On a GPU that would mean waiting; the kernels guard there."""
+    if tokens.is_cpu:
+        ids = tokens.numpy()
+        outside = ids.view("uint64") >= width
+        if outside.any() and (wrong := ids[outside & (ids != PADDING)]).size:
+            raise outside_the_width(int(wrong[0]), width)
+
+
+def outside_the_width(token: int, width: int) -> ValueError:
+    return ValueError(
+        f"token id {token} is outside the logits' width of {width}: "
+        f"tokens must be from 0 to {width - 1}, or {PADDING} for padding"
+    )
+
+
+def moved(values: Tensor, device: torch.device) -> Tensor:
+    """`values` on `device`. An upload to a CUDA device does not wait for it."""
+    if values.device == device:
+        return values
+    return values.to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,68 @@
+"""Chooses a backend. Each is a module of this package, imported when it is first asked for."""
+
+import functools
+import importlib
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from stepdiv.ops.layout import LARGEST_GPU_K
+from stepdiv.ops.rows import Rows
+from stepdiv.ops.state import Batch, TrackerState
+
+BACKENDS = ("cpu", "triton", "cuda", "torch")
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+_WITH_MEMORY = (Tensor, torch.nn.Parameter)
+
+
+class Backend(Protocol):
+    NAME: str
+    SLICED: bool
+    """Whether `advance` keeps its state by slice, and commits each token one launch late."""
+
+    def refusal(self, device: torch.device) -> str | None:
+        """Why tensors on `device` cannot be taken, if they cannot."""
+
+    def token_stats(self, logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+        """The [len(STATS), rows] statistics of `scale` times the logits."""
+
+    def divergences(self, p: Rows, q: Rows) -> Tensor:
+        """The [len(MEASURES), rows] divergences."""
+
+    def advance(self, state: TrackerState, batch: Batch) -> None:
+        """Commit the batch's tokens to their steps, and observe its logits."""
+
+
+@functools.cache
+def _load(name: str, device: torch.device) -> Backend | str:
+    try:
+        backend = cast(Backend, importlib.import_module(f"stepdiv.ops.backend_{name}"))
+    except ImportError as error:
+        return str(error)
+    return backend.refusal(device) or backend
+
+
+def _try(name: str, logits: Tensor, k: int) -> Backend | str:
+    if name != "torch" and type(logits) not in _WITH_MEMORY:
+        return f"it needs a plain tensor, got a {type(logits).__name__}"
+    backend = _load(name, logits.device)
+    if k > LARGEST_GPU_K and not isinstance(backend, str) and backend.SLICED:
+        return f"it takes a confidence_k of at most {LARGEST_GPU_K}, got {k}"
+    return backend
+
+
+def check_backend_name(name: str) -> None:
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"backend must be one of {('auto', *BACKENDS)}, got {name!r}")
+
+
+def choose(name: str, logits: Tensor, k: int = 0) -> Backend:
+    """The backend of that name, or with "auto" the fastest one that takes `logits`."""
+    check_backend_name(name)
+    candidates = (*_PREFERRED.get(logits.device.type, ()), "torch") if name == "auto" else (name,)
+    for candidate in candidates:
+        backend = _try(candidate, logits, k)
+        if not isinstance(backend, str):
+            return backend
+    raise RuntimeError(f'backend "{name}" cannot be used: {backend}')

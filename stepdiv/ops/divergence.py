@@ -1,0 +1,72 @@
+"""Divergences between rows of logits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stepdiv.ops import checks
+from stepdiv.ops.dispatch import choose
+from stepdiv.ops.layout import MEASURES
+from stepdiv.ops.rows import as_rows
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Divergences:
+    """
+    float32 tensors that compare distributions p and q.
+
+    Attributes:
+        kl: KL(p ‖ q); inf where q masks an entry that p does not.
+        reverse_kl: KL(q ‖ p).
+        js: ½ KL(p ‖ m) + ½ KL(q ‖ m) with m = (p + q)/2, in [0, ln 2].
+        hellinger: √(½ Σ (√p − √q)²), in [0, 1].
+        cosine: The cosine similarity of the two probability vectors.
+        entropy_diff: entropy(q) − entropy(p).
+    """
+
+    kl: Tensor
+    reverse_kl: Tensor
+    js: Tensor
+    hellinger: Tensor
+    cosine: Tensor
+    entropy_diff: Tensor
+
+
+def divergences(p_logits: Tensor, q_logits: Tensor, *, backend: str = "auto") -> Divergences:
+    """
+    Compare softmax(p_logits) with softmax(q_logits), row by row.
+
+    Both are [..., V], and may differ in dtype and strides. The results are [...].
+
+    >>> divergences(torch.tensor([0.0, -200.0]), torch.tensor([-200.0, 0.0])).js
+    tensor(0.6931)
+    """
+    checks.check_pair(p_logits, q_logits)
+    # A tensor subclass on either side has the last word on the backend.
+    chosen = choose(backend, p_logits if type(q_logits) is Tensor else q_logits)
+    measures = chosen.divergences(as_rows(p_logits), as_rows(q_logits))
+    return Divergences(*measures.view(len(MEASURES), *p_logits.shape[:-1]).unbind())
+
+
+def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergences:
+    """
+    Compare every row of [..., S, V] logits with every other.
+
+    The results are [..., S, S], with row i as p and row j as q at [i, j].
+    """
+    checks.check_logits(logits)
+    if logits.ndim < 2:
+        raise ValueError(f"logits must have shape [..., S, V], got {list(logits.shape)}")
+    leading, size, device = logits.shape[:-2], logits.shape[-2], logits.device
+    # Only pairs with i <= j are computed; the rest mirror them.
+    i, j = torch.triu_indices(size, size, device=device)
+    starts = torch.arange(leading.numel(), device=device)[:, None] * size
+    rows = as_rows(logits)
+    p, q = rows.select((starts + i).flatten()), rows.select((starts + j).flatten())
+    upper = choose(backend, logits).divergences(p, q).view(len(MEASURES), len(starts), len(i))
+    kl, reverse_kl, js, hellinger, cosine, entropy_diff = upper
+    out = upper.new_empty((len(MEASURES), len(starts), size, size))
+    out[:, :, j, i] = torch.stack([reverse_kl, kl, js, hellinger, cosine, -entropy_diff])
+    out[:, :, i, j] = upper
+    return Divergences(*out.view(len(MEASURES), *leading, size, size).unbind())

@@ -1,0 +1,48 @@
+"""Constants and field orders that every backend shares. csrc/layout.h has the same for C++."""
+
+import torch
+
+MASKED = -65504.0
+"""An entry at or below this has probability 0."""
+
+PADDING = -100
+"""The token id that stands for no token."""
+
+SUM_SCALE = 2.0**32
+"""Step sums hold probabilities times this, so that those near 2**-126 are not subnormal."""
+
+JS_CEILING = 0.69314712
+"""The largest float32 that is not above ln 2."""
+
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+STATS = (
+    "logsumexp",
+    "entropy",
+    "varentropy",
+    "self_certainty",
+    "max_logprob",
+    "margin",
+    "logprob",
+    "top_k_confidence",
+)
+MEASURES = ("kl", "reverse_kl", "js", "hellinger", "cosine", "entropy_diff")
+
+# A slot's state is one int32 for each of these.
+STEP, RULE_STATE, TOKENS_IN_STEP, WAITING, TOKEN, INCLUDE, PARITY = range(7)
+FIELDS = 7
+
+# What a slot's pending row of logits is waiting for.
+NOTHING, ITS_TOKEN, NEXT_LAUNCH = range(3)
+
+ENDED = -1
+"""The rule state after an end-of-sequence token."""
+
+RECORD_HEAD = ("slot", "token", "step", "stamp")
+"""The int32s that start a token's record. The bits of its float32 statistics follow."""
+
+RECORD_WORDS = len(RECORD_HEAD) + len(STATS)
+
+# GPU kernels cut a row into slices, each of which leaves this many floats and then its top k.
+PARTIAL_WORDS = 8
+LARGEST_GPU_K = 256
