@@ -11,15 +11,16 @@ import triton
 import triton.language as tl
 
 from stepdiv.kernels.partials import (
+    INF,
     LOG2_E,
     MASKED,
     PADDING,
     TILE,
     WORDS,
-    load_columns,
+    find_tile,
+    load_tile,
     merge_slices,
     reduce_slice,
-    tile_columns,
     write_stats,
 )
 from stepdiv.ops import layout
@@ -54,18 +55,20 @@ def accumulate(
     total: tl.tensor,
     rate: tl.tensor,
     weight: tl.tensor,
-    overwrite: tl.tensor,
+    earlier: tl.tensor,
     sums: tl.tensor,
 ) -> None:
-    factor = tl.where(weight > 0, weight / total, 0.0)
+    # A token of no weight adds 0, even if its row is broken.
+    floor, factor = tl.where(weight > 0, MASKED, INF), tl.where(weight > 0, weight / total, 0.0)
     while tile < last:
-        at = tile_columns(tile)
-        x = load_columns(row, at, 1, at < width)
+        x = load_tile(row, 1, width, tile, True)
         # Squaring a scaled root reaches probabilities that exp2 alone would flush to 0.
         root = tl.exp2((x - top) * (rate / 2)) * ROOT_SUM_SCALE
-        added = tl.where((x > MASKED) & (weight > 0), root * root, 0.0) * factor
-        before = tl.load(sums + at, mask=(at < width) & ~overwrite, other=0.0)
-        tl.store(sums + at, before + added, mask=at < width)
+        added = tl.where(x > floor, root * root, 0.0) * factor
+        to, inside = find_tile(sums, 1, width, tile, True)
+        if earlier > 0:
+            added += tl.load(to, mask=inside, other=0.0)
+        tl.store(to, added, mask=inside)
         tile += 1
 
 
@@ -104,6 +107,7 @@ def advance(
     scale: tl.tensor,
     LATE: tl.constexpr,
     K: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     r, part, slices = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     record = records + (offset + r) * RECORD_WORDS
@@ -153,7 +157,7 @@ def advance(
             if (weight > 0) | (earlier == 0):
                 to = sums + ((slot * depth + step % depth) * classes + c) * width
                 accumulate(
-                    row, width, first, last, whole[0], whole[2], rate, weight, earlier == 0, to
+                    row, width, first, last, whole[0], whole[2], rate, weight, earlier, to
                 )
             c += 1
         earlier += 1
@@ -175,7 +179,7 @@ def advance(
             parity = 1 - parity
             out = partials + (slot * 2 + parity) * half + part * (WORDS + k)
             source = logits + r * stride
-            reduce_slice(source, column_step, width, first, last, rate, k, out, row, K)
+            reduce_slice(source, column_step, width, first, last, rate, k, out, row, K, WIDE)
             waiting = tl.full((), ITS_TOKEN if LATE else NEXT_LAUNCH, tl.int32)
     updated = (step, rule_state, earlier, waiting, new_token, new_include, parity)
     for i in tl.static_range(7):

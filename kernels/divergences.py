@@ -19,10 +19,9 @@ from stepdiv.kernels.partials import (
     TILE,
     WORDS,
     find_row,
-    load_columns,
+    load_tile,
     load_word,
     merge_slices,
-    tile_columns,
 )
 from stepdiv.ops import layout
 
@@ -51,6 +50,7 @@ def slice_divergences(
     p_partials: tl.tensor,
     q_partials: tl.tensor,
     sums: tl.tensor,
+    WIDE: tl.constexpr,
 ) -> None:
     r, part, slices = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     mine = r.to(tl.int64) * slices * WORDS
@@ -65,9 +65,8 @@ def slice_divergences(
     tile = part * tiles
     last = tl.minimum(tile + tiles, tl.cdiv(width, TILE))
     while tile < last:
-        at = tile_columns(tile)
-        x = load_columns(p_row, at, p_step, at < width)
-        y = load_columns(q_row, at, q_step, at < width)
+        x = load_tile(p_row, p_step, width, tile, WIDE)
+        y = load_tile(q_row, q_step, width, tile, WIDE)
         p_live, q_live = x > MASKED, y > MASKED
         dx, dy = tl.where(p_live, x - p_whole[0], 0.0), tl.where(q_live, y - q_whole[0], 0.0)
         a = tl.where(p_live, tl.exp2(dx * (LOG2_E / 2)) * p_norm, 0.0)

@@ -22,16 +22,37 @@ INF = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(1.4426950408889634)
 SHRINK = tl.constexpr(2.0**-32)  # Σ d is kept times this, so that it cannot overflow
 
-# A lane's entries are one 16-byte load of bfloat16, so the loop over tiles needs no
-# communication between threads.
+# Each lane keeps its own maximum and sums, so the loop over tiles needs no barrier.
 RUN = tl.constexpr(8)
 TILE = tl.constexpr(state.SLICE)
 LANES = tl.constexpr(state.SLICE // 8)
 
 
 @triton.jit
-def tile_columns(tile: tl.tensor) -> tl.tensor:
-    return tile * TILE + tl.arange(0, LANES)[:, None] * RUN + tl.arange(0, RUN)[None, :]
+def column(lane: tl.tensor, entry: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
+    """
+    Where in a tile a lane's entries are. Either way a lane is one thread's, and a warp reads
+    whole cache lines: 16 bytes a thread where rows are aligned, and one entry where they are not.
+    """
+    return lane * RUN + entry if WIDE else lane + entry * LANES
+
+
+@triton.jit
+def find_tile(
+    row: tl.tensor, step: tl.tensor, width: tl.tensor, tile: tl.tensor, WIDE: tl.constexpr
+) -> tuple:
+    """The addresses of a tile's [LANES, RUN] entries, and which of them are inside the row."""
+    at = column(tl.arange(0, LANES)[:, None], tl.arange(0, RUN)[None, :], WIDE)
+    start = tile * TILE
+    return row + start.to(tl.int64) * step + at.to(tl.int64) * step, at < width - start
+
+
+@triton.jit
+def load_tile(
+    row: tl.tensor, step: tl.tensor, width: tl.tensor, tile: tl.tensor, WIDE: tl.constexpr
+) -> tl.tensor:
+    entries, inside = find_tile(row, step, width, tile, WIDE)
+    return tl.load(entries, mask=inside, other=-INF).to(tl.float32)
 
 
 @triton.jit
@@ -105,6 +126,7 @@ def second_largest(
     last: tl.tensor,
     tops: tl.tensor,
     top: tl.tensor,
+    WIDE: tl.constexpr,
 ) -> tl.tensor:
     """It is another lane's maximum, or lies in the winning lane, which alone is read again."""
     lane = tl.max(tl.where(tops == top, tl.arange(0, LANES), 0))
@@ -112,7 +134,7 @@ def second_largest(
     below = tl.max(tl.where(tops < top, tops, -INF))
     while first < last:
         tiles = first + tl.arange(0, 64)[:, None]
-        at = tiles * TILE + lane * RUN + tl.arange(0, RUN)[None, :]
+        at = tiles * TILE + column(lane, tl.arange(0, RUN)[None, :], WIDE)
         x = load_columns(row, at, step, (at < width) & (tiles < last))
         ties += tl.sum((x == top).to(tl.int32))
         below = tl.maximum(below, tl.max(tl.where(x < top, x, -INF)))
@@ -132,6 +154,7 @@ def reduce_slice(
     out: tl.tensor,
     copy: tl.tensor,
     K: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     """Write the partial of tiles `first` to `last` to `out`, and the tiles to `copy` if given."""
     top = tl.full((LANES,), MASKED, tl.float32)
@@ -141,10 +164,10 @@ def reduce_slice(
         kept = no_largest(k, K)
     tile = first
     while tile < last:
-        at = tile_columns(tile)
-        x = load_columns(row, at, step, at < width)
+        x = load_tile(row, step, width, tile, WIDE)
         if copy is not None:
-            tl.store(copy + at, x, mask=at < width)
+            to, inside = find_tile(copy, 1, width, tile, WIDE)
+            tl.store(to, x, mask=inside)
         new_top = tl.maximum(top, tl.max(x, 1))
         shift = top - new_top
         share = tl.exp2(shift * rate)
@@ -167,7 +190,7 @@ def reduce_slice(
     whole = merge(top, n, e, mean, edd - mean * ed, d, rate)
     for i in tl.static_range(6):
         tl.store(out + i, whole[i])
-    tl.store(out + 6, second_largest(row, step, width, first, last, top, whole[0]))
+    tl.store(out + 6, second_largest(row, step, width, first, last, top, whole[0], WIDE))
     if K > 0:
         tl.store(out + WORDS + tl.arange(0, K), kept, mask=tl.arange(0, K) < k)
 

@@ -26,13 +26,14 @@ def slice_stats(
     k: tl.tensor,
     partials: tl.tensor,
     K: tl.constexpr,
+    WIDE: tl.constexpr,
 ) -> None:
     r, part = tl.program_id(0), tl.program_id(1)
     first = part * tiles
     last = tl.minimum(first + tiles, tl.cdiv(width, TILE))
     out = partials + (r.to(tl.int64) * tl.num_programs(1) + part) * (WORDS + k)
     row = find_row(logits, picks, r, stride)
-    reduce_slice(row, step, width, first, last, scale * LOG2_E, k, out, None, K)
+    reduce_slice(row, step, width, first, last, scale * LOG2_E, k, out, None, K, WIDE)
 
 
 @triton.jit(do_not_specialize=["slices", "k"], do_not_specialize_on_alignment=["tokens"])

@@ -1,0 +1,1 @@
+"""The `stepdiv` command. Each subcommand imports what it needs when it runs."""

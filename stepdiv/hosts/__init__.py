@@ -1,0 +1,1 @@
+"""Adapters that feed a tracker from the libraries that run models."""

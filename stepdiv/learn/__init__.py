@@ -1,0 +1,1 @@
+"""From traces to predictions, by scikit-learn's conventions."""

@@ -20,6 +20,12 @@ SLICED = True
 
 _INTERPRETED = not isinstance(slice_stats, triton.runtime.JITFunction)
 
+_FOR_ROWS = {"num_warps": 1, "enable_fp_fusion": True}
+_FOR_SLICES = _FOR_ROWS | {"num_warps": 8}
+_FOR_PAIRS = _FOR_ROWS | {"num_warps": 16}
+# Left to choose, the assembler spills this kernel's top-k variant to stay within 128 registers.
+_FOR_ADVANCE = _FOR_SLICES | {"maxnreg": 255}
+
 
 def refusal(device: torch.device) -> str | None:
     if device.type == "cuda" or (device.type == "cpu" and _INTERPRETED):
@@ -30,15 +36,21 @@ def refusal(device: torch.device) -> str | None:
     )
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], on: Tensor, warps: int, *arguments: Any) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], on: Tensor, options: Any, *arguments: Any) -> None:
     elsewhere = on.is_cuda and on.get_device() != torch.cuda.current_device()
     with torch.cuda.device(on.device) if elsewhere else contextlib.nullcontext():
-        kernel[grid](*arguments, num_warps=warps)
+        kernel[grid](*arguments, **options)
 
 
 def _room(k: int) -> int:
     """Top-k buffers come in few sizes, since each is a compile of its own."""
     return 0 if k == 0 else 32 if k <= 32 else 256
+
+
+def _aligned(rows: Tensor) -> bool:
+    """Whether Triton will see that it can load 16 bytes at a time."""
+    stride, step = rows.stride()
+    return step == 1 and (rows.data_ptr() | stride | rows.shape[1]) % 16 == 0
 
 
 def _source(rows: Rows) -> tuple[Any, ...]:
@@ -51,8 +63,8 @@ def _floats(rows: Rows, *shape: int) -> Tensor:
 
 def _partials(rows: Rows, slices: int, tiles: int, scale: float, k: int) -> Tensor:
     out = _floats(rows, rows.size, slices, PARTIAL_WORDS + k)
-    arguments = (*_source(rows), rows.width, tiles, scale, k, out, _room(k))
-    _launch(slice_stats, (rows.size, slices), out, 8, *arguments)
+    arguments = (*_source(rows), rows.width, tiles, scale, k, out, _room(k), _aligned(rows.base))
+    _launch(slice_stats, (rows.size, slices), out, _FOR_SLICES, *arguments)
     return out
 
 
@@ -62,7 +74,7 @@ def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Te
         slices, tiles = split(logits.size, logits.width, out.device)
         partials = _partials(logits, slices, tiles, scale, k)
         arguments = (*_source(logits), logits.width, slices, scale, k, partials, tokens, out)
-        _launch(finish_stats, (logits.size,), out, 1, *arguments, _room(k))
+        _launch(finish_stats, (logits.size,), out, _FOR_ROWS, *arguments, _room(k))
     return out
 
 
@@ -73,8 +85,9 @@ def divergences(p: Rows, q: Rows) -> Tensor:
         partials = [_partials(rows, slices, tiles, 1.0, 0) for rows in (p, q)]
         sums = torch.empty_like(partials[0])
         arguments = (*_source(p), *_source(q), p.width, tiles, *partials, sums)
-        _launch(slice_divergences, (p.size, slices), out, 16, *arguments)
-        _launch(finish_divergences, (p.size,), out, 1, slices, *partials, sums, out)
+        arguments += (_aligned(p.base) and _aligned(q.base),)
+        _launch(slice_divergences, (p.size, slices), out, _FOR_PAIRS, *arguments)
+        _launch(finish_divergences, (p.size,), out, _FOR_ROWS, slices, *partials, sums, out)
     return out
 
 
@@ -86,5 +99,6 @@ def advance(state: TrackerState, batch: Batch) -> None:
         *(state.fields, state.sums, state.pending, state.partials, *state.tables),
         *(state.slots, state.depth, state.classes, state.width, state.tables.moves.shape[2]),
         *(state.slice_width // SLICE, state.k, state.scale, batch.late, _room(state.k)),
+        batch.logits is None or _aligned(batch.logits),
     )
-    _launch(advance_kernel, (batch.size, state.slices), batch.records, 8, *arguments)
+    _launch(advance_kernel, (batch.size, state.slices), batch.records, _FOR_ADVANCE, *arguments)

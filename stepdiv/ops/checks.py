@@ -76,7 +76,7 @@ def whole_number(value: int, name: str, least: int = 0) -> int:
 
 
 def one_per_row(values: Any, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """`values` as a flat contiguous tensor of int64 or bool, left on its own device."""
+    """`values` as a flat tensor of int64 or bool, left on its own device."""
     if not isinstance(values, Tensor):
         try:
             values = torch.as_tensor(values, device="cpu")
@@ -92,7 +92,7 @@ def one_per_row(values: Any, name: str, shape: tuple[int, ...], dtype: torch.dty
             f"{name} must have shape {list(shape)}, one entry for each row of logits, "
             f"got {list(values.shape)}"
         )
-    return (values if values.ndim == 1 else values.flatten()).contiguous()
+    return values if values.ndim == 1 else values.flatten()
 
 
 def check_token_ids(tokens: Tensor, width: int) -> None:

@@ -48,7 +48,7 @@ def _reduce(
         tokens = checks.one_per_row(tokens, "tokens", shape[:-1], torch.int64)
         tokens = tokens.cpu() if logits.is_cpu else tokens
         checks.check_token_ids(tokens, shape[-1])
-        tokens = checks.moved(tokens, logits.device)
+        tokens = checks.moved(tokens, logits.device).contiguous()
     stats = choose(backend, logits, k).token_stats(as_rows(logits), tokens, scale, k)
     return stats if len(shape) == 2 else stats.view(len(STATS), *shape[:-1])
 

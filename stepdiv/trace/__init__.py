@@ -1,0 +1,1 @@
+"""The result of watching one sequence, and its file format."""

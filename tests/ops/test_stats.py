@@ -12,8 +12,9 @@ from stepdiv.ops.samples import peaked_logits
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-# Under one vector; a ragged run; one block or tile exactly; one entry more; several, ragged.
-@pytest.mark.parametrize("width", [1, 2, 7, 300, 4096, 4097, 13001])
+# Under one vector; a ragged run; one block or tile exactly; one entry more; several, ragged
+# and aligned.
+@pytest.mark.parametrize("width", [1, 2, 7, 300, 4096, 4097, 13001, 13008])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_matches_float64(on, width, dtype):
     check_stats(on(peaked_logits(2, width), dtype), on)

@@ -1,0 +1,90 @@
+"""A safetensors file that says what it holds, in which version, and has a checksum."""
+
+import os
+import secrets
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import safetensors
+import safetensors.numpy
+
+from stepdiv._version import __version__
+from stepdiv.trace.packing import Arrays
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole, or not at all."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder; give a file name")
+    path = path.resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _checksum(arrays: Arrays) -> str:
+    crc = 0
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(array.data, zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc))
+    return f"{crc:08x}"
+
+
+def write(path: Path, kind: str, version: int, arrays: Arrays) -> None:
+    metadata = {
+        "format": f"stepdiv.{kind}",
+        "format_version": str(version),
+        "written_by": f"stepdiv {__version__}",
+        "crc32": _checksum(arrays),
+    }
+    with replacing(path) as file:
+        file.write(safetensors.numpy.save(arrays, metadata))
+
+
+def _unreadable(path: Path, kind: str, error: Exception) -> ValueError:
+    with path.open("rb") as file:
+        start = file.read(9)
+    # A safetensors file opens with the length of its header, and then that header's brace.
+    if start[4:] != b"\0\0\0\0{"[: len(start[4:])]:
+        return ValueError(f"{path} is not a stepdiv {kind} file: it is not in safetensors format")
+    return ValueError(f"{path} is truncated or damaged ({error}); copy or save it again")
+
+
+def read(path: Path, kind: str, newest: int) -> Arrays:
+    path.open("rb").close()  # for the usual errors, which name the path
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, metadata, kind, newest)
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise _unreadable(path, kind, error) from None
+    if _checksum(arrays) != metadata.get("crc32"):
+        raise ValueError(f"{path} is damaged: its contents do not match its checksum")
+    return arrays
+
+
+def _check_format(path: Path, metadata: dict[str, str], kind: str, newest: int) -> None:
+    found = metadata.get("format", "")
+    if found != f"stepdiv.{kind}":
+        what = f"a {found} file" if found.startswith("stepdiv.") else "another program's tensors"
+        raise ValueError(f"{path} is not a stepdiv {kind} file: it is {what}")
+    version = metadata.get("format_version", "")
+    if not version.isdecimal() or int(version) < 1:
+        raise ValueError(f"{path} is damaged: its format version is {version!r}")
+    if int(version) > newest:
+        raise ValueError(
+            f"{path} has format version {version}, which is newer than the version {newest} that "
+            f"stepdiv {__version__} reads; upgrade stepdiv"
+        )

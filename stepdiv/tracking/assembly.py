@@ -1,0 +1,98 @@
+"""Builds a trace on the host from a sequence's records and divergences."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepdiv.ops.layout import MEASURES, STATS
+from stepdiv.trace.trace import Columns, Trace
+from stepdiv.tracking.log import Records
+from stepdiv.tracking.rules import has_letter
+from stepdiv.tracking.scheme import Scheme
+from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary, token_texts
+
+
+def _included(records: Records) -> NDArray[np.bool_]:
+    return records["stamp"] % 2 == 1
+
+
+def last_step_joins(records: Records, vocabulary: Vocabulary) -> bool:
+    """Whether the last step has no letter or digit, and there is one before it."""
+    last = records["token"][(records["step"] == records["step"][-1]) & _included(records)]
+    return records["step"][-1] > 0 and not any(has_letter(vocabulary.piece(i)) for i in last)
+
+
+def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
+    """The weighted mean in each step; NaN for a step with no weight."""
+    weighted = np.where(weights > 0, values, 0).astype(np.float64) * weights
+    with np.errstate(invalid="ignore"):
+        return (np.bincount(step, weighted) / np.bincount(step, weights)).astype(np.float32)
+
+
+def mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
+    """A step is thinking if it holds a token from an opening tag up to its closing one."""
+    opening, closing = (vocabulary.names.get(tag, -1) for tag in (OPEN_THINKING, CLOSE_THINKING))
+    before, own = (
+        ids[(ids == opening) | (ids == closing)] for ids in (trace.prompt_ids, trace.token_ids)
+    )
+    # The opening tag may be in a prompt that was not shown to us.
+    inside = own[0] == closing if len(own) else len(before) > 0 and before[-1] == opening
+    thinking = np.zeros(trace.n_steps, bool)
+    if inside or len(own):
+        for token, step in zip(trace.token_ids.tolist(), trace.tokens["step"], strict=True):
+            inside = inside or token == opening
+            thinking[step] |= inside
+            inside = inside and token != closing
+    trace.steps["thinking"] = thinking
+
+
+def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
+    return {
+        prefix + measure: values[m, :, c].copy()
+        for c, prefix in enumerate(prefixes)
+        for m, measure in enumerate(MEASURES)
+    }
+
+
+def assemble(
+    scheme: Scheme, records: Records, csd: NDArray[Any], sfc: NDArray[Any] | None, wants_sfc: bool
+) -> Trace:
+    """`csd` and `sfc` are [measures, S − 1, classes]."""
+    ids, included = records["token"].astype(np.int64), _included(records)
+    step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
+    texts = token_texts(scheme.tokenizer, scheme.vocabulary, ids.tolist())
+    names = [name for name in STATS if scheme.k or name != "top_k_confidence"]
+    tokens: Columns = {"text": texts, "step": step, "included": included}
+    tokens |= {name: records[name].copy() for name in names}
+
+    lengths = np.bincount(step)
+    starts = np.cumsum(lengths) - lengths
+    step_texts = ["".join(texts[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
+    steps: Columns = {"text": step_texts, "start": starts, "length": lengths}
+    steps |= {name: step_means(tokens[name], included, step) for name in names}
+    prefixes = [""]
+    for label, _, table in scheme.classes:
+        prefixes.append(prefix := f"{label}/")
+        weights = table.take(ids, mode="clip") * (included & (ids < len(table)))
+        tokens[prefix + "weight"] = weights
+        steps[prefix + "weight"] = np.bincount(step, weights).astype(np.float32)
+        steps |= {prefix + name: step_means(tokens[name], weights, step) for name in names}
+
+    ended = len(ids) > 0 and included[-1] and ids[-1] in scheme.end_ids
+    whole_sfc = np.full_like(csd, np.nan) if sfc is None else sfc
+    trace = Trace(
+        text="".join(texts),
+        token_ids=ids,
+        finish_reason="stop" if ended else "length",
+        tokens=tokens,
+        steps=steps,
+        csd=_divergence_columns(csd, prefixes),
+        sfc=_divergence_columns(whole_sfc, prefixes) if wants_sfc else {},
+        sfc_missing=wants_sfc and sfc is None,
+        settings=copy.deepcopy(scheme.settings),
+    )
+    mark_thinking(trace, scheme.vocabulary)
+    return trace
