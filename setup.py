@@ -1,19 +1,51 @@
 """Builds the native kernels. Everything else about the package is in pyproject.toml."""
 
+import os
+import shutil
+import subprocess
+import sysconfig
 from glob import glob
+from pathlib import Path
 
+import pybind11
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
-from setuptools import setup
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
-ParallelCompile().install()
+HEADERS = sorted(glob("csrc/**/*.h", recursive=True) + glob("csrc/cuda/*.cuh"))
+
+CUDA_HOME = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=f"{CUDA_HOME}/bin")
+NVCC_FLAGS = [
+    *("-O3", "-std=c++17", "--shared", "--cudart=static"),
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
 
 cpu = Pybind11Extension(
     "stepdiv._cpu",
     sorted(glob("csrc/cpu/*.cpp")),
-    depends=sorted(glob("csrc/**/*.h", recursive=True)),
+    depends=HEADERS,
     cxx_std=17,
     # No -march and no -ffast-math: each file turns on its own instructions, and NaN must propagate.
     extra_compile_args=["-O3", "-ffp-contract=fast"],
 )
+# Optional, so that an nvcc that does not suit the compiler costs only this backend.
+cuda = Extension("stepdiv._cuda", ["csrc/cuda/launch.cu", "csrc/cuda/module.cpp"], optional=True)
 
-setup(ext_modules=[cpu])
+
+class BuildWithNvcc(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name != cuda.name:
+            return super().build_extension(ext)
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+        if subprocess.call([str(NVCC), *NVCC_FLAGS, *includes, *ext.sources, "-o", target]):
+            raise CompileError("nvcc failed, so the cuda backend is left out")
+
+
+ParallelCompile().install()
+setup(ext_modules=[cpu, cuda] if NVCC else [cpu], cmdclass={"build_ext": BuildWithNvcc})

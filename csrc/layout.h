@@ -15,7 +15,7 @@ namespace stepdiv {
 constexpr float kMasked = -65504.0f;  // an entry at or below this has probability 0
 constexpr int64_t kPadding = -100;    // the token id that stands for no token
 constexpr double kLog2E = 1.4426950408889634;
-constexpr double kLn2 = 0.6931471805599453;
+constexpr float kJsCeiling = 0.69314712f;  // the largest float that is not above ln 2
 
 // Step sums hold probabilities times 2^32, so that those near 2^-126 are not subnormal.
 constexpr int kSumShift = 32;
@@ -30,10 +30,13 @@ enum Stat : int {
 enum Measure : int { kKl, kReverseKl, kJs, kHellinger, kCosine, kEntropyDiff, kMeasures };
 
 // A slot's state is one int32 for each of these.
-enum Field : int { kStep, kRuleState, kTokensInStep, kWaiting, kToken, kInclude, kParity, kFields };
+enum Field : int { kStep, kRuleState, kTokensInStep, kWaiting, kToken, kFlags, kParity, kFields };
 
 // What a slot's pending row of logits is waiting for.
 enum Waiting : int { kNothing, kItsToken, kNextLaunch };
+
+// What the caller says of a token.
+enum Flag : int { kChosen = 1, kOpensStep = 2 };
 
 constexpr int32_t kEnded = -1;  // the rule state after an end-of-sequence token
 
@@ -78,7 +81,7 @@ struct Batch {
   const int64_t* tokens;   // null when only logits are observed
   int64_t token_stride;
   const int64_t* rows;     // null for row r in slot r
-  const uint8_t* include;  // null to include every token
+  const uint8_t* flags;    // null if the model chose every token
   Record* records;
   int32_t launch;
   bool late;  // the tokens were drawn from the logits of the launch before
@@ -86,22 +89,21 @@ struct Batch {
 
 struct Move {
   int32_t rule_state;
-  bool opens;
+  bool opens, include;
 };
 
-// Feeds one token to the step rule's automaton. An id outside the width changes nothing.
-STEPDIV_SHARED Move follow_rule(const TrackerState& t, int32_t state, int64_t token, bool include) {
-  if (token < 0 || token >= t.width) return {state, false};
-  const int32_t kind = t.kinds[token];
-  const int32_t move = t.moves[((kind >> 1) * 2 + include) * t.rule_states + state];
-  return {(kind & 1) && include ? kEnded : move >> 1, (move & 1) != 0};
+// Feeds one token to the step rule's automaton. An id outside the width is taken to spell nothing.
+STEPDIV_SHARED Move follow_rule(const TrackerState& t, int32_t state, int64_t token, int32_t flags) {
+  const bool inside = token >= 0 && token < t.width;
+  const int32_t kind = inside ? t.kinds[token] : 0, chosen = flags & kChosen;
+  const int32_t move = t.moves[(kind / 2 * 4 + flags) * t.rule_states + state];
+  return {kind & chosen ? kEnded : move / 4, (move & 1) != 0, inside && (move & 2)};
 }
 
 // An entry adds (√p − √q)² · g(s) to the Jensen-Shannon divergence, where s in [0, 1] is the
-// smaller root over the larger. g is this minimax rational fit, within 4e-6 of its value. The form
+// smaller root over the larger. g is ABOVE / BELOW, a minimax fit within 4e-6 of its value. The form
 // needs no logarithm and cancels nothing, so it keeps its relative accuracy as p nears q.
-#define STEPDIV_JS_WEIGHT(s)                                                                  \
-  (((((70.6709383f * s + 213.485168f) * s + 129.509987f) * s + 17.5012306f) * s + 0.346574911f) / \
-   ((((199.521639f * s + 324.851094f) * s + 289.148688f) * s + 48.5096636f) * s + 1.0f))
+#define STEPDIV_JS_ABOVE(s) ((((70.6709383f * s + 213.485168f) * s + 129.509987f) * s + 17.5012306f) * s + 0.346574911f)
+#define STEPDIV_JS_BELOW(s) ((((199.521639f * s + 324.851094f) * s + 289.148688f) * s + 48.5096636f) * s + 1.0f)
 
 }  // namespace stepdiv

@@ -30,7 +30,8 @@ RULE_STATE = tl.constexpr(layout.RULE_STATE)
 TOKENS_IN_STEP = tl.constexpr(layout.TOKENS_IN_STEP)
 WAITING = tl.constexpr(layout.WAITING)
 TOKEN = tl.constexpr(layout.TOKEN)
-INCLUDE = tl.constexpr(layout.INCLUDE)
+FLAGS = tl.constexpr(layout.FLAGS)
+CHOSEN = tl.constexpr(layout.CHOSEN)
 PARITY = tl.constexpr(layout.PARITY)
 NOTHING = tl.constexpr(layout.NOTHING)
 ITS_TOKEN = tl.constexpr(layout.ITS_TOKEN)
@@ -77,7 +78,7 @@ def accumulate(
         *("token_stride", "offset", "launch", "slots"),
         *("depth", "classes", "rule_states", "tiles", "k"),
     ],
-    do_not_specialize_on_alignment=["tokens", "rows", "includes"],
+    do_not_specialize_on_alignment=["tokens", "rows", "all_flags"],
 )
 def advance(
     logits: tl.tensor,
@@ -86,7 +87,7 @@ def advance(
     tokens: tl.tensor,
     token_stride: tl.int64,
     rows: tl.tensor,
-    includes: tl.tensor,
+    all_flags: tl.tensor,
     records: tl.tensor,
     offset: tl.tensor,
     launch: tl.tensor,
@@ -121,18 +122,18 @@ def advance(
     new_token = tl.full((), PADDING, tl.int32)
     if tokens is not None:
         new_token = narrow(tl.load(tokens + r * token_stride))
-    new_include = tl.full((), 1, tl.int32)
-    if includes is not None:
-        new_include = (tl.load(includes + r) != 0).to(tl.int32)
+    new_flags = tl.full((), CHOSEN, tl.int32)
+    if all_flags is not None:
+        new_flags = tl.load(all_flags + r).to(tl.int32)
 
     mine, apart = fields + part * slots + slot, slices * slots
     step, rule_state = tl.load(mine + STEP * apart), tl.load(mine + RULE_STATE * apart)
     earlier, waiting = tl.load(mine + TOKENS_IN_STEP * apart), tl.load(mine + WAITING * apart)
-    token, include = tl.load(mine + TOKEN * apart), tl.load(mine + INCLUDE * apart)
+    token, flags = tl.load(mine + TOKEN * apart), tl.load(mine + FLAGS * apart)
     parity = tl.load(mine + PARITY * apart)
     ready = waiting == NEXT_LAUNCH
     if LATE:
-        token, include = tl.where(ready, token, new_token), tl.where(ready, include, new_include)
+        token, flags = tl.where(ready, token, new_token), tl.where(ready, flags, new_flags)
         ready = waiting != NOTHING
 
     rate = scale * LOG2_E
@@ -144,8 +145,9 @@ def advance(
     if ready & (token != PADDING) & (rule_state != ENDED):
         inside = (token >= 0) & (token < width)
         kind = tl.load(kinds + token, mask=inside, other=0)
-        move = tl.load(moves + (kind // 2 * 2 + include) * rule_states + rule_state)
-        rule_state = tl.where((kind & include) == 1, ENDED, move // 2)
+        move = tl.load(moves + (kind // 2 * 4 + flags) * rule_states + rule_state)
+        rule_state = tl.where((kind & flags & 1) == 1, ENDED, move // 4)
+        include = move // 2 % 2
         step += move % 2
         earlier *= 1 - move % 2
 
@@ -181,6 +183,6 @@ def advance(
             source = logits + r * stride
             reduce_slice(source, column_step, width, first, last, rate, k, out, row, K, WIDE)
             waiting = tl.full((), ITS_TOKEN if LATE else NEXT_LAUNCH, tl.int32)
-    updated = (step, rule_state, earlier, waiting, new_token, new_include, parity)
+    updated = (step, rule_state, earlier, waiting, new_token, new_flags, parity)
     for i in tl.static_range(7):
         tl.store(mine + i * apart, updated[i])

@@ -16,6 +16,7 @@ _LAZY = {
     "StepDivProcessor": "hosts.processor",
     "TraceFeatures": "learn.features",
     "record": "hosts.recording",
+    "score": "probes.scoring",
 }
 
 if TYPE_CHECKING:

@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import sys
 
 import torch
 
@@ -7,10 +9,13 @@ if not torch.cuda.is_available():
 
 from dataclasses import dataclass
 
+import cuda_on_host
 import pytest
 from hypothesis import settings
 
+import stepdiv
 from stepdiv import _cpu
+from stepdiv.ops import dispatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -33,8 +38,20 @@ class Target:
         return torch.as_tensor(values, dtype=dtype).to(self.device)
 
 
-TARGETS = [f"cpu-{name}" for name in _cpu.instruction_sets()] + ["torch", "triton"]
+TARGETS = [f"cpu-{name}" for name in _cpu.instruction_sets()] + ["torch", "triton", "cuda"]
 TARGETS += ["torch-gpu"] * GPU
+
+
+@pytest.fixture(scope="session")
+def cuda_kernels(tmp_path_factory):
+    """Without a GPU, the same source runs on the host."""
+    if not GPU:
+        sys.modules["stepdiv._cuda"] = cuda_on_host.build(tmp_path_factory.mktemp("cuda"))
+        stepdiv._cuda = sys.modules["stepdiv._cuda"]
+        sys.modules.pop("stepdiv.ops.backend_cuda", None)
+        dispatch._load.cache_clear()
+    elif not importlib.util.find_spec("stepdiv._cuda"):
+        pytest.skip("stepdiv was installed without nvcc")
 
 
 @pytest.fixture(params=TARGETS)
@@ -42,6 +59,8 @@ def on(request):
     backend, _, variant = request.param.partition("-")
     if backend == "cpu":
         _cpu.use_instruction_set(variant)
-    on_gpu = GPU and (backend == "triton" or variant == "gpu")
+    if backend == "cuda":
+        request.getfixturevalue("cuda_kernels")
+    on_gpu = GPU and (backend in ("triton", "cuda") or variant == "gpu")
     yield Target(backend, "cuda" if on_gpu else "cpu")
     _cpu.use_instruction_set(_cpu.instruction_sets()[0])

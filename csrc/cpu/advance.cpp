@@ -10,21 +10,21 @@ struct Exps;
 
 int32_t& field(const TrackerState& t, Field name, int64_t slot) { return t.fields[name * t.slots + slot]; }
 
-void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, bool include, Record& record) {
-  const Move move = follow_rule(t, field(t, kRuleState, slot), token, include);
+void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, int32_t flags, Record& record) {
+  const Move move = follow_rule(t, field(t, kRuleState, slot), token, flags);
   field(t, kRuleState, slot) = move.rule_state;
   if (move.opens) ++field(t, kStep, slot), field(t, kTokensInStep, slot) = 0;
   const bool first = field(t, kTokensInStep, slot)++ == 0;
   record.slot = slot;
   record.token = token;
   record.step = field(t, kStep, slot);
-  record.stamp += include;
+  record.stamp += move.include;
 
   float* exps = scratch<float, Exps>(row.blocks() * kBlock);
   const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, record.stats);
   float* step = t.sums + (slot * t.depth + record.step % t.depth) * t.classes * t.width;
   for (int64_t c = 0; c < t.classes; ++c) {
-    const double weight = include ? std::ldexp(t.weights[c * t.width + token], kSumShift) : 0;
+    const double weight = move.include ? std::ldexp(t.weights[c * t.width + token], kSumShift) : 0;
     float* sums = step + c * t.width;
     if (weight == 0) {
       if (first) std::fill(sums, sums + t.width, 0.0f);
@@ -53,7 +53,7 @@ void advance(const Runtime& runtime, const TrackerState& t, const Batch& batch) 
     const int64_t token = batch.tokens ? batch.tokens[r * batch.token_stride] : kPadding;
     if (ready && token != kPadding && field(t, kRuleState, slot) != kEnded) {
       const Row row = batch.late ? Row(on, pending, slot) : Row(on, batch.logits, r);
-      commit(t, row, slot, token, !batch.include || batch.include[r], record);
+      commit(t, row, slot, token, batch.flags ? batch.flags[r] : int{kChosen}, record);
     }
     const bool observes = batch.late && batch.logits.data && field(t, kRuleState, slot) != kEnded;
     field(t, kWaiting, slot) = observes ? kItsToken : kNothing;

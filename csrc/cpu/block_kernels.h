@@ -189,7 +189,7 @@ PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, f
     }
     for (int64_t j = 0; j < kRun / kLanes; ++j) {
       const Floats s = ratios[j];
-      js_run += differences[j] * STEPDIV_JS_WEIGHT(s);
+      js_run += differences[j] * (STEPDIV_JS_ABOVE(s) / STEPDIV_JS_BELOW(s));
       squares_run += differences[j];
     }
     js += js_run, squares += squares_run, pq += pq_run, pp += pp_run, qq += qq_run;

@@ -60,7 +60,7 @@ void compare_rows(const Row& p, const Row& q, double* out) {
     const double kl = gaps[i] / sides[i].e - std::log(sides[i].e / sides[1 - i].e);
     out[i ? kReverseKl : kKl] = sides[i].uncovered ? INFINITY : std::max(kl, 0.0);
   }
-  out[kJs] = std::min(js, kLn2 - 3e-8);  // ln 2 itself would round up
+  out[kJs] = std::min<double>(js, kJsCeiling);
   out[kHellinger] = std::min(std::sqrt(squares / 2), 1.0);
   out[kCosine] = std::min(pq / std::sqrt(pp * qq), 1.0);
   out[kEntropyDiff] = sides[1].entropy() - sides[0].entropy();

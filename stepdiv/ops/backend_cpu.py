@@ -26,14 +26,14 @@ def refusal(device: torch.device) -> str | None:
 
 
 def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
-    out = logits.base.new_empty((len(STATS), logits.size), dtype=torch.float32)
+    out = logits.new_floats(len(STATS), logits.size)
     threads = torch.get_num_threads()
     native.token_stats(logits.addresses(), address(tokens), scale, k, out.data_ptr(), threads)
     return out
 
 
 def divergences(p: Rows, q: Rows) -> Tensor:
-    out = p.base.new_empty((len(MEASURES), p.size), dtype=torch.float32)
+    out = p.new_floats(len(MEASURES), p.size)
     native.divergences(p.addresses(), q.addresses(), out.data_ptr(), torch.get_num_threads())
     return out
 

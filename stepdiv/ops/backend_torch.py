@@ -120,8 +120,9 @@ def advance(state: TrackerState, batch: Batch) -> None:
         if batch.late:
             commits &= fields[layout.WAITING, slots] == layout.ITS_TOKEN
         logits = state.pending[slots] if batch.late or batch.logits is None else batch.logits
-        include = commits if batch.include is None else batch.include
-        step, stats = _commit(state, slots.where(commits, spare), logits, batch.tokens, include)
+        flags = (commits if batch.flags is None else batch.flags).long()
+        active = slots.where(commits, spare)
+        step, include, stats = _commit(state, active, logits, batch.tokens, flags)
         reported = slots.where(commits, reported)
         records[:, 1] = batch.tokens.clamp(-(2**31), 2**31 - 1)
         records[:, 2] = step
@@ -137,16 +138,17 @@ def advance(state: TrackerState, batch: Batch) -> None:
 
 
 def _commit(
-    state: TrackerState, slots: Tensor, logits: Tensor, tokens: Tensor, include: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Move each slot on by its token, and return the tokens' steps and statistics."""
+    state: TrackerState, slots: Tensor, logits: Tensor, tokens: Tensor, flags: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Move each slot on by its token, and return the tokens' steps, inclusion and statistics."""
     fields, tables = state.fields[:, 0], state.tables
     at = tokens.clamp(0, state.width - 1)
     kind = tables.kinds[at]
-    move = tables.moves[kind // 2, include.long(), fields[layout.RULE_STATE, slots]]
+    move = tables.moves[kind // 2, flags, fields[layout.RULE_STATE, slots]]
+    include = (move & 2) != 0
     step = fields[layout.STEP, slots] + move % 2
     earlier = fields[layout.TOKENS_IN_STEP, slots] * (1 - move % 2)
-    fields[layout.RULE_STATE, slots] = (move // 2).where((kind % 2 == 0) | ~include, layout.ENDED)
+    fields[layout.RULE_STATE, slots] = (move // 4).where((kind & flags & 1) == 0, layout.ENDED)
     fields[layout.STEP, slots] = step
     fields[layout.TOKENS_IN_STEP, slots] = earlier + 1
 
@@ -155,4 +157,4 @@ def _commit(
     weights = (tables.weights[:, at] * include).T[:, :, None]
     before = state.sums[slots, step % state.depth].where(earlier[:, None, None] > 0, 0)
     state.sums[slots, step % state.depth] = before + (weights * p[:, None]).where(weights > 0, 0)
-    return step, _stats(softmax, tokens, state.scale, state.k)
+    return step, include, _stats(softmax, tokens, state.scale, state.k)

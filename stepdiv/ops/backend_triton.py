@@ -57,19 +57,15 @@ def _source(rows: Rows) -> tuple[Any, ...]:
     return rows.base, rows.picks, *rows.base.stride()
 
 
-def _floats(rows: Rows, *shape: int) -> Tensor:
-    return rows.base.new_empty(shape, dtype=torch.float32)
-
-
 def _partials(rows: Rows, slices: int, tiles: int, scale: float, k: int) -> Tensor:
-    out = _floats(rows, rows.size, slices, PARTIAL_WORDS + k)
+    out = rows.new_floats(rows.size, slices, PARTIAL_WORDS + k)
     arguments = (*_source(rows), rows.width, tiles, scale, k, out, _room(k), _aligned(rows.base))
     _launch(slice_stats, (rows.size, slices), out, _FOR_SLICES, *arguments)
     return out
 
 
 def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
-    out = _floats(logits, len(STATS), logits.size)
+    out = logits.new_floats(len(STATS), logits.size)
     if logits.size:
         slices, tiles = split(logits.size, logits.width, out.device)
         partials = _partials(logits, slices, tiles, scale, k)
@@ -79,7 +75,7 @@ def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Te
 
 
 def divergences(p: Rows, q: Rows) -> Tensor:
-    out = _floats(p, len(MEASURES), p.size)
+    out = p.new_floats(len(MEASURES), p.size)
     if p.size:
         slices, tiles = split(p.size, p.width, out.device)
         partials = [_partials(rows, slices, tiles, 1.0, 0) for rows in (p, q)]
@@ -94,7 +90,7 @@ def divergences(p: Rows, q: Rows) -> Tensor:
 def advance(state: TrackerState, batch: Batch) -> None:
     strides = (0, 0) if batch.logits is None else batch.logits.stride()
     arguments = (
-        *(batch.logits, *strides, batch.tokens, batch.token_stride, batch.rows, batch.include),
+        *(batch.logits, *strides, batch.tokens, batch.token_stride, batch.rows, batch.flags),
         *(batch.records, batch.offset, batch.launch),
         *(state.fields, state.sums, state.pending, state.partials, *state.tables),
         *(state.slots, state.depth, state.classes, state.width, state.tables.moves.shape[2]),

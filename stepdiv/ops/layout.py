@@ -29,11 +29,14 @@ STATS = (
 MEASURES = ("kl", "reverse_kl", "js", "hellinger", "cosine", "entropy_diff")
 
 # A slot's state is one int32 for each of these.
-STEP, RULE_STATE, TOKENS_IN_STEP, WAITING, TOKEN, INCLUDE, PARITY = range(7)
+STEP, RULE_STATE, TOKENS_IN_STEP, WAITING, TOKEN, FLAGS, PARITY = range(7)
 FIELDS = 7
 
 # What a slot's pending row of logits is waiting for.
 NOTHING, ITS_TOKEN, NEXT_LAUNCH = range(3)
+
+# What the caller says of a token, as bits.
+CHOSEN, OPENS_STEP = 1, 2
 
 ENDED = -1
 """The rule state after an end-of-sequence token."""

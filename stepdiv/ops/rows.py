@@ -30,6 +30,9 @@ class Rows(NamedTuple):
     def select(self, which: Tensor) -> "Rows":
         return Rows(self.base, which if self.picks is None else self.picks[which])
 
+    def new_floats(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.base.device)
+
     def addresses(self) -> tuple[int, ...]:
         """The fields of `Rows` in csrc/layout.h."""
         base = self.base

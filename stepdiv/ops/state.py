@@ -20,7 +20,7 @@ class Tables(NamedTuple):
     kinds: Tensor
     """int32 [V]: twice the token's kind, plus 1 if it ends the sequence."""
     moves: Tensor
-    """int32 [kinds, excluded or included, states]: twice the next state, plus 1 if a step opens."""
+    """int32 [kinds, 4 flags, states]: 4 × the next state, + 2 if included, + 1 if a step opens."""
     weights: Tensor
     """float32 [classes, V]: the token's weight in each of a step's sums."""
 
@@ -32,7 +32,8 @@ class Batch(NamedTuple):
     logits: Tensor | None
     tokens: Tensor | None
     rows: Tensor | None
-    include: Tensor | None
+    flags: Tensor | None
+    """bool or uint8: CHOSEN and OPENS_STEP."""
     records: Tensor
     offset: int
     launch: int
@@ -51,7 +52,7 @@ class Batch(NamedTuple):
             address(self.tokens),
             self.token_stride,
             address(self.rows),
-            address(self.include),
+            address(self.flags),
             self.records.data_ptr() + 4 * self.offset * self.records.shape[1],
             self.launch,
             self.late,

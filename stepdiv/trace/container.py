@@ -55,8 +55,10 @@ def write(path: Path, kind: str, version: int, arrays: Arrays) -> None:
 def _unreadable(path: Path, kind: str, error: Exception) -> ValueError:
     with path.open("rb") as file:
         start = file.read(9)
+    if len(start) < 9:
+        return ValueError(f"{path} has {len(start)} bytes: it is truncated, or not a stepdiv {kind} file")
     # A safetensors file opens with the length of its header, and then that header's brace.
-    if start[4:] != b"\0\0\0\0{"[: len(start[4:])]:
+    if start[4:] != b"\0\0\0\0{":
         return ValueError(f"{path} is not a stepdiv {kind} file: it is not in safetensors format")
     return ValueError(f"{path} is truncated or damaged ({error}); copy or save it again")
 

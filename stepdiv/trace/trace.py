@@ -31,10 +31,10 @@ class Trace:
         token_ids: [T], the end-of-sequence token included.
         prompt_ids: The prompt without padding; empty where the host does not show it.
         finish_reason: "stop" after an end token or a stop string, "length" when cut off,
-            "criterion" when another stopping criterion ended it.
+            "criterion" when another stopping criterion ended it, and None if unknown.
         tokens: Columns of length T: the fields of `TokenStats`, "text", "step" and "included".
         steps: Columns of length S: the means of the included tokens' statistics, "text",
-            "start" (the first token), "length" (in tokens) and "thinking".
+            "start" (the first token), "length" (in tokens), "turn" and "thinking".
         csd: Columns of length S − 1, one for each field of `Divergences`: step i against i + 1.
         sfc: The same for step i against the last step. Empty if SFC was turned off.
         sfc_missing: Whether `sfc` is NaN because the tracker's memory limit was reached.

@@ -1,7 +1,7 @@
 """Builds a trace on the host from a sequence's records and divergences."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ def _included(records: Records) -> NDArray[np.bool_]:
     return records["stamp"] % 2 == 1
 
 
-def last_step_joins(records: Records, vocabulary: Vocabulary) -> bool:
-    """Whether the last step has no letter or digit, and there is one before it."""
-    last = records["token"][(records["step"] == records["step"][-1]) & _included(records)]
-    return records["step"][-1] > 0 and not any(has_letter(vocabulary.piece(i)) for i in last)
+def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[int]) -> bool:
+    """Whether the last step has no letter or digit, follows another, and was not given."""
+    start = int(np.searchsorted(records["step"], records["step"][-1]))
+    last = records["token"][start:][_included(records[start:])]
+    return start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
 
 
 def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
@@ -72,6 +73,7 @@ def assemble(
     starts = np.cumsum(lengths) - lengths
     step_texts = ["".join(texts[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
     steps: Columns = {"text": step_texts, "start": starts, "length": lengths}
+    steps["turn"] = np.zeros(len(lengths), np.int64)
     steps |= {name: step_means(tokens[name], included, step) for name in names}
     prefixes = [""]
     for label, _, table in scheme.classes:

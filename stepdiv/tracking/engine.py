@@ -56,12 +56,12 @@ class Engine:
         logits: Tensor | None,
         tokens: Tensor | None,
         rows: Tensor | None,
-        include: Tensor | None,
+        flags: Tensor | None,
         late: bool,
     ) -> None:
         records, offset = self.log.room(size)
         self._launches = (self._launches + 1) % 2**30
-        batch = Batch(size, logits, tokens, rows, include, records, offset, self._launches, late)
+        batch = Batch(size, logits, tokens, rows, flags, records, offset, self._launches, late)
         self.backend.advance(self._state, batch)
         self.log.written(size)
         closed = self._counts.poll()

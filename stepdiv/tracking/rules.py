@@ -1,17 +1,12 @@
-"""
-Where steps begin. A rule is an automaton over tokens, which `compile_rule` turns into the lookup
-tables that the kernels follow on the device.
-"""
+"""Where steps begin, and which spans are left out: each rule as an automaton over tokens."""
 
 import enum
 import functools
 import numbers
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary
 
@@ -54,6 +49,15 @@ def _bytewise(text: str) -> str:
     return text.encode(errors="surrogateescape").decode("ascii", "surrogateescape")
 
 
+def _unfinished(seen: str, patterns: tuple[str, ...]) -> str | None:
+    """The longest end of `seen` that begins a pattern, or None if it ends with a whole one."""
+    if seen.endswith(patterns):
+        return None
+    while not any(pattern.startswith(seen) for pattern in patterns):
+        seen = seen[1:]
+    return seen
+
+
 @dataclass(frozen=True)
 class Delimited:
     name: str | None
@@ -91,17 +95,11 @@ class Delimited:
             state = _State.BARE
         for character in token:
             if isinstance(state, str):
-                state = self._match(state + character)
+                rest = _unfinished(state + character, self._patterns)
+                state = _State.CLOSED if rest is None else rest
             elif state is _State.BARE and include and _is_letter(character):
                 state = ""
         return state, opens
-
-    def _match(self, seen: str) -> Hashable:
-        if seen.endswith(self._patterns):
-            return _State.CLOSED
-        while not any(pattern.startswith(seen) for pattern in self._patterns):
-            seen = seen[1:]
-        return seen
 
 
 @dataclass(frozen=True)
@@ -123,10 +121,61 @@ class Counted:
         return (1, True) if token else (state, False)
 
 
-Rule = Delimited | Counted
+@dataclass(frozen=True)
+class Given:
+    """Steps open only where the caller says."""
+
+    setting = "given"
+    start = 0
+    delimiters = ()
+
+    def simplify(self, character: str) -> str:
+        return ""
+
+    def move(self, state: Any, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
+        return state, False
 
 
-def parse_rule(steps: Steps) -> Rule:
+Rule = Delimited | Counted | Given
+
+
+@dataclass(frozen=True)
+class Span:
+    """Leaves out the tokens after an opening marker, up to the one that completes the closing one."""
+
+    markers: tuple[str, ...]
+    start = (False, "")
+
+    def shapes(self, vocabulary: Vocabulary) -> list[str]:
+        if not self.markers:
+            return [""] * len(vocabulary.pieces)
+        texts = list(vocabulary.pieces)
+        for name, token in vocabulary.names.items():
+            texts[token] = name  # markers are often special tokens, which spell nothing
+        others = re.compile(f"[^{re.escape(_bytewise(''.join(self.markers)))}]+")
+        return [others.sub(_SYMBOL, _bytewise(text)) for text in texts]
+
+    def move(self, state: tuple[bool, str], token: str) -> tuple[bool, str]:
+        inside, seen = state
+        for character in token:
+            rest = _unfinished(seen + character, (_bytewise(self.markers[inside]),))
+            inside, seen = (not inside, "") if rest is None else (inside, rest)
+        return inside, seen
+
+
+def parse_span(exclude: Sequence[str] | None) -> Span:
+    if exclude is None:
+        return Span(())
+    if isinstance(exclude, str) or [bool(m and isinstance(m, str)) for m in exclude] != [True] * 2:
+        raise ValueError(
+            f'exclude must be an opening and a closing marker, such as ("<<", ">>"); got {exclude!r}'
+        )
+    return Span(tuple(exclude))
+
+
+def parse_rule(steps: Steps | Given) -> Rule:
+    if isinstance(steps, Given):
+        return steps
     if isinstance(steps, str):
         if steps in _NAMED:
             return Delimited(steps, _NAMED[steps])
@@ -141,48 +190,17 @@ def parse_rule(steps: Steps) -> Rule:
     )
 
 
-class CompiledRule(NamedTuple):
-    kinds: NDArray[np.int32]
-    """[tokens]: tokens that the rule cannot tell apart share a kind. Kind 0 spells nothing."""
-    moves: NDArray[np.int32]
-    """[kinds, excluded or included, states]: twice the next state, plus 1 if a step opens."""
-
-
-def _shapes(rule: Rule, vocabulary: Vocabulary) -> list[str | _Tag]:
+def shapes(rule: Rule, vocabulary: Vocabulary) -> list[str | _Tag]:
     """Each token reduced to what the rule can see of it. A few thousand distinct ones remain."""
     table = {ord(c): rule.simplify(c) for c in set("".join(vocabulary.pieces))}
     # To a count, tokens differ only in whether they spell anything.
     seen = 1 if isinstance(rule, Counted) else None
-    shapes: list[str | _Tag] = [piece.translate(table)[:seen] for piece in vocabulary.pieces]
+    reduced: list[str | _Tag] = [piece.translate(table)[:seen] for piece in vocabulary.pieces]
     for name, token in vocabulary.names.items():
         if name == CLOSE_THINKING:
-            shapes[token] = _Tag.ENDS_THINKING
-        elif name in rule.delimiters and not shapes[token]:
-            shapes[token] = _Tag.DELIMITER
-        elif name == OPEN_THINKING and shapes[token]:
-            shapes[token] = _SYMBOL  # markup: visible, but no letter
-    return shapes
-
-
-def _compile(rule: Rule, vocabulary: Vocabulary) -> CompiledRule:
-    distinct: dict[str | _Tag, int] = {"": 0}
-    shapes = [distinct.setdefault(shape, len(distinct)) for shape in _shapes(rule, vocabulary)]
-    states: list[Hashable] = [rule.start]
-    number = {states[0]: 0}
-    moves = []
-    for state in states:  # which grows as states are reached
-        for shape in distinct:
-            for include in (False, True):
-                after, opens = rule.move(state, shape, include)
-                if after not in number:
-                    number[after] = len(states)
-                    states.append(after)
-                moves.append(2 * number[after] + opens)
-    by_shape = np.array(moves, np.int32).reshape(len(states), -1, 2).transpose(1, 2, 0)
-    return CompiledRule(np.array(shapes, np.int32), np.ascontiguousarray(by_shape))
-
-
-def compile_rule(rule: Rule, vocabulary: Vocabulary) -> CompiledRule:
-    if rule not in vocabulary.derived:
-        vocabulary.derived[rule] = _compile(rule, vocabulary)
-    return vocabulary.derived[rule]
+            reduced[token] = _Tag.ENDS_THINKING
+        elif name in rule.delimiters and not reduced[token]:
+            reduced[token] = _Tag.DELIMITER
+        elif name == OPEN_THINKING and reduced[token]:
+            reduced[token] = _SYMBOL  # markup: visible, but no letter
+    return reduced

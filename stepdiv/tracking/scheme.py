@@ -1,6 +1,6 @@
 """A tracker's options, checked, and the lookup tables that follow from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from stepdiv.ops import checks
 from stepdiv.ops.state import Tables
+from stepdiv.tracking.automaton import automaton_of
 from stepdiv.tracking.classes import TokenClasses, parse_classes
-from stepdiv.tracking.rules import Steps, compile_rule, parse_rule
+from stepdiv.tracking.rules import Steps, parse_rule, parse_span
 from stepdiv.tracking.vocabulary import vocabulary_of
 
 EndIds = int | Iterable[int] | None
@@ -33,21 +34,23 @@ class Scheme:
         tokenizer: Any,
         steps: Steps,
         classes: TokenClasses,
+        exclude: Sequence[str] | None,
         eos_token_id: EndIds,
         temperature: float,
         confidence_k: int,
     ) -> None:
         self.scale = checks.inverse_temperature(temperature)
         self.k = checks.whole_number(confidence_k, "confidence_k")
-        rule = parse_rule(steps)
+        rule, span = parse_rule(steps), parse_span(exclude)
         self.tokenizer, self.vocabulary = tokenizer, vocabulary_of(tokenizer)
-        self.rule = compile_rule(rule, self.vocabulary)
+        self.rule = automaton_of(rule, span, self.vocabulary)
         self.classes = parse_classes(classes, self.vocabulary)
         self.end_ids = _end_ids(tokenizer.eos_token_id if eos_token_id is None else eos_token_id)
         self.settings: dict[str, Any] = {
             "model": None,
             "tokenizer": tokenizer.name_or_path or None,
             "steps": rule.setting,
+            "exclude": list(span.markers) or None,
             "temperature": float(temperature),
             "logits": "given",
             "confidence_k": self.k,

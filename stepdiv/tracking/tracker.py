@@ -1,6 +1,6 @@
 """The tracker: what any decoding loop feeds, and what every host adapts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -31,6 +31,7 @@ class TrackerOptions(TypedDict, total=False):
     confidence_k: int
     temperature: float
     token_classes: TokenClasses
+    exclude: Sequence[str] | None
     width: int | None
     sfc_memory_mb: float
     backend: str
@@ -57,6 +58,8 @@ class Tracker:
         token_classes: Built-in classes by name, such as ["numbers"], or a dict from your names to
             regular expressions or to a weight for each token id. Each adds columns such as
             `steps["numbers/entropy"]` and `csd["numbers/js"]`.
+        exclude: An opening and a closing marker, such as ("<result>", "</result>"). The tokens
+            after the first, up to the end of the second, count as not chosen by the model.
         width: Use only this many of the logits, such as `len(tokenizer)` for a padded head.
         sfc_memory_mb: The most to hold for SFC. Past it, the longest sequences lose theirs.
         max_rows: How many slots to reserve. It is needed only if `rows` is on a GPU, where it
@@ -74,6 +77,7 @@ class Tracker:
         eos_token_id: EndIds = None,
         temperature: float = 1.0,
         token_classes: TokenClasses = (),
+        exclude: Sequence[str] | None = None,
         width: int | None = None,
         sfc_memory_mb: float = 2000,
         max_rows: int = 0,
@@ -86,10 +90,12 @@ class Tracker:
         self._max_rows = checks.whole_number(max_rows, "max_rows")
         self._sfc, self._sfc_memory_mb, self._backend = bool(sfc), sfc_memory_mb, backend
         self._scheme = Scheme(
-            tokenizer, steps, token_classes, eos_token_id, temperature, confidence_k
+            tokenizer, steps, token_classes, exclude, eos_token_id, temperature, confidence_k
         )
         self._engine: Engine | None = None
         self._open: set[int] = set()
+        self._given: dict[int, Container[int]] = {}
+        """By slot, the positions at which a host opened steps."""
 
     def update(
         self,
@@ -151,8 +157,12 @@ class Tracker:
         include: PerRow | None = None,
         *,
         late: bool,
+        flags: Tensor | None = None,
     ) -> None:
-        """With `late`, the tokens belong to the logits of the call before, as hosts show them."""
+        """
+        With `late`, the tokens belong to the logits of the call before, as hosts show them.
+        `flags` takes the place of `include` for a host that also says where steps open.
+        """
         if logits is not None:
             logits = self._usable(logits)
         engine = self._engine
@@ -178,14 +188,14 @@ class Tracker:
                 checks.check_token_ids(tokens.where(rows >= 0, 0), engine.width)
             tokens = checks.moved(tokens, device)
         if include is not None:
-            include = checks.one_per_row(include, "include", shape, torch.bool).contiguous()
-            include = checks.moved(include, device)
+            flags = checks.one_per_row(include, "include", shape, torch.bool).contiguous()
+            flags = checks.moved(flags, device)
         if size:
             engine.reserve(max(needed, self._max_rows))
             self._engine = engine
             self._open.update(slots)
             rows = None if rows is None else checks.moved(rows, device)
-            engine.launch(size, logits, tokens, rows, include, late)
+            engine.launch(size, logits, tokens, rows, flags, late)
 
     def _usable(self, logits: Tensor) -> Tensor:
         # A trace is numpy, so there is no gradient to lose.
@@ -232,7 +242,7 @@ class Tracker:
         if self._engine is None or len(records) == 0:
             none = np.zeros((len(MEASURES), 0, 1 + len(self._scheme.classes)), np.float32)
             return assemble(self._scheme, records, none, none, self._sfc)
-        joins = last_step_joins(records, self._scheme.vocabulary)
+        joins = last_step_joins(records, self._scheme.vocabulary, self._given.pop(slot, ()))
         csd, sfc = self._engine.divergences(slot, joins)
         on_host = None if sfc is None else sfc.cpu().numpy()
         return assemble(self._scheme, records, csd.cpu().numpy(), on_host, self._sfc)

@@ -240,3 +240,23 @@ def test_what_a_gpu_cannot_check_at_once_raises_in_finish(on, tokens, rows, mess
 def test_wrong_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         new_tracker(**options).update(torch.zeros(1, 300), [0])
+
+
+@pytest.mark.parametrize(
+    ("markers", "text", "chosen"),
+    [(("<<", ">>"), "a<<1\n>>b<c", "1110000111"), (("<sep>", ";"), "a<sep>x;b", "11001")],
+)
+def test_spans_between_markers_are_excluded(on, markers, text, chosen):
+    include = [flag == "1" for flag in chosen]
+    trace = track(encode(text), on, exclude=markers)
+    assert trace.tokens["included"].tolist() == include
+    assert_numbers(trace, logits_for(include), include)
+
+
+def test_a_host_can_open_steps(on):
+    tracker, ids = new_tracker(on), encode("abcd")
+    for token, row, flags in zip(ids, on(logits_for(ids)), [1, 3, 2, 1], strict=True):
+        tracker._advance(row[None], [token], late=False, flags=on([flags], torch.uint8))
+    (trace,) = tracker.finish()
+    assert trace.steps["text"] == ["a", "b", "cd"]
+    assert_numbers(trace, logits_for(ids), [1, 1, 0, 1])

@@ -1,0 +1,164 @@
+// What a block of threads does together: reading a tile of a row, and reducing across threads.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+
+#include "../layout.h"
+
+#define DEVICE __device__ __forceinline__
+
+namespace stepdiv {
+
+constexpr int kThreads = 256;
+constexpr int kTile = 4096;  // SLICE in stepdiv/ops/state.py
+constexpr int kRun = 8;      // adjacent entries: 16 bytes of bfloat16
+constexpr int kOwn = kTile / kThreads;
+constexpr float kLog2EFloat = kLog2E;
+
+// 2^x by the special function unit, to about 2 units in the last place. Subnormals become 0.
+DEVICE float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126 ? 0 : exp2f(x);
+#endif
+}
+
+DEVICE float widen(uint32_t half, int dtype) {
+  if (dtype == kBfloat16) return __uint_as_float(half << 16);
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(half)));
+  return value;
+#else
+  return stand_in::half_to_float(half);
+#endif
+}
+
+struct Row {
+  const char* data;
+  int dtype;
+  int64_t stride;  // in bytes
+  int64_t width;
+
+  DEVICE const char* at(int64_t i) const { return data + i * stride; }
+
+  DEVICE float read(const char* from) const {
+    if (dtype == kFloat32) return *reinterpret_cast<const float*>(from);
+    return widen(*reinterpret_cast<const uint16_t*>(from), dtype);
+  }
+
+  DEVICE bool aligned() const {
+    return stride == (dtype == kFloat32 ? 4 : 2) && reinterpret_cast<uintptr_t>(data) % 16 == 0;
+  }
+};
+
+DEVICE Row row_of(const Rows& rows, int64_t r) {
+  return {rows.row(r), rows.dtype, rows.column_stride * rows.item_size(), rows.width};
+}
+
+DEVICE Row row_of(const float* values, int64_t width) {
+  return {reinterpret_cast<const char*>(values), kFloat32, 4, width};
+}
+
+// Where in a tile this thread's i-th entry is. It is the same for every dtype.
+DEVICE int own_column(int i) { return (i / kRun * kThreads + threadIdx.x) * kRun + i % kRun; }
+
+template <int dtype>
+DEVICE void load_halves(const uint16_t* from, float (&x)[kOwn]) {
+#pragma unroll
+  for (int i = 0; i < kOwn; i += kRun) {
+    const uint4 packed = *reinterpret_cast<const uint4*>(from + own_column(i));
+    const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) x[i + j] = widen(j % 2 ? words[j / 2] >> 16 : words[j / 2] & 0xffff, dtype);
+  }
+}
+
+// This thread's entries of a tile, with -inf past the end of the row.
+DEVICE void load_tile(const Row& row, int tile, float (&x)[kOwn]) {
+  const int64_t start = int64_t{tile} * kTile;
+  if (!row.aligned() || start + kTile > row.width) {
+    const int left = row.width - start < kTile ? row.width - start : kTile;
+#pragma unroll
+    for (int run = 0; run < kOwn; run += kRun) {
+      const char* from = row.at(start + own_column(run));
+#pragma unroll
+      for (int i = run; i < run + kRun; ++i, from += row.stride)
+        x[i] = own_column(i) < left ? row.read(from) : -INFINITY;
+    }
+  } else if (row.dtype == kFloat32) {
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(row.data + 4 * (start + own_column(i)));
+      x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
+    }
+  } else if (row.dtype == kBfloat16) {
+    load_halves<kBfloat16>(reinterpret_cast<const uint16_t*>(row.data) + start, x);
+  } else {
+    load_halves<kFloat16>(reinterpret_cast<const uint16_t*>(row.data) + start, x);
+  }
+}
+
+DEVICE void store_tile(float* row, int64_t width, int tile, const float (&x)[kOwn]) {
+  const int64_t start = int64_t{tile} * kTile;
+  if (row_of(row, width).aligned() && start + kTile <= width) {
+#pragma unroll
+    for (int i = 0; i < kOwn; i += 4)
+      *reinterpret_cast<float4*>(row + start + own_column(i)) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+  } else {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      if (start + own_column(i) < width) row[start + own_column(i)] = x[i];
+    }
+  }
+}
+
+// The tiles of a row that this block owns.
+struct Slice {
+  int first, last;
+};
+
+DEVICE Slice own_slice(int64_t width, int tiles) {
+  const int first = blockIdx.y * tiles, all = (width + kTile - 1) / kTile;
+  return {first, first + tiles < all ? first + tiles : all};
+}
+
+template <int N>
+struct Values {
+  float at[N];
+};
+
+// Combines the values of all the threads, always in the same order, and gives each the result.
+template <int N, typename Combine>
+DEVICE Values<N> across_block(Values<N> mine, Combine combine) {
+  __shared__ Values<N> warps[kThreads / 32];
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    Values<N> other;
+#pragma unroll
+    for (int i = 0; i < N; ++i) other.at[i] = __shfl_xor_sync(0xffffffff, mine.at[i], distance);
+    mine = combine(mine, other);
+  }
+  __syncthreads();  // the last use of `warps` is over
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = mine;
+  __syncthreads();
+  mine = warps[0];
+#pragma unroll
+  for (int warp = 1; warp < kThreads / 32; ++warp) mine = combine(mine, warps[warp]);
+  return mine;
+}
+
+template <int N>
+DEVICE Values<N> sum_across_block(Values<N> mine) {
+  return across_block(mine, [](Values<N> a, const Values<N>& b) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) a.at[i] += b.at[i];
+    return a;
+  });
+}
+
+}  // namespace stepdiv

@@ -1,0 +1,3 @@
+from stepdiv.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Questions put to a model about text that exists: its logits, its states, its answer so far."""

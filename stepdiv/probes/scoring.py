@@ -1,0 +1,137 @@
+"""Traces for text that already exists."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepdiv.hosts.existing import run_pass
+from stepdiv.hosts.forward import SplitModel, context_length, decoder_layers, evaluating
+from stepdiv.hosts.transcripts import Prompt, Response, Transcriber, Transcript
+from stepdiv.ops.checks import whole_number
+from stepdiv.probes.answer_probe import CUE, probe_answers
+from stepdiv.probes.answers import final_expression
+from stepdiv.trace.trace import Trace
+from stepdiv.tracking.rules import Given
+from stepdiv.tracking.tracker import Tracker
+
+
+def _layer(model: Any, hidden_states: bool | int) -> int | None:
+    if hidden_states is False:
+        return None
+    depth = len(decoder_layers(model))
+    if hidden_states is True:
+        return max(1, depth * 3 // 4)
+    if not 1 <= hidden_states <= depth:
+        raise ValueError(f"hidden_states must be a layer from 1 to {depth}, got {hidden_states}")
+    return hidden_states
+
+
+def _pool(trace: Trace, states: Tensor, layer: int) -> None:
+    included = torch.from_numpy(trace.tokens["included"]).to(states.device)
+    lengths = trace.steps["length"].tolist()
+    steps = zip(states.split(lengths), included.split(lengths), strict=False) if lengths else ()
+    means = [(own.float() * keep[:, None]).sum(0) / keep.sum() for own, keep in steps]
+    trace.steps["hidden"] = (torch.stack(means) if means else states.float()).cpu().numpy()
+    trace.settings["hidden_layer"] = layer
+
+
+def check_fits(model: Any, prompt: Sequence[int], response: Sequence[int] = ()) -> None:
+    limit, size = context_length(model), len(prompt) + len(response)
+    if model.config.is_encoder_decoder:
+        size = max(len(prompt), len(response) + 1)
+    if limit is not None and size > limit:
+        what = "prompt and response have" if response else "prompt has"
+        raise ValueError(f"the {what} {size} tokens, and the model's context holds {limit}")
+    known = model.get_input_embeddings().weight.shape[0]
+    if wrong := [i for i in (*prompt, *response) if not 0 <= i < known]:
+        raise ValueError(f"token id {wrong[0]} is outside the model's vocabulary of {known}")
+
+
+def _transcribe(
+    model: Any, transcriber: Transcriber, prompts: Sequence[Any], responses: Sequence[Any]
+) -> list[Transcript]:
+    if isinstance(prompts, str) or isinstance(responses, str):
+        raise TypeError("prompts and responses must be lists; for one text, pass [prompt], [response]")
+    if len(prompts) != len(responses):
+        raise ValueError(f"there are {len(prompts)} prompts and {len(responses)} responses")
+    transcripts = []
+    for i, pair in enumerate(zip(prompts, responses, strict=True)):
+        try:
+            transcripts.append(transcriber(*pair))
+            check_fits(model, transcripts[-1].prompt, transcripts[-1].response)
+        except (TypeError, ValueError) as error:
+            error.args = (f"text {i}: {error}" if len(prompts) > 1 else str(error),)
+            raise
+    return transcripts
+
+
+def score(
+    model: Any,
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    responses: Sequence[Response],
+    *,
+    batch_size: int = 8,
+    exclude: str | re.Pattern[str] | Sequence[str] | None = None,
+    answer_probe: bool | str = False,
+    hidden_states: bool | int = False,
+    extract_answer: Callable[[str], str | None] = final_expression,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Trace]:
+    """
+    The traces that `record` would have made, had the model generated these responses.
+
+    Args:
+        model: A transformers model.
+        tokenizer: Its tokenizer.
+        prompts: Each a string, taken as it is; chat messages; or token ids.
+        responses: Each a string; token ids; a list of steps, which get a newline where no
+            whitespace parts them; or messages, of which the assistant's words count.
+        batch_size: How many texts share a forward pass.
+        exclude: What the model did not choose: a regular expression, or `Tracker`'s two markers.
+        answer_probe: Whether to ask for the answer after each step, or the cue to ask with.
+        hidden_states: Whether to keep each step's mean hidden state, from three quarters up the
+            model; or the layer to take it from, counted from 1.
+        extract_answer: Finds `trace.answer` in the response's text.
+        chat_template_kwargs: For the chat template, such as `tools` or `enable_thinking`.
+        **options: Those of `Tracker`.
+    """
+    split, layer = SplitModel(model), _layer(model, hidden_states)
+    batch_size = whole_number(batch_size, "batch_size", least=1)
+    pattern = re.compile(exclude) if isinstance(exclude, str | re.Pattern) else None
+    options = options | {"eos_token_id": [], "exclude": None if pattern else exclude}
+    by_rule = Tracker(tokenizer, **options)
+    transcriber = Transcriber(tokenizer, chat_template_kwargs or {}, pattern)
+    transcripts = _transcribe(model, transcriber, prompts, responses)
+    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
+
+    traces: dict[int, Trace] = {}
+    sizes = [len(each.prompt) + len(each.response) for each in transcripts]
+    for given in (False, True):
+        # Texts of like length share a batch, the longest first so that a lack of memory shows early.
+        order = [i for i in np.argsort(sizes)[::-1].tolist() if transcripts[i].steps_given == given]
+        tracker = Tracker(tokenizer, **options | {"steps": Given()}) if given and order else by_rule
+        for start in range(0, len(order), batch_size):
+            which = order[start : start + batch_size]
+            with evaluating(model):
+                batch = [transcripts[i] for i in which]
+                found = run_pass(split, tracker, batch, bool(answer_probe), layer)
+                for trace in found.traces:
+                    ended = trace.n_tokens and trace.token_ids[-1] in end_ids
+                    trace.finish_reason = "stop" if ended else None
+                    trace.answer = extract_answer(trace.text)
+                    if pattern:
+                        trace.settings["exclude"] = pattern.pattern
+                if layer is not None:
+                    for trace, states in zip(found.traces, found.hidden, strict=True):
+                        _pool(trace, states, layer)
+                if answer_probe:
+                    cue = answer_probe if isinstance(answer_probe, str) else CUE
+                    probe_answers(split, tokenizer, found.cache, found.traces, cue)
+            traces.update(zip(which, found.traces, strict=True))
+    return [traces[i] for i in range(len(transcripts))]

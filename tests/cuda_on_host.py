@@ -1,0 +1,29 @@
+"""Builds csrc/cuda against the stand-in of tests/kernels/host_cuda, as stepdiv._cuda."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+
+TESTS = Path(__file__).parent
+SOURCE = TESTS.parent / "csrc" / "cuda"
+
+
+def build(folder):
+    library = folder / "_cuda.so"
+    includes = [TESTS / "kernels" / "host_cuda", pybind11.get_include(), sysconfig.get_path("include")]
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", "-o", library]
+    # The fibres jump between stacks, which a fortified longjmp takes for a fault.
+    command += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fvisibility=hidden"]
+    command += ["-undefined", "dynamic_lookup"] * (sys.platform == "darwin")
+    command += ["-D_XOPEN_SOURCE", "-D_DARWIN_C_SOURCE"] * (sys.platform == "darwin")
+    command += [f"-I{path}" for path in includes]
+    subprocess.run([*command, "-x", "c++", SOURCE / "launch.cu", SOURCE / "module.cpp"], check=True)
+    spec = importlib.util.spec_from_file_location("on_host._cuda", library)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
