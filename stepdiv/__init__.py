@@ -6,26 +6,44 @@ from typing import TYPE_CHECKING, Any
 from stepdiv._version import __version__
 from stepdiv.ops.divergence import Divergences, divergences, pairwise_divergences
 from stepdiv.ops.stats import TokenStats, entropy, self_certainty, token_stats
+from stepdiv.trace.joining import join
 from stepdiv.trace.storage import load, save
 from stepdiv.trace.trace import Trace
 from stepdiv.tracking.tracker import Tracker
 
 # These need transformers or scikit-learn, which take seconds to import.
 _LAZY = {
+    "CorrectnessClassifier": "learn.classifier",
+    "Gate": "learn.gate",
     "Recording": "hosts.recording",
+    "SequenceClassifier": "learn.sequence",
+    "StepClassifier": "learn.steps",
     "StepDivProcessor": "hosts.processor",
     "TraceFeatures": "learn.features",
+    "load_estimator": "learn.storage",
     "record": "hosts.recording",
+    "save_estimator": "learn.storage",
     "score": "probes.scoring",
 }
 
 if TYPE_CHECKING:
+    from stepdiv import metrics
+    from stepdiv.learn.classifier import CorrectnessClassifier
+    from stepdiv.learn.gate import Gate
+    from stepdiv.hosts.recording import Recording
+    from stepdiv.learn.sequence import SequenceClassifier
+    from stepdiv.learn.steps import StepClassifier
     from stepdiv.hosts.processor import StepDivProcessor
-    from stepdiv.hosts.recording import Recording, record
     from stepdiv.learn.features import TraceFeatures
+    from stepdiv.learn.storage import load_estimator
+    from stepdiv.hosts.recording import record
+    from stepdiv.learn.storage import save_estimator
+    from stepdiv.probes.scoring import score
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "metrics":
+            return importlib.import_module("stepdiv.metrics")
         if name not in _LAZY:
             raise AttributeError(f"module 'stepdiv' has no attribute {name!r}")
         return getattr(importlib.import_module(f"stepdiv.{_LAZY[name]}"), name)
@@ -35,8 +53,12 @@ else:
 
 
 __all__ = [
+    "CorrectnessClassifier",
     "Divergences",
+    "Gate",
     "Recording",
+    "SequenceClassifier",
+    "StepClassifier",
     "StepDivProcessor",
     "TokenStats",
     "Trace",
@@ -45,10 +67,15 @@ __all__ = [
     "__version__",
     "divergences",
     "entropy",
+    "join",
     "load",
+    "load_estimator",
+    "metrics",
     "pairwise_divergences",
     "record",
     "save",
+    "save_estimator",
+    "score",
     "self_certainty",
     "token_stats",
 ]

@@ -19,7 +19,7 @@ constexpr float kLog2EFloat = kLog2E;
 
 // 2^x by the special function unit, to about 2 units in the last place. Subnormals become 0.
 DEVICE float power_of_two(float x) {
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 #else
@@ -29,7 +29,7 @@ DEVICE float power_of_two(float x) {
 
 DEVICE float widen(uint32_t half, int dtype) {
   if (dtype == kBfloat16) return __uint_as_float(half << 16);
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(half)));
   return value;

@@ -1,9 +1,11 @@
 """The commands, and how their errors are shown."""
 
+import warnings
+
 import typer
 
-from stepdiv.cli import demo, doctor
-from stepdiv.cli.terminal import fail
+from stepdiv.cli import demo, doctor, evaluating, learning, running, viewing
+from stepdiv.cli.terminal import fail, note
 
 app = typer.Typer(
     help="Watch a language model reason, and see step by step how far to trust it.",
@@ -11,11 +13,22 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, doctor.doctor):
+for command in (
+    demo.demo,
+    running.generate,
+    running.score,
+    viewing.show,
+    viewing.export,
+    learning.fit,
+    learning.predict,
+    evaluating.evaluate,
+    doctor.doctor,
+):
     app.command()(command)
 
 
 def main() -> None:
+    warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
     try:
         app(prog_name="stepdiv")
     except (ValueError, OSError, ImportError) as error:

@@ -14,7 +14,7 @@ from stepdiv.ops.layout import DTYPES
 from stepdiv.ops.samples import peaked_logits
 
 _PACKAGES = ("torch", "transformers", "triton", "scikit-learn", "numpy", "safetensors")
-_WIDTH = 50_272
+_WIDTH = 8208  # three blocks, the last one short
 
 
 def versions() -> dict[str, str | None]:

@@ -11,6 +11,7 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
@@ -38,6 +39,10 @@ def progress() -> Progress:
     return Progress(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=messages)
 
 
+def working(label: str) -> Status:
+    return messages.status(label)
+
+
 def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
@@ -59,7 +64,7 @@ def _cell(value: Any) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], title: str = "") -> None:
-    table = Table(box=box.SIMPLE_HEAD, title=printable(title), title_justify="left", pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, title=printable(title), title_justify="left", pad_edge=False, padding=(0, 1, 0, 0))
     for heading in headings:
         table.add_column(heading, overflow="fold")
     for row in rows:

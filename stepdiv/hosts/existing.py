@@ -14,7 +14,7 @@ from stepdiv.hosts.forward import SplitModel, decoder_layers
 from stepdiv.hosts.transcripts import Transcript
 from stepdiv.ops.layout import OPENS_STEP, PADDING
 from stepdiv.trace.trace import Trace
-from stepdiv.tracking.assembly import mark_thinking
+from stepdiv.tracking.assembly import attach_prompt
 from stepdiv.tracking.tracker import Tracker
 
 LOGITS_AT_ONCE = 1 << 24
@@ -82,11 +82,10 @@ def run_pass(
 
     traces = tracker.finish(range(len(batch)))
     for trace, each in zip(traces, batch, strict=True):
-        trace.prompt_ids = np.array(each.prompt, np.int64)
+        attach_prompt(trace, each.prompt, tracker._scheme)
         trace.settings |= {"model": model.config.name_or_path or None, "logits": "raw"}
         if not each.steps_given:
             trace.steps["turn"] = np.searchsorted(each.openings, trace.steps["start"], "right")
-        mark_thinking(trace, tracker._scheme.vocabulary)
     hidden = []
     if outputs:
         whole = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]

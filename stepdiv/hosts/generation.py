@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.trace.trace import Trace
-from stepdiv.tracking.assembly import mark_thinking
+from stepdiv.tracking.assembly import attach_prompt
 from stepdiv.tracking.tracker import Tracker
 
 _REASONS = (None, "stop", "criterion")
@@ -59,9 +59,8 @@ class Generation:
         traces = self.tracker.finish()
         reasons = [0] * self.size if self._reasons is None else self._reasons.tolist()
         for trace, prompt, reason in zip(traces, prompts, reasons, strict=True):
-            trace.prompt_ids = prompt.astype(np.int64)
+            attach_prompt(trace, prompt, self.tracker._scheme)
             trace.settings |= settings
             if reason and trace.finish_reason == "length":
                 trace.finish_reason = _REASONS[reason]
-            mark_thinking(trace, self.tracker._scheme.vocabulary)
         return traces

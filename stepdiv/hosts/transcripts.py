@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+import jinja2
 import numpy as np
 from numpy.typing import NDArray
+
+from stepdiv.hosts.spelling import speller_of
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Sequence[int]
@@ -73,15 +76,20 @@ class Transcriber:
     def _render(self, messages: Messages, generation_prompt: bool) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("the tokenizer has no chat template, so give text instead of messages")
-        return self._tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=generation_prompt, **self._template
-        )
+        for message in messages:
+            if "role" not in message or not {"content", "tool_calls"} & message.keys():
+                raise ValueError(f"a message needs a role and content, got the keys {list(message)}")
+        options = {"tokenize": False, "add_generation_prompt": generation_prompt, **self._template}
+        try:
+            return self._tokenizer.apply_chat_template(list(messages), **options)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"the chat template refuses the messages: {error}") from None
 
     def _text(self, prompt: list[int], text: str, parts: list[tuple[int, int]]) -> Transcript:
         """The model chose the characters in `parts`, and each part opens a step."""
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-        ids = encoded["input_ids"]
-        starts, ends = np.array(encoded["offset_mapping"], np.int64).reshape(-1, 2).T
+        encoded = speller_of(self._tokenizer).encode(text, add_special_tokens=False)
+        ids = encoded.ids
+        starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
         # A token belongs where its last character is, since it may begin with the space before.
         last = np.maximum(ends - 1, 0)
         chosen = np.zeros(len(ids), bool)
@@ -112,7 +120,7 @@ class Transcriber:
         if _form(history) != "messages":
             raise TypeError("with messages as the response, the prompt must be text or messages")
         messages = [*history, *response]
-        turns = [i for i in range(len(history), len(messages)) if messages[i]["role"] == "assistant"]
+        turns = [i for i in range(len(history), len(messages)) if messages[i].get("role") == "assistant"]
         if not turns:
             raise ValueError("the response has no message whose role is 'assistant'")
         whole = self._render(messages, False)

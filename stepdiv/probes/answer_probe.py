@@ -30,7 +30,7 @@ def _cue_and_answer(tokenizer: Any, cue: str, answer: str | None) -> tuple[list[
 def _plan(tokenizer: Any, trace: Trace, cue: str) -> list[tuple[Branch, list[int]]]:
     """A branch before the first step and after each, with the answer that is scored at its end."""
     variants = [_cue_and_answer(tokenizer, start + cue, trace.answer) for start in ("", "\n")]
-    spoken = np.flatnonzero([bool(text) for text in trace.tokens["text"]] & trace.tokens["included"])
+    spoken = np.flatnonzero(np.logical_and([*map(bool, trace.tokens["text"])], trace.tokens["included"]))
     plan = []
     for end in (0, *(trace.steps["start"] + trace.steps["length"])):
         # The branch leaves out end tokens, and whatever else the model did not say.

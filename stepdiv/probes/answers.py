@@ -47,11 +47,16 @@ def final_expression(text: str) -> str | None:
 
 def final_option(text: str, letters: Collection[str] = "ABCDEFGHIJ") -> str | None:
     text, letter = text.rpartition(CLOSE_THINKING)[2], f"([{''.join(letters)}])"
-    # "A" may be the article, so it must not be followed by a word in lower case.
-    alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!is\b)[a-z])"
+    # "A" and "I" are also words, which the next word gives away.
+    alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!(?:is|as|because|since)\b)[a-z])"
     if found := re.search(alone, boxed(text) or _stated(text)):
         return found[1]
     for pattern in (rf"^\W*{letter}(?:[.):]|\W*$)", rf"(?i:option|choice) \(?{letter}\b", rf"\({letter}\)"):
         if len(named := set(re.findall(pattern, text, re.MULTILINE))) == 1:
             return named.pop()
     return None
+
+
+def final_words(text: str) -> str | None:
+    text = text.rpartition(CLOSE_THINKING)[2].strip()
+    return (boxed(text) or _stated(text) or text.rpartition("\n")[2]).strip(" .*") or None

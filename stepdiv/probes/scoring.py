@@ -5,45 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from stepdiv.hosts.existing import run_pass
-from stepdiv.hosts.forward import SplitModel, context_length, decoder_layers, evaluating
+from stepdiv.hosts.forward import SplitModel, context_length, evaluating
 from stepdiv.hosts.transcripts import Prompt, Response, Transcriber, Transcript
 from stepdiv.ops.checks import whole_number
 from stepdiv.probes.answer_probe import CUE, probe_answers
 from stepdiv.probes.answers import final_expression
+from stepdiv.probes.hidden import choose_layer, pool
 from stepdiv.trace.trace import Trace
 from stepdiv.tracking.rules import Given
 from stepdiv.tracking.tracker import Tracker
 
-
-def _layer(model: Any, hidden_states: bool | int) -> int | None:
-    if hidden_states is False:
-        return None
-    depth = len(decoder_layers(model))
-    if hidden_states is True:
-        return max(1, depth * 3 // 4)
-    if not 1 <= hidden_states <= depth:
-        raise ValueError(f"hidden_states must be a layer from 1 to {depth}, got {hidden_states}")
-    return hidden_states
+Extract = Callable[[str], str | None]
 
 
-def _pool(trace: Trace, states: Tensor, layer: int) -> None:
-    included = torch.from_numpy(trace.tokens["included"]).to(states.device)
-    lengths = trace.steps["length"].tolist()
-    steps = zip(states.split(lengths), included.split(lengths), strict=False) if lengths else ()
-    means = [(own.float() * keep[:, None]).sum(0) / keep.sum() for own, keep in steps]
-    trace.steps["hidden"] = (torch.stack(means) if means else states.float()).cpu().numpy()
-    trace.settings["hidden_layer"] = layer
-
-
-def check_fits(model: Any, prompt: Sequence[int], response: Sequence[int] = ()) -> None:
+def check_fits(model: Any, prompt: Sequence[int], response: Sequence[int] = (), room: int = 0) -> None:
     limit, size = context_length(model), len(prompt) + len(response)
     if model.config.is_encoder_decoder:
         size = max(len(prompt), len(response) + 1)
-    if limit is not None and size > limit:
+    if limit is not None and size + room > limit:
         what = "prompt and response have" if response else "prompt has"
         raise ValueError(f"the {what} {size} tokens, and the model's context holds {limit}")
     known = model.get_input_embeddings().weight.shape[0]
@@ -79,7 +60,7 @@ def score(
     exclude: str | re.Pattern[str] | Sequence[str] | None = None,
     answer_probe: bool | str = False,
     hidden_states: bool | int = False,
-    extract_answer: Callable[[str], str | None] = final_expression,
+    extract_answer: Extract | Sequence[Extract] = final_expression,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Trace]:
@@ -95,19 +76,20 @@ def score(
         batch_size: How many texts share a forward pass.
         exclude: What the model did not choose: a regular expression, or `Tracker`'s two markers.
         answer_probe: Whether to ask for the answer after each step, or the cue to ask with.
-        hidden_states: Whether to keep each step's mean hidden state, from three quarters up the
+        hidden_states: Whether to keep each step's pooled hidden states, from five eighths up the
             model; or the layer to take it from, counted from 1.
-        extract_answer: Finds `trace.answer` in the response's text.
+        extract_answer: Finds `trace.answer` in a response's text; or one such function for each.
         chat_template_kwargs: For the chat template, such as `tools` or `enable_thinking`.
         **options: Those of `Tracker`.
     """
-    split, layer = SplitModel(model), _layer(model, hidden_states)
+    split, layer = SplitModel(model), choose_layer(model, hidden_states)
     batch_size = whole_number(batch_size, "batch_size", least=1)
     pattern = re.compile(exclude) if isinstance(exclude, str | re.Pattern) else None
     options = options | {"eos_token_id": [], "exclude": None if pattern else exclude}
     by_rule = Tracker(tokenizer, **options)
     transcriber = Transcriber(tokenizer, chat_template_kwargs or {}, pattern)
     transcripts = _transcribe(model, transcriber, prompts, responses)
+    extracts = [extract_answer] * len(prompts) if callable(extract_answer) else extract_answer
     end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
 
     traces: dict[int, Trace] = {}
@@ -121,15 +103,15 @@ def score(
             with evaluating(model):
                 batch = [transcripts[i] for i in which]
                 found = run_pass(split, tracker, batch, bool(answer_probe), layer)
-                for trace in found.traces:
+                for i, trace in zip(which, found.traces, strict=True):
                     ended = trace.n_tokens and trace.token_ids[-1] in end_ids
                     trace.finish_reason = "stop" if ended else None
-                    trace.answer = extract_answer(trace.text)
+                    trace.answer = extracts[i](trace.text)
                     if pattern:
                         trace.settings["exclude"] = pattern.pattern
                 if layer is not None:
                     for trace, states in zip(found.traces, found.hidden, strict=True):
-                        _pool(trace, states, layer)
+                        pool(trace, states, layer)
                 if answer_probe:
                     cue = answer_probe if isinstance(answer_probe, str) else CUE
                     probe_answers(split, tokenizer, found.cache, found.traces, cue)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import safetensors
 import safetensors.numpy
@@ -68,7 +68,7 @@ def read(path: Path, kind: str, newest: int) -> Arrays:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_format(path, metadata, kind, newest)
+            check_format(path, metadata, kind, newest)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError) as error:
         raise _unreadable(path, kind, error) from None
@@ -77,12 +77,12 @@ def read(path: Path, kind: str, newest: int) -> Arrays:
     return arrays
 
 
-def _check_format(path: Path, metadata: dict[str, str], kind: str, newest: int) -> None:
-    found = metadata.get("format", "")
+def check_format(path: Path, metadata: dict[str, Any], kind: str, newest: int) -> None:
+    found = str(metadata.get("format", ""))
     if found != f"stepdiv.{kind}":
-        what = f"a {found} file" if found.startswith("stepdiv.") else "another program's tensors"
+        what = f"a {found} file" if found.startswith("stepdiv.") else "another program's"
         raise ValueError(f"{path} is not a stepdiv {kind} file: it is {what}")
-    version = metadata.get("format_version", "")
+    version = str(metadata.get("format_version", ""))
     if not version.isdecimal() or int(version) < 1:
         raise ValueError(f"{path} is damaged: its format version is {version!r}")
     if int(version) > newest:

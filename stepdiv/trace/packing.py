@@ -19,7 +19,7 @@ from stepdiv.trace.trace import TABLES, Trace
 Arrays = dict[str, NDArray[Any]]
 
 _PLAIN_FIELDS = (
-    *("text", "finish_reason", "sfc_missing"),
+    *("text", "prompt", "finish_reason", "sfc_missing"),
     *("group", "sample", "answer", "label", "settings", "meta"),
 )
 _IDS = ("token_ids", "prompt_ids")
@@ -91,7 +91,7 @@ def unpack(arrays: Arrays) -> list[Trace]:
     used: dict[str, int] = defaultdict(int)
     traces = []
     for entry in index["traces"]:
-        trace = Trace(**{key: entry[key] for key in _PLAIN_FIELDS})
+        trace = Trace(**{key: entry[key] for key in _PLAIN_FIELDS if key in entry})
         for column, values in zip(layouts[entry["layout"]], entry["columns"], strict=True):
             table, name, dtype, row_shape, array = column
             if dtype != "str":

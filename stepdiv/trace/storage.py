@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepdiv.trace import container, packing
+from stepdiv.trace import container, folder, packing
 from stepdiv.trace.trace import Trace
 
 FORMAT_VERSION = 1
@@ -27,5 +27,8 @@ def save(traces: Iterable[Trace] | Trace, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str]) -> list[Trace]:
-    """Read the traces that `save` wrote. A ValueError says if the file is not whole or not ours."""
+    """Read a file that `save` wrote, or a run folder. A ValueError says if it is not whole."""
+    if Path(path).is_dir():
+        folder.read_manifest(Path(path))
+        return [trace for shard in folder.shards(Path(path)) for trace in load(shard)]
     return packing.unpack(container.read(Path(path), "traces", FORMAT_VERSION))

@@ -1,11 +1,13 @@
 """One sequence's text and numbers."""
 
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stepdiv._extras import optional
 from stepdiv.trace import display
 
 if TYPE_CHECKING:
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 
 Columns = dict[str, Any]
 """Columns of equal length by name: numpy arrays of one or more dimensions, or lists of strings."""
+
+_DIGIT = re.compile(r"\d")
 
 TABLES = ("tokens", "steps", "csd", "sfc")
 
@@ -29,6 +33,7 @@ class Trace:
     Attributes:
         text: The generated text, without special tokens.
         token_ids: [T], the end-of-sequence token included.
+        prompt: The text of `prompt_ids`.
         prompt_ids: The prompt without padding; empty where the host does not show it.
         finish_reason: "stop" after an end token or a stop string, "length" when cut off,
             "criterion" when another stopping criterion ended it, and None if unknown.
@@ -48,6 +53,7 @@ class Trace:
 
     text: str = ""
     token_ids: NDArray[np.int64] = field(default_factory=_no_ids)
+    prompt: str = ""
     prompt_ids: NDArray[np.int64] = field(default_factory=_no_ids)
     finish_reason: str | None = None
     tokens: Columns = field(default_factory=dict)
@@ -96,13 +102,16 @@ class Trace:
         return {name: values for name, values in columns.items() if getattr(values, "ndim", 1) == 1}
 
     def to_pandas(self, by: Literal["step", "token"] = "step") -> "pandas.DataFrame":
-        """`to_dict` as a DataFrame. This needs pandas, which the `tables` extra installs."""
-        import pandas
-
-        return pandas.DataFrame(self.to_dict(by))
+        """`to_dict` as a DataFrame. This needs pandas, which the `data` extra installs."""
+        return optional("pandas", "data").DataFrame(self.to_dict(by))
 
     def __repr__(self) -> str:
         return display.summary(self)
 
     def __str__(self) -> str:
         return display.step_table(self)
+
+
+def holds_digit(trace: Trace) -> NDArray[np.bool_]:
+    """Which of a trace's tokens do."""
+    return np.array([*map(bool, map(_DIGIT.search, trace.tokens["text"]))], bool)

@@ -12,7 +12,7 @@ from stepdiv.trace.trace import Columns, Trace
 from stepdiv.tracking.log import Records
 from stepdiv.tracking.rules import has_letter
 from stepdiv.tracking.scheme import Scheme
-from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary, token_texts
+from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary, text_of, token_texts
 
 
 def _included(records: Records) -> NDArray[np.bool_]:
@@ -33,7 +33,7 @@ def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) 
         return (np.bincount(step, weighted) / np.bincount(step, weights)).astype(np.float32)
 
 
-def mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
+def _mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
     """A step is thinking if it holds a token from an opening tag up to its closing one."""
     opening, closing = (vocabulary.names.get(tag, -1) for tag in (OPEN_THINKING, CLOSE_THINKING))
     before, own = (
@@ -48,6 +48,12 @@ def mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
             thinking[step] |= inside
             inside = inside and token != closing
     trace.steps["thinking"] = thinking
+
+
+def attach_prompt(trace: Trace, ids: Any, scheme: Scheme) -> None:
+    trace.prompt_ids = np.array(ids, np.int64)
+    trace.prompt = text_of(scheme.tokenizer, scheme.vocabulary, trace.prompt_ids.tolist())
+    _mark_thinking(trace, scheme.vocabulary)
 
 
 def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
@@ -96,5 +102,5 @@ def assemble(
         sfc_missing=wants_sfc and sfc is None,
         settings=copy.deepcopy(scheme.settings),
     )
-    mark_thinking(trace, scheme.vocabulary)
+    _mark_thinking(trace, scheme.vocabulary)
     return trace

@@ -72,13 +72,17 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     return _known[tokenizer][1]
 
 
+def text_of(tokenizer: Any, vocabulary: Vocabulary, ids: Sequence[int]) -> str:
+    return _decode(tokenizer, [[i for i in ids if 0 <= i < len(vocabulary.pieces)]])[0]
+
+
 def token_texts(tokenizer: Any, vocabulary: Vocabulary, ids: Sequence[int]) -> list[str]:
     """
     The tokenizer's own decoding of `ids`, cut into one string for each token.
 
     A character that is split between tokens goes to the one that completes it.
     """
-    text = _decode(tokenizer, [[i for i in ids if i < len(vocabulary.pieces)]])[0]
+    text = text_of(tokenizer, vocabulary, ids)
     characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
     texts, start, last = [], 0, 0
     for position, token in enumerate(ids):

@@ -1,0 +1,1 @@
+"""How good answers and confidences are: graders, metrics and cross-validation."""

@@ -1,0 +1,75 @@
+"""Extracts a response's answer, and compares it with the reference."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
+
+from stepdiv._extras import optional
+from stepdiv.probes import answers
+
+_DECORATION = re.compile(r"\\?[$€£%]|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$")
+
+
+def as_number(text: str) -> Fraction | None:
+    """The value of "1,000", "$18", "5.0", "080" or "3/4"; None for anything more."""
+    bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").replace("−", "-").strip()
+    bare = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", bare.removeprefix("+"))
+    if len(bare) > 300 or not answers.NUMBER.fullmatch(bare):
+        return None
+    above, _, below = bare.replace(",", "").partition("/")
+    return Fraction(above) / int(below or 1)
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"\w+", re.sub(r"\\[a-z]+", "", text).casefold()))
+
+
+def reference_from(value: object) -> str:
+    """The answer in a file's cell, which may hold a whole worked solution."""
+    text = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value).strip()
+    if marked := re.search(r"(?:####|\nA:)\s*(.+)\s*\Z", text):
+        return marked[1].strip()
+    return answers.boxed(text) or text
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`letters` are those of the problem's options, if it has any."""
+
+    reference: str | None
+    letters: Sequence[str] = ()
+
+    @property
+    def _in_words(self) -> bool:
+        letters = re.sub(r"[ .'-]", "", self.reference or "")
+        return letters.isalpha() and re.search(r"\w\w", self.reference or "") is not None
+
+    @property
+    def needs_math_verify(self) -> bool:
+        plain = self.letters or self.reference is None or self._in_words
+        return not plain and as_number(self.reference or "") is None
+
+    def extract(self, text: str) -> str | None:
+        """The reference decides only what kind of answer is looked for."""
+        if self.letters:
+            return answers.final_option(text, self.letters)
+        return answers.final_words(text) if self._in_words else answers.final_expression(text)
+
+    def is_right(self, answer: str | None) -> bool | None:
+        if self.reference is None:
+            return None
+        if answer is None:
+            return False
+        if self.letters or self._in_words:
+            return _words(answer) == _words(self.reference)
+        given, wanted = as_number(answer), as_number(self.reference)
+        if given is not None and wanted is not None:
+            # Whole numbers must be equal. Others may be rounded, as 0.333333 is for 1/3.
+            rounded = wanted.denominator > 1 and math.isclose(given, wanted, rel_tol=2e-6)
+            return given == wanted or rounded
+        library = optional("math_verify", "math")
+        reference = self.reference.strip("$") if wanted is None else str(wanted)
+        return library.verify(*(library.parse(f"\\boxed{{{x}}}") for x in (reference, answer)))

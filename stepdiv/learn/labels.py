@@ -1,0 +1,57 @@
+"""Checks labels, and splits traces so that no problem is on both sides."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.model_selection import StratifiedGroupKFold
+
+from stepdiv.trace.trace import Trace
+
+Indices = NDArray[np.intp]
+
+
+def as_labels(y: Any, size: int, name: str = "y", both_classes: bool = True) -> NDArray[np.bool_]:
+    values = np.asarray(y, object)
+    if values.shape != (size,):
+        raise ValueError(f"{name} must have length {size}, got shape {list(values.shape)}")
+    for i, value in enumerate(values):
+        if value not in (True, False):
+            raise ValueError(f"{name}[{i}] is {value!r}; it must be True (right) or False (wrong)")
+    labels = values.astype(bool)
+    if both_classes and labels.all() == labels.any():
+        raise ValueError(
+            f"all {size} labels are of one class ({'right' if labels.all() else 'wrong'}); "
+            "both right and wrong answers are needed"
+        )
+    return labels
+
+
+def labels_of(traces: Sequence[Trace], y: Any, both_classes: bool = True) -> NDArray[np.bool_]:
+    """`y`, or without it the traces' own labels."""
+    if y is None:
+        return as_labels([t.label for t in traces], len(traces), "trace labels", both_classes)
+    return as_labels(y, len(traces), "y", both_classes)
+
+
+def problem_numbers(traces: Sequence[Trace]) -> Indices:
+    """Traces share a problem if they share a group or, having none, a prompt."""
+    numbers: dict[Any, int] = {}
+    keys = (
+        ("group", t.group) if t.group is not None else t.prompt_ids.tobytes() or i
+        for i, t in enumerate(traces)
+    )
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
+def folds(
+    labels: NDArray[np.bool_], problems: Indices, most: int, seed: Any
+) -> Iterator[tuple[Indices, Indices]]:
+    """Up to `most` splits, each with both classes to train on. None if a class has one problem."""
+    count = min(most, *(len(set(problems[labels == value])) for value in (False, True)))
+    if count > 1:
+        splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+        for train, test in splitter.split(labels, labels, problems):
+            if len(test) and labels[train].any() and not labels[train].all():
+                yield train, test

@@ -1,0 +1,1 @@
+"""From a file of problems to a run folder."""

@@ -1,0 +1,36 @@
+"""Loads a model and its tokenizer by name or from a folder."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def _device(name: str | None) -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = torch.device(name or found)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", found.type):
+        raise ValueError(f"there is no device {name!r} here; `stepdiv doctor` lists them")
+    return device
+
+
+def load_model(name: str, device: str | None = None, dtype: str = "auto") -> tuple[Any, Any]:
+    place = _device(device)
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {DTYPES}, got {dtype!r}")
+    if dtype == "auto" and place.type == "cpu":
+        dtype = "float32"  # most processors multiply bfloat16 several times slower
+    transformers.logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(name)
+        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        return kind.from_pretrained(name, dtype=dtype).to(place), tokenizer
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load the model {name!r}: {error}") from None

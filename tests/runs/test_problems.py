@@ -1,0 +1,126 @@
+import json
+
+import datasets
+import pandas
+import pytest
+
+from stepdiv.runs.problems import read_problems
+
+ROWS = [{"question": "2 + 2, é?", "answer": "4", "level": "1"}, {"question": "a\nb", "answer": "080", "level": "2"}]
+CSV = 'question,answer,level\n"2 + 2, é?",4,1\n"a\nb",080,2\n'
+
+
+def read(tmp_path, name, content, scoring=False, **columns):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_problems(str(path), columns, scoring=scoring)
+
+
+def lines(*rows):
+    return "\n".join(map(json.dumps, rows))
+
+
+def assert_rows(found):
+    assert found.faults == []
+    rows = [(p.question, p.grader.reference, p.meta["level"]) for p in found.problems]
+    assert rows == [tuple(row.values()) for row in ROWS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.txt", CSV.encode("utf-16")),
+        ("a.csv", 'My problems;;\n\n Question ;ANSWER;level\n2 + 2, é?;4;1\n;;\n"a\nb";080;2'),
+        ("a.tsv", 'question\tanswer\tlevel\n2 + 2, é?\t4\t1\n"a\nb"\t080\t2'),
+        ("a.json", json.dumps(ROWS, indent=1)),
+        ("a.json", json.dumps({"data": ROWS})),
+        ("a.json", lines(*ROWS)),
+        ("a.jsonl", "\n" + lines(*ROWS) + "\n\n"),
+        ("a.parquet", pandas.DataFrame(ROWS).to_parquet()),
+    ],
+)
+def test_every_format_gives_the_same_problems(tmp_path, name, content):
+    assert_rows(read(tmp_path, name, content))
+
+
+def test_a_data_set(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "sums").mkdir()
+    (folder / "train.jsonl").write_text(lines(ROWS[0]))
+    (folder / "test.jsonl").write_text(lines(*ROWS))
+    assert_rows(read_problems(str(folder), {}, scoring=False))
+    assert len(read_problems(str(folder), {}, scoring=False, split="train").problems) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "reference", "group"),
+    [
+        ({"question": "q", "answer": "2*3=<<2*3=6>>6\n#### 1,006"}, "q", "1,006", "1"),
+        ({"problem": "q", "solution": "s", "answer": "\\pi", "unique_id": "u"}, "q", "\\pi", "u"),
+        ({"ID": "1983-1", "Problem Number": 1, "Question": "q", "Answer": 60}, "q", "60", "1983-1"),
+        ({"ID": "s", "Body": "b.", "Question": "q", "Answer": 5.0}, "b. q", "5.0", "s"),
+        (
+            {"question": "q", "answer": "y", "options": {"A": "x", "B": "y"}, "answer_idx": "B"},
+            "q\nA. x\nB. y",
+            "B",
+            "1",
+        ),
+        ({"prompt": [{"role": "user", "content": "q"}]}, [{"role": "user", "content": "q"}], None, "1"),
+    ],
+    ids=["GSM8K", "MATH-500", "AIME", "SVAMP", "MedQA", "chat"],
+)
+def test_known_layouts(tmp_path, row, question, reference, group):
+    (problem,) = read(tmp_path, "a.jsonl", lines(row)).problems
+    assert (problem.question, problem.grader.reference, problem.group) == (question, reference, group)
+
+
+def test_processbench_and_repeated_problems(tmp_path):
+    row = {"problem": "q", "steps": ["a", "b"], "final_answer_correct": True}
+    rows = [row | {"id": "x", "label": -1}, row | {"id": "y", "label": 1}]
+    found = read(tmp_path, "a.json", json.dumps(rows), scoring=True).problems
+    assert [(p.group, p.sample, p.meta["first_error"]) for p in found] == [("x", 0, -1), ("x", 1, 1)]
+    assert (found[1].response, found[1].correct) == (["a", "b"], True)
+
+
+def test_several_solutions_in_a_row(tmp_path):
+    row = {"question": "q", "ground_truth": "1+1=2\nA: 2"}
+    row |= {name: {"is_correct": name == "big", "solution": name} for name in ("small", "big")}
+    found = read(tmp_path, "a.jsonl", lines(row), scoring=True).problems
+    assert [(p.meta["solver"], p.response, p.correct) for p in found] == [
+        ("small", "small", False),
+        ("big", "big", True),
+    ]
+
+
+def test_named_columns_and_labels(tmp_path):
+    content = "Frage,Text,OK\na,x,TRUE\nb,x,no\nc,x,1\nd,x,\ne,x,maybe\n,x,1\nf,x,1,2"
+    found = read(tmp_path, "a.csv", content, True, question="frage", response="Text", correct="OK")
+    assert [problem.correct for problem in found.problems] == [True, False, True, None]
+    assert [fault.split(":")[0] for fault in found.faults] == ["line 6", "line 7", "line 8"]
+
+
+def test_one_bad_line_costs_no_other(tmp_path):
+    found = read(tmp_path, "a.jsonl", f'{lines(ROWS[0])}\n{{"question": \n[1]\n{lines(ROWS[1])}')
+    assert len(found.problems) == 2
+    assert [fault[:17] for fault in found.faults] == ["line 2: it is not", "line 3: it is a l"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "it is empty"),
+        ("a.jsonl", "\n", "it is empty"),
+        ("a.csv", "text,answer\na,1", r"no question column among \['text', 'answer'\]"),
+        ("a.csv", "question\na", "no response column"),
+        ("a.csv", "question\né".encode("cp1252"), "line 2: the text is not UTF-8"),
+        ("a.csv", 'question,response\n"a,1\nb,2\n', "line 2.* quote"),
+        ("a.json", "[{]", "not JSON"),
+        ("a.doc", "x", "must end in"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, name, content, scoring=True)
