@@ -84,7 +84,7 @@ def for_stats(logits: Tensor) -> dict[str, Peer]:
 
             peers["TRL"] = lambda x: {"entropy": entropy_from_logits(x)}
     with contextlib.suppress(ImportError):
-        if logits.is_cpu:
+        if logits.is_cpu and len(logits) <= 64:  # it loops over rows in Python
             peers["lm-polygraph"] = _lm_polygraph()
     return peers
 

@@ -35,12 +35,12 @@ def wait() -> None:
 
 
 class Contender:
-    """One turn is enough calls to be timed well. On a GPU, device and host time are kept apart."""
+    """A warmed-up call. One turn repeats it enough to be timed well, on the device and the host."""
 
     def __init__(self, call: Call, inputs: int, capturable: bool = True) -> None:
         self._call, self._numbers = call, itertools.cycle(range(inputs))
         self.calls = 1
-        self._run()
+        wait()
         started = time.perf_counter()
         self._run()
         wait()

@@ -15,7 +15,7 @@ import stepdiv
 from stepdiv.hosts.hooks import Call
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, ROUNDS = 128, 3
+TOKENS, ROUNDS = 128 if GPU else 64, 3
 
 
 @pytest.fixture(scope="module")

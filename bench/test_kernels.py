@@ -27,8 +27,8 @@ DECODING = [case for case in GRID if case.values[1] != MANY]
 
 
 def backends():
-    probe = torch.zeros(1, device=DEVICE)
-    return [name for name in BACKENDS if not isinstance(dispatch._try(name, probe, 0), str)]
+    tried = {name: dispatch._try(name, torch.device(DEVICE), torch.Tensor, 0) for name in BACKENDS}
+    return [name for name, backend in tried.items() if not isinstance(backend, str)]
 
 
 def worst_error(result, expected):
@@ -68,7 +68,9 @@ def compare(benchmark, op, inputs, ours, theirs, expected, extra=()):
             len(inputs),
             capturable=result is not None,
         )
-    contenders["memory limit"] = Contender(memory_limit(inputs), len(inputs))
+    limit = memory_limit(inputs)
+    limit(0)
+    contenders["memory limit"] = Contender(limit, len(inputs))
     logits = inputs[0][0]
     times = race(benchmark, contenders, **{"rounds": 3} if len(logits) > 64 else {})
     times["memory limit"]["us"] /= 2 if GPU else 1

@@ -101,9 +101,18 @@ STEPDIV_SHARED Move follow_rule(const TrackerState& t, int32_t state, int64_t to
 }
 
 // An entry adds (√p − √q)² · g(s) to the Jensen-Shannon divergence, where s in [0, 1] is the
-// smaller root over the larger. g is ABOVE / BELOW, a minimax fit within 4e-6 of its value. The form
+// smaller root over the larger. g is a minimax ratio of two polynomials, within 4e-6 of its value. The form
 // needs no logarithm and cancels nothing, so it keeps its relative accuracy as p nears q.
-#define STEPDIV_JS_ABOVE(s) ((((70.6709383f * s + 213.485168f) * s + 129.509987f) * s + 17.5012306f) * s + 0.346574911f)
-#define STEPDIV_JS_BELOW(s) ((((199.521639f * s + 324.851094f) * s + 289.148688f) * s + 48.5096636f) * s + 1.0f)
+constexpr int kJsTerms = 5;  // from the highest power down
+
+STEPDIV_SHARED constexpr float js_above(int term) {
+  constexpr float terms[] = {70.6709383f, 213.485168f, 129.509987f, 17.5012306f, 0.346574911f};
+  return terms[term];
+}
+
+STEPDIV_SHARED constexpr float js_below(int term) {
+  constexpr float terms[] = {199.521639f, 324.851094f, 289.148688f, 48.5096636f, 1.0f};
+  return terms[term];
+}
 
 }  // namespace stepdiv

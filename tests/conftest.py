@@ -49,7 +49,7 @@ def cuda_kernels(tmp_path_factory):
         sys.modules["stepdiv._cuda"] = cuda_on_host.build(tmp_path_factory.mktemp("cuda"))
         stepdiv._cuda = sys.modules["stepdiv._cuda"]
         sys.modules.pop("stepdiv.ops.backend_cuda", None)
-        dispatch._load.cache_clear()
+        dispatch._choose.cache_clear()
     elif not importlib.util.find_spec("stepdiv._cuda"):
         pytest.skip("stepdiv was installed without nvcc")
 

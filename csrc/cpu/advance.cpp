@@ -21,8 +21,8 @@ void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, 
   record.stamp += move.include;
 
   float* exps = scratch<float, Exps>(row.blocks() * kBlock);
-  const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, record.stats);
   float* step = t.sums + (slot * t.depth + record.step % t.depth) * t.classes * t.width;
+  const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, step, record.stats);
   for (int64_t c = 0; c < t.classes; ++c) {
     const double weight = move.include ? std::ldexp(t.weights[c * t.width + token], kSumShift) : 0;
     float* sums = step + c * t.width;

@@ -1,5 +1,9 @@
 // Sixteen lanes: AVX-512 F and DQ.
 #ifdef __x86_64__
+#ifndef __clang__  // GCC 12 warns of its own intrinsics
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include "prelude.h"
 
 namespace stepdiv {

@@ -6,77 +6,73 @@
 #include "vector_math.h"
 
 constexpr float kLowestExponent = -125.0f - kSumShift;
-constexpr int kLine = 16 / kLanes;  // vectors in a cache line of floats
+constexpr float kShrink = 1.0 / (int64_t{1} << kSumShift);
 
-template <bool careful, bool keep>
-INLINE void sum_block(const Staged& block, Lookahead ahead, float rate, float* exps, BlockStats* out) {
-  const Floats max = splat(block.max), rates = splat(rate), lowest = splat(kLowestExponent / rate);
+// Writes 2^(rate·d + shift) for a run of entries, with d = x - max, and 0 for those masked.
+template <bool careful, int shift>
+INLINE void exponentiate_run(const float* values, Floats max, Floats rate, Floats lowest, Lookahead ahead,
+                             int64_t run, float* out) {
+  for (int64_t i = 0; i < kRun; i += kAbreast * kLanes) {
+    prefetch(ahead, run + i);
+    Floats e[kAbreast];
+    const float* x = values + run + i;
+    ABREAST(j) e[j] = careful ? larger(load(x + j * kLanes) - max, lowest) : load(x + j * kLanes) - max;
+    exponentiate<shift>(e, rate);
+    ABREAST(j) store(out + i + j * kLanes, careful ? only(load(x + j * kLanes) > kMasked, e[j]) : e[j]);
+  }
+}
+
+// With a `centre`, the sum of e·d² is taken around it.
+template <bool careful, bool centred = false>
+INLINE void sum_block(const Staged& block, Lookahead ahead, float rate, float* exps, BlockStats* out,
+                      float centre = 0) {
+  const Floats max = splat(block.max), lowest = splat(kLowestExponent / rate);
   Floats e_sum{}, ed_sum{}, edd_sum{}, d_sum{};
-  Ints minus_masked{};
+  Ints minus_count{};
   for (int64_t run = 0; run < block.length; run += kRun) {
-    Floats e_run{}, ed_run{}, edd_run{}, d_run{};
-    for (int64_t line = run; line < run + kRun; line += kLine * kLanes) {
-      prefetch(ahead, line);
-      for (int j = 0; j < kLine; ++j) {
-        const int64_t i = line + j * kLanes;
-        const Floats x = load(block.values + i);
-        Floats d = x - max, e;
+    alignas(64) float unkept[kRun];
+    float* own = exps ? exps + run : unkept;
+    exponentiate_run<careful, kSumShift>(block.values, max, splat(rate), lowest, ahead, run, own);
+    for (int64_t i = 0; ahead.sums && i < kRun; i += 16) __builtin_prefetch(ahead.sums + run + i, 0, 2);
+    Floats e_run[2]{}, ed_run[2]{}, edd_run[2]{}, d_run[2]{};
+    for (int64_t i = 0; i < kRun; i += kAbreast * kLanes) {
+      ABREAST(j) {
+        const Floats x = load(block.values + run + i + j * kLanes), e = load(own + i + j * kLanes);
+        Floats d = x - max;
         if (careful) {
-          const Ints masked = x <= kMasked;
-          minus_masked += masked;
-          d = (Floats)((Ints)d & ~masked);
-          d_run += d * 0x1p-32f;
-          d = larger(d, lowest);
-          e = (Floats)((Ints)power_of_two<kSumShift>(d, rates) & ~masked);
-        } else {
-          d_run += d;
-          e = power_of_two<kSumShift>(d, rates);
+          const Ints live = ~(x <= kMasked);
+          minus_count += live;
+          d = only(live, d);
         }
-        if (keep) store(exps + i, e);
+        d_run[j % 2] += careful ? d * kShrink : d;
+        if (careful) d = larger(d, lowest);
+        if (centred) d -= centre;
         const Floats ed = e * d;
-        e_run += e;
-        ed_run += ed;
-        edd_run += ed * d;
+        e_run[j % 2] += e, ed_run[j % 2] += ed, edd_run[j % 2] += ed * d;
       }
     }
-    e_sum += e_run, ed_sum += ed_run, edd_sum += edd_run, d_sum += d_run;
+    e_sum += e_run[0] + e_run[1], ed_sum += ed_run[0] + ed_run[1];
+    edd_sum += edd_run[0] + edd_run[1], d_sum += d_run[0] + d_run[1];
   }
-  static_assert(kSumShift == 32);
-  out->count = block.length + total(__builtin_convertvector(minus_masked, Floats));
-  out->e = total(e_sum), out->ed = total(ed_sum), out->edd = total(edd_sum);
-  out->d = total(d_sum) * (careful ? 1.0f : 0x1p-32f);
+  out->count = careful ? -total(__builtin_convertvector(minus_count, Floats)) : block.length;
+  out->e = total(e_sum), out->ed = total(ed_sum), out->edd = total(edd_sum), out->d = total(d_sum) * (careful ? 1 : kShrink);
 }
 
-void stats(Span x, float rate, float* exps, BlockStats* out) {
+void stats(Span x, float rate, float* exps, const float* sums, BlockStats* out) {
   alignas(64) float buffer[kBlock];
   const Staged block = stage(x, buffer);
-  const Lookahead ahead = lookahead(x);
   out->max = block.max;
   for (int i = 0; i < kGroupsInBlock; ++i) out->group_max[i] = block.group_max[i];
-  if (block.min > kMasked && (block.min - block.max) * rate > kLowestExponent) {
-    if (exps) sum_block<false, true>(block, ahead, rate, exps, out);
-    else sum_block<false, false>(block, ahead, rate, exps, out);
-  } else {
-    if (exps) sum_block<true, true>(block, ahead, rate, exps, out);
-    else sum_block<true, false>(block, ahead, rate, exps, out);
-  }
+  const bool plain = block.min > kMasked && (block.min - block.max) * rate > kLowestExponent;
+  if (plain) sum_block<false>(block, lookahead(x, sums), rate, exps, out);
+  else sum_block<true>(block, lookahead(x, sums), rate, exps, out);
 }
 
-float spread(Span x, float rate, float max, float centre) {
+float spread(Span x, float rate, float centre) {
   alignas(64) float buffer[kBlock];
-  const Staged block = stage(x, buffer);
-  const Floats rates = splat(rate), lowest = splat(kLowestExponent / rate);
-  Floats sum{};
-  for (int64_t run = 0; run < block.length; run += kRun) {
-    Floats part{};
-    for (int64_t i = run; i < run + kRun; i += kLanes) {
-      const Floats value = load(block.values + i), d = larger(value - max, lowest);
-      const Floats e = (Floats)((Ints)power_of_two<kSumShift>(d, rates) & (value > kMasked));
-      part += e * (d - centre) * (d - centre);
-    }
-    sum += part;
-  }
-  return total(sum);
+  BlockStats sums;
+  sum_block<true, true>(stage(x, buffer), lookahead(x), rate, nullptr, &sums, centre);
+  return sums.edd;
 }
 
 int64_t above(Span x, float floor, float* out) {
@@ -116,20 +112,9 @@ INLINE void sum_pair(const Staged (&blocks)[2], const Lookahead (&ahead)[2], flo
   Floats e_sum[2]{}, ed_sum[2]{}, gap_sum[2]{};
   Ints any[2]{}, uncovered[2]{};
   for (int64_t run = 0; run < blocks[0].length; run += kRun) {
-    // A run's roots come first and its sums second: together they would not fit in the registers.
-    for (int side = 0; side < 2; ++side) {
-      const float* values = blocks[side].values;
-      float* to = roots[side];
-      for (int64_t line = run; line < run + kRun; line += kLine * kLanes) {
-        prefetch(ahead[side], line);
-        for (int j = 0; j < kLine; ++j) {
-          const int64_t i = line + j * kLanes;
-          const Floats x = load(values + i), d = x - max[side];
-          const Floats root = power_of_two<0>(careful ? larger(d, splat(kLowestRoot)) : d, half_rate);
-          store(to + i, careful ? (Floats)((Ints)root & (x > kMasked)) : root);
-        }
-      }
-    }
+    for (int side = 0; side < 2; ++side)
+      exponentiate_run<careful, 0>(blocks[side].values, max[side], half_rate, splat(kLowestRoot), ahead[side], run,
+                                   roots[side] + run);
     Floats e_run[2]{}, ed_run[2]{}, gap_run[2]{};
     for (int64_t i = run; i < run + kRun; i += kLanes) {
       Floats d[2];
@@ -138,7 +123,7 @@ INLINE void sum_pair(const Staged (&blocks)[2], const Lookahead (&ahead)[2], flo
         const Floats x = load(blocks[side].values + i);
         live[side] = ~(x <= kMasked);
         d[side] = x - max[side];
-        if (careful) d[side] = (Floats)((Ints)d[side] & live[side]);
+        if (careful) d[side] = only(live[side], d[side]);
       }
       const Floats gap = d[0] - d[1];
       for (int side = 0; side < 2; ++side) {
@@ -187,10 +172,16 @@ PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, f
       differences[j] = (a - b) * (a - b);
       pq_run += p * q, pp_run += p * p, qq_run += q * q;
     }
-    for (int64_t j = 0; j < kRun / kLanes; ++j) {
-      const Floats s = ratios[j];
-      js_run += differences[j] * (STEPDIV_JS_ABOVE(s) / STEPDIV_JS_BELOW(s));
-      squares_run += differences[j];
+    for (int64_t i = 0; i < kRun / kLanes; i += kAbreast) {
+      Floats above[kAbreast], below[kAbreast];
+      ABREAST(j) above[j] = splat(js_above(0)), below[j] = splat(js_below(0));
+      STEPDIV_PRAGMA(GCC unroll 4) for (int term = 1; term < kJsTerms; ++term) {
+        ABREAST(j) {
+          above[j] = above[j] * ratios[i + j] + js_above(term);
+          below[j] = below[j] * ratios[i + j] + js_below(term);
+        }
+      }
+      ABREAST(j) js_run += differences[i + j] * (above[j] / below[j]), squares_run += differences[i + j];
     }
     js += js_run, squares += squares_run, pq += pq_run, pp += pp_run, qq += qq_run;
   }

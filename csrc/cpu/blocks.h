@@ -40,10 +40,10 @@ struct PairSums {
 
 struct BlockKernels {
   const char* name;
-  // Also writes e, padded to kBlock, if `exps` is set.
-  void (*stats)(Span x, float rate, float* exps, BlockStats* out);
+  // Also writes e, padded to kBlock, if `exps` is set, and prefetches `sums` if that is.
+  void (*stats)(Span x, float rate, float* exps, const float* sums, BlockStats* out);
   // Σ e · (d - centre)²
-  float (*spread)(Span x, float rate, float max, float centre);
+  float (*spread)(Span x, float rate, float centre);
   // Appends the entries above `floor`, and returns how many.
   int64_t (*above)(Span x, float floor, float* out);
   // sums = root² · exps, plus the old sums unless `overwrite`. root² itself might underflow.

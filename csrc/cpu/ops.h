@@ -11,8 +11,10 @@ struct RowTotals {
   bool broken;
 };
 
-// Fills `stats`, and `exps` if it is set. A token outside the width gives a NaN logprob.
-RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps, float* stats);
+// Fills `stats`, and `exps` if it is set, while `sums` is prefetched.
+// A token outside the width gives a NaN logprob.
+RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps,
+                     const float* sums, float* stats);
 
 // `out` is [kStats, rows].
 void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, double scale,

@@ -8,6 +8,8 @@
 #include <arm_neon.h>
 #endif
 
+#include <utility>
+
 #include "blocks.h"
 
 #define INLINE inline __attribute__((always_inline))

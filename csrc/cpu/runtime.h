@@ -36,25 +36,27 @@ class FlushToZero {
 #endif
 };
 
-// Runs body(i) for each i below count, on at least `grain` of them a thread.
+// Runs body(i) for each i below count. Threads take `grain` at a time as they become free, so one
+// that starts late, or shares its core, does not hold up the rest.
 template <typename Body>
 void spread_over_threads(const Runtime& runtime, int64_t count, int64_t grain, Body body) {
-  struct Job {
-    Body& body;
-    std::atomic<bool> out_of_memory;
-  } job{body, false};
-  const auto run = [](int64_t begin, int64_t end, void* context) {
-    Job& job = *static_cast<Job*>(context);
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  auto work = [&] {
     [[maybe_unused]] FlushToZero flush;
     try {
-      for (int64_t i = begin; i < end; ++i) job.body(i);
+      for (int64_t start; (start = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
+        for (int64_t i = start; i < std::min(start + grain, count); ++i) body(i);
+      }
     } catch (const std::bad_alloc&) {
-      job.out_of_memory = true;
+      failed = true;
     }
   };
-  if (runtime.threads < 2 || count < 2 * grain) run(0, count, &job);
-  else if (runtime.parallel_for(0, count, grain, run, &job) != 0) job.out_of_memory = true;
-  if (job.out_of_memory) throw std::bad_alloc();
+  const auto run = [](int64_t, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(); };
+  const int64_t threads = std::min<int64_t>(runtime.threads, (count + grain - 1) / grain);
+  if (threads < 2) work();
+  else if (runtime.parallel_for(0, threads, 1, run, &work) != 0) failed = true;
+  if (failed) throw std::bad_alloc();
 }
 
 // One row of logits, cut into blocks, with the threads that may work on it.
@@ -76,7 +78,11 @@ struct Row {
   Span block(int64_t b) const { return span(b * kBlock, kBlock); }
 
   template <typename Body>
-  void each_block(Body body) const { spread_over_threads(runtime, blocks(), 4, body); }
+  void each_block(Body body) const {
+    // One stretch a thread: each block prefetches the next, and a row is over too soon to balance.
+    const int64_t stretch = (blocks() + runtime.threads - 1) / runtime.threads;
+    spread_over_threads(runtime, blocks(), std::max<int64_t>(4, stretch), body);
+  }
 };
 
 // Runs body(r, runtime) for each row. Many rows get a thread each; a few share all the threads.

@@ -41,14 +41,15 @@ float entry(const Row& row, int64_t i) {
 
 }  // namespace
 
-RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps, float* stats) {
+RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps,
+                     const float* sums, float* stats) {
   const BlockKernels& kernels = *row.runtime.kernels;
   const int64_t count = row.blocks();
   const float rate = scale * kLog2E;
   BlockStats* blocks = scratch<BlockStats>(count);
   double* shares = scratch<double, Shares>(count);
   row.each_block([&](int64_t b) {
-    kernels.stats(row.block(b), rate, exps ? exps + b * kBlock : nullptr, blocks + b);
+    kernels.stats(row.block(b), rate, exps ? exps + b * kBlock : nullptr, sums ? sums + b * kBlock : nullptr, blocks + b);
   });
 
   double max = kMasked;
@@ -78,7 +79,7 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
     variance = 0;
     for (int64_t b = 0; b < count; ++b) {
       if (shares[b] == 0 || blocks[b].count == 0) continue;
-      variance += shares[b] * kernels.spread(row.block(b), rate, blocks[b].max, mean - (blocks[b].max - max));
+      variance += shares[b] * kernels.spread(row.block(b), rate, mean - (blocks[b].max - max));
     }
   }
 
@@ -112,7 +113,7 @@ void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* toke
                  int64_t k, float* out) {
   each_row(runtime, logits.count, logits.width, [&](int64_t r, const Runtime& on) {
     float stats[kStats];
-    reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale, k, nullptr, stats);
+    reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale, k, nullptr, nullptr, stats);
     for (int i = 0; i < kStats; ++i) out[i * logits.count + r] = stats[i];
   });
 }

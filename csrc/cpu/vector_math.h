@@ -16,41 +16,56 @@ INLINE Floats load(const void* from) {
 
 INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
 
+INLINE Floats only(Ints where, Floats value) { return (Floats)(where & (Ints)value); }
+
 template <int dtype>
 INLINE Floats load_as(const char* from) {
   return dtype == kFloat32 ? load(from) : dtype == kBfloat16 ? load_bf16(from) : load_fp16(from);
 }
 
 // Lane i gets lane i ^ distance.
-template <int distance>
-INLINE Floats swapped(Floats value) {
-  Floats other;
-  for (int i = 0; i < kLanes; ++i) other[i] = value[i ^ distance];
-  return other;
+template <int distance, int... lanes>
+INLINE Floats swapped(Floats value, std::integer_sequence<int, lanes...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(value, value, (lanes ^ distance)...);
+#else
+  return __builtin_shuffle(value, Ints{(lanes ^ distance)...});
+#endif
 }
+
+using Lanes = std::make_integer_sequence<int, kLanes>;
 
 template <int distance = kLanes / 2>
 INLINE float total(Floats value) {
   if constexpr (distance == 0) return value[0];
-  else return total<distance / 2>(value + swapped<distance>(value));
+  else return total<distance / 2>(value + swapped<distance>(value, Lanes{}));
 }
 
 template <int distance = kLanes / 2>
 INLINE float largest(Floats value) {
   if constexpr (distance == 0) return value[0];
-  else return largest<distance / 2>(larger(value, swapped<distance>(value)));
+  else return largest<distance / 2>(larger(value, swapped<distance>(value, Lanes{})));
 }
 
-// 2^(rate·d + shift), within 2e-7, where that exponent is in [-125, 127].
+// An exponential is a long chain of dependent instructions, and a processor looks only so far
+// ahead. So the loops take several vectors through each link of the chain together.
+constexpr int kAbreast = 4;
+#define ABREAST(j) STEPDIV_PRAGMA(GCC unroll 8) for (int j = 0; j < kAbreast; ++j)
+
+// Replaces d with 2^(rate·d + shift), within 2e-7, where that exponent is in [-125, 127].
 // Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
 template <int shift>
-INLINE Floats power_of_two(Floats d, Floats rate) {
+INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
   constexpr float kRound = 0x1.8p23f + shift;
-  const Floats rounded = d * rate + kRound;
-  const Floats f = d * rate - (rounded - kRound);
-  Floats p = 0.00132647274f * f + 0.00967151288f;
-  p = (((p * f + 0.0555073375f) * f + 0.240222421f) * f + 0.693146978f) * f + 1.0f;
-  return (Floats)((Bits)p + ((Bits)rounded << 23));
+  constexpr float kTerms[] = {0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  Floats rounded[kAbreast], p[kAbreast];
+  ABREAST(j) rounded[j] = d[j] * rate + kRound;
+  ABREAST(j) d[j] = d[j] * rate - (rounded[j] - kRound);
+  ABREAST(j) p[j] = 0.00132647274f * d[j] + 0.00967151288f;
+  STEPDIV_PRAGMA(GCC unroll 4) for (const float term : kTerms) {
+    ABREAST(j) p[j] = p[j] * d[j] + term;
+  }
+  ABREAST(j) d[j] = (Floats)((Bits)p[j] + ((Bits)rounded[j] << 23));
 }
 
 INLINE int64_t padded(int64_t length) { return (length + kRun - 1) / kRun * kRun; }
@@ -130,13 +145,15 @@ Staged stage(Span x, float* buffer) {
 struct Lookahead {
   uintptr_t next;
   int64_t size;
+  const float* sums;  // if set, the step sums that this block will be added to
 };
 
-INLINE Lookahead lookahead(Span x) {
+INLINE Lookahead lookahead(Span x, const float* sums = nullptr) {
   const int64_t size = x.dtype == kFloat32 ? 4 : 2;
-  return {reinterpret_cast<uintptr_t>(x.data) + x.length * size, size};
+  return {reinterpret_cast<uintptr_t>(x.data) + x.length * size, size, sums};
 }
 
 INLINE void prefetch(Lookahead ahead, int64_t i) {
-  __builtin_prefetch(reinterpret_cast<const void*>(ahead.next + i * ahead.size), 0, 2);
+  for (int line = 0; line < kAbreast * kLanes; line += 16)
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.next + (i + line) * ahead.size), 0, 2);
 }

@@ -36,9 +36,12 @@ __global__ __launch_bounds__(kThreads, 2) void slice_divergences(Rows p_rows, Ro
       // Whichever way the compiler fuses these, equal rows must give exactly 0.
       const float apart = a == b ? 0 : a - b, excess = apart * (a + b);
       const float s = __fdividef(fminf(a, b), fmaxf(fmaxf(a, b), 1e-30f));
+      float above = js_above(0), below = js_below(0);
+#pragma unroll
+      for (int term = 1; term < kJsTerms; ++term) above = above * s + js_above(term), below = below * s + js_below(term);
       part[kSumKl] += p_live && !q_live ? INFINITY : p * gap - excess;
       part[kSumReverseKl] += q_live && !p_live ? INFINITY : excess - q * gap;
-      part[kSumJs] += apart * apart * __fdividef(STEPDIV_JS_ABOVE(s), STEPDIV_JS_BELOW(s));
+      part[kSumJs] += apart * apart * __fdividef(above, below);
       part[kSumSquares] += apart * apart;
       part[kSumPq] += p * q, part[kSumPp] += p * p, part[kSumQq] += q * q;
     }

@@ -9,6 +9,8 @@ from torch import Tensor
 from stepdiv.ops.layout import DTYPES, PADDING
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# The builtin types come first because they are much quicker to test for.
+_WHOLE, _REAL = (int, numbers.Integral), (float, int, numbers.Real)
 
 
 def check_logits(logits: Tensor, name: str = "logits") -> None:
@@ -56,7 +58,7 @@ def check_pair(p: Tensor, q: Tensor) -> None:
 
 
 def inverse_temperature(temperature: float) -> float:
-    if isinstance(temperature, bool) or not isinstance(temperature, numbers.Real):
+    if isinstance(temperature, bool) or not isinstance(temperature, _REAL):
         raise TypeError(f"temperature must be a number, got {type(temperature).__name__}")
     # Beyond these bounds the kernels' float32 sums could overflow.
     if not 1e-10 <= temperature <= 1e10:
@@ -68,7 +70,7 @@ def inverse_temperature(temperature: float) -> float:
 
 
 def whole_number(value: int, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, _WHOLE):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
@@ -98,17 +100,12 @@ def one_per_row(values: Any, name: str, shape: tuple[int, ...], dtype: torch.dty
 def check_token_ids(tokens: Tensor, width: int) -> None:
     """Check ids that are on the host. On a GPU that would mean waiting; the kernels guard there."""
     if tokens.is_cpu:
-        ids = tokens.numpy()
-        outside = ids.view("uint64") >= width
-        if outside.any() and (wrong := ids[outside & (ids != PADDING)]).size:
-            raise outside_the_width(int(wrong[0]), width)
-
-
-def outside_the_width(token: int, width: int) -> ValueError:
-    return ValueError(
-        f"token id {token} is outside the logits' width of {width}: "
-        f"tokens must be from 0 to {width - 1}, or {PADDING} for padding"
-    )
+        for token in tokens.tolist():
+            if not 0 <= token < width and token != PADDING:
+                raise ValueError(
+                    f"token id {token} is outside the logits' width of {width}: "
+                    f"tokens must be from 0 to {width - 1}, or {PADDING} for padding"
+                )
 
 
 def moved(values: Tensor, device: torch.device) -> Tensor:

@@ -34,22 +34,17 @@ class Backend(Protocol):
         """Commit the batch's tokens to their steps, and observe its logits."""
 
 
-@functools.cache
-def _load(name: str, device: torch.device) -> Backend | str:
+def _try(name: str, device: torch.device, kind: type, k: int) -> Backend | str:
+    """The backend, or why it cannot be used."""
+    if name != "torch" and kind not in _WITH_MEMORY:
+        return f"it needs a plain tensor, got a {kind.__name__}"
     try:
         backend = cast(Backend, importlib.import_module(f"stepdiv.ops.backend_{name}"))
     except ImportError as error:
         return str(error)
-    return backend.refusal(device) or backend
-
-
-def _try(name: str, logits: Tensor, k: int) -> Backend | str:
-    if name != "torch" and type(logits) not in _WITH_MEMORY:
-        return f"it needs a plain tensor, got a {type(logits).__name__}"
-    backend = _load(name, logits.device)
-    if k > LARGEST_GPU_K and not isinstance(backend, str) and backend.SLICED:
+    if k > LARGEST_GPU_K and backend.SLICED:
         return f"it takes a confidence_k of at most {LARGEST_GPU_K}, got {k}"
-    return backend
+    return backend.refusal(device) or backend
 
 
 def check_backend_name(name: str) -> None:
@@ -57,12 +52,16 @@ def check_backend_name(name: str) -> None:
         raise ValueError(f"backend must be one of {('auto', *BACKENDS)}, got {name!r}")
 
 
-def choose(name: str, logits: Tensor, k: int = 0) -> Backend:
-    """The backend of that name, or with "auto" the fastest one that takes `logits`."""
+@functools.cache
+def _choose(name: str, device: torch.device, kind: type, k: int) -> Backend:
     check_backend_name(name)
-    candidates = (*_PREFERRED.get(logits.device.type, ()), "torch") if name == "auto" else (name,)
-    for candidate in candidates:
-        backend = _try(candidate, logits, k)
+    for candidate in (*_PREFERRED.get(device.type, ()), "torch") if name == "auto" else (name,):
+        backend = _try(candidate, device, kind, k)
         if not isinstance(backend, str):
             return backend
     raise RuntimeError(f'backend "{name}" cannot be used: {backend}')
+
+
+def choose(name: str, logits: Tensor, k: int = 0) -> Backend:
+    """The backend of that name, or with "auto" the first choice among those that take `logits`."""
+    return _choose(name, logits.device, type(logits), k)

@@ -46,7 +46,9 @@ def divergences(p_logits: Tensor, q_logits: Tensor, *, backend: str = "auto") ->
     # A tensor subclass on either side has the last word on the backend.
     chosen = choose(backend, p_logits if type(q_logits) is Tensor else q_logits)
     measures = chosen.divergences(as_rows(p_logits), as_rows(q_logits))
-    return Divergences(*measures.view(len(MEASURES), *p_logits.shape[:-1]).unbind())
+    if p_logits.ndim != 2:
+        measures = measures.view(len(MEASURES), *p_logits.shape[:-1])
+    return Divergences(*measures.unbind())
 
 
 def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergences:

@@ -31,13 +31,13 @@ class Rows(NamedTuple):
         return Rows(self.base, which if self.picks is None else self.picks[which])
 
     def new_floats(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.base.device)
+        return self.base.new_empty(*shape, dtype=torch.float32)
 
     def addresses(self) -> tuple[int, ...]:
         """The fields of `Rows` in csrc/layout.h."""
         base = self.base
-        size, width = self.size, base.shape[1]
-        return base.data_ptr(), DTYPES[base.dtype], size, width, *base.stride(), address(self.picks)
+        shape = base.shape if self.picks is None else (len(self.picks), base.shape[1])
+        return base.data_ptr(), DTYPES[base.dtype], *shape, *base.stride(), address(self.picks)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -29,6 +29,7 @@ class Engine:
     ) -> None:
         self.backend, self.width, self.device = backend, width, device
         self.distributions, self.log = distributions, TokenLog(device)
+        self.on_host = device.type == "cpu"
         self._reader = counts.reader_for(device)
         tables, k = scheme.tables(width, device), min(scheme.k, width)
         self._state = TrackerState(tables, self._reader.lag + 1, scheme.scale, k, backend.SLICED)

@@ -176,12 +176,12 @@ class Tracker:
         if rows is not None:
             rows = checks.one_per_row(rows, "rows", shape, torch.int64).contiguous()
             slots = []
-            if rows.is_cpu or device.type == "cpu":
+            if rows.is_cpu or engine.on_host:
                 slots = _host_slots(rows, skip=-1)
                 needed = max(slots, default=0) + 1
         if tokens is not None:
             tokens = checks.one_per_row(tokens, "tokens", shape, torch.int64)
-            tokens = tokens.cpu() if device.type == "cpu" else tokens
+            tokens = tokens.cpu() if not tokens.is_cpu and engine.on_host else tokens
             if rows is None or len(slots) == size:
                 checks.check_token_ids(tokens, engine.width)
             elif rows.is_cpu and tokens.is_cpu:
