@@ -30,7 +30,7 @@ bench-quick: .venv/.bench
 	$(FAIR) $(BIN)/python -P -m pytest -q bench/test_kernels.py -m headline -k "not 2048" $(ARGS)
 
 bench-gpu:
-	PYTHON=$(PYTHON) bash bench/gpu.sh
+	PYTHON=$(PYTHON) bash bench/gpu.sh $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info stepdiv/*.so

@@ -50,7 +50,11 @@ def pytest_terminal_summary(terminalreporter, config):
         if config.getoption("--record"):
             name = re.sub(r"\W+", "-", results["machine"]["device"].lower()).strip("-")
             path = Path(__file__).parent / "results" / f"{name}.json"
-            rounded = json.loads(json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}"))
+            rounded = json.loads(
+                json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}")
+            )
             lines = ",\n".join(map(json.dumps, rounded["cases"]))
-            path.write_text(f'{{"machine": {json.dumps(rounded["machine"])}, "cases": [\n{lines}\n]}}\n')
+            path.write_text(
+                f'{{"machine": {json.dumps(rounded["machine"])}, "cases": [\n{lines}\n]}}\n'
+            )
             terminalreporter.write_line(f"Wrote {path}")

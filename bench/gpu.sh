@@ -9,7 +9,7 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1 PYTHONUNBUFFE
 
 "$python" - <<'PYTHON'
 import importlib.util, sys
-needed = "torch triton transformers pybind11 pytest pytest_benchmark hypothesis typer".split()
+needed = "torch triton transformers pybind11 pytest pytest_benchmark xdist hypothesis typer".split()
 if missing := [name for name in needed if not importlib.util.find_spec(name)]:
     sys.exit(f"Missing: {', '.join(missing)}. Where there is a network: pip install '.[test]'")
 import torch
@@ -19,6 +19,6 @@ PYTHON
 "$python" setup.py --quiet build_ext --inplace
 status=0
 "$python" -P -m stepdiv doctor || status=1
-"$python" -P -m pytest -q tests/ops tests/tracking -m "" -k "triton or cuda or gpu" || status=1
-"$python" -P -m pytest -q bench --record "$@" || status=1
+"$python" -P -m pytest -q -n 4 tests/ops tests/tracking -m "" -k "triton or cuda or gpu" || status=1
+"$python" -P -m pytest -q bench --record -m headline "$@" || status=1
 exit $status

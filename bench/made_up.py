@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 @functools.cache
 def tokenizer_of(size: int) -> Any:
     """Short words, one in 25 of which ends a line, so random tokens make steps of that length."""
-    words = ("".join(w) for n in range(1, 5) for w in itertools.product(string.ascii_lowercase, repeat=n))
+    words = (
+        "".join(w) for n in range(1, 5) for w in itertools.product(string.ascii_lowercase, repeat=n)
+    )
     names = {word + "\n" * (i % 25 == 24): i for i, word in zip(range(size), words, strict=False)}
     core = Tokenizer(models.WordLevel(names, "a"))
     core.decoder = decoders.Fuse()

@@ -11,7 +11,9 @@ from racing import GPU
 
 
 def _status_mb(field: str) -> float:
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1.024e-3
+    return (
+        int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1.024e-3
+    )
 
 
 def peak_mb(work: Callable[[], object]) -> float:

@@ -32,7 +32,10 @@ GROUPS = {
     "everything": None,
 }
 GAINS = {
-    "CSD and SFC, over the other logit features": ("logits, no token class", "logits, no divergence"),
+    "CSD and SFC, over the other logit features": (
+        "logits, no token class",
+        "logits, no divergence",
+    ),
     "CSD on numbers, over those": ("logits", "logits, no token class"),
     "all divergences, over everything else": ("everything", "everything, no divergence"),
 }
@@ -55,7 +58,10 @@ def cross_validated(traces: list[stepdiv.Trace]) -> dict:
     auroc = {name: summary["auroc"] for name, summary in summaries.items()}
     return {
         "auroc": {name: with_interval(auroc[name], drawn[name]) for name in scores},
-        "gain": {n: with_interval(auroc[a] - auroc[b], drawn[a] - drawn[b]) for n, (a, b) in GAINS.items()},
+        "gain": {
+            n: with_interval(auroc[a] - auroc[b], drawn[a] - drawn[b])
+            for n, (a, b) in GAINS.items()
+        },
         "ece": {name: round(summaries[name]["ece"], 3) for name in ("logits", "everything")},
     }
 
@@ -64,14 +70,18 @@ def held_out(seen: list[stepdiv.Trace], unseen: list[stepdiv.Trace]) -> dict:
     right = np.array([trace.label for trace in unseen])
     scores = {name: [signal(t) for t in unseen] for name, signal in SINGLE_SIGNALS.items()}
     for name in ("logits, no token class", "logits", "everything"):
-        scores[name] = stepdiv.CorrectnessClassifier(groups=GROUPS[name]).fit(seen).decision_function(unseen)
+        scores[name] = (
+            stepdiv.CorrectnessClassifier(groups=GROUPS[name]).fit(seen).decision_function(unseen)
+        )
     gates = {}
     for risk in (0.1, 0.3, 0.5):
         with warnings.catch_warnings(action="ignore"):
             accepted = stepdiv.Gate(risk=risk).fit(seen).predict(unseen)
         gates[risk] = {"accepted": int(accepted.sum()), "wrong": int((accepted & ~right).sum())}
     auroc = {
-        name: np.round([stepdiv.metrics.auroc(right, x), *stepdiv.metrics.auroc_interval(right, x)], 3).tolist()
+        name: np.round(
+            [stepdiv.metrics.auroc(right, x), *stepdiv.metrics.auroc_interval(right, x)], 3
+        ).tolist()
         for name, x in scores.items()
     }
     return {"traces": len(right), "right": int(right.sum()), "auroc": auroc, "gate at risk": gates}

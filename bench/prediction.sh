@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Makes the runs behind docs/prediction.md, and writes their figures to bench/results/.
 #
-#     bench/prediction.sh FOLDER_FOR_RUNS svamp SOLUTIONS OTHER_SOLUTIONS
+#     bench/prediction.sh FOLDER_FOR_RUNS svamp SOLUTIONS OTHER_PROBLEMS
 #     bench/prediction.sh FOLDER_FOR_RUNS gsm8k example_model_solutions.jsonl
-#     bench/prediction.sh FOLDER_FOR_RUNS processbench gsm8k.json
+#     bench/prediction.sh FOLDER_FOR_RUNS processbench EVERY_SECOND_ROW_OF_GSM8K.json
 #
-# The SVAMP files hold questions, answers, and the greedy responses of SmolLM2-360M-Instruct, as
-# `stepdiv generate --max-new-tokens 200` and `stepdiv export --by trace` make them.
+# Both SVAMP files hold questions and answers. The first also has the greedy responses of
+# SmolLM2-360M-Instruct, of at most 200 tokens.
 set -euo pipefail
 here=$(dirname "$0") runs=$1
 small=HuggingFaceTB/SmolLM2-135M-Instruct
@@ -15,12 +15,12 @@ case $2 in
 svamp)
   probes=(--model HuggingFaceTB/SmolLM2-360M-Instruct --answer-probe --hidden-states)
   stepdiv score "$3" "${probes[@]}" -o "$runs/svamp"
-  stepdiv score "$4" "${probes[@]}" -o "$runs/svamp-other"
+  stepdiv generate "$4" "${probes[@]}" --limit 168 --batch-size 56 --max-new-tokens 200 -o "$runs/svamp-other"
   python "$here/prediction.py" "$runs/svamp" "$runs/svamp-other" >"$here/results/svamp.json"
   ;;
 gsm8k)
-  stepdiv score "$3" --model $small --limit "${LIMIT:-80}" -o "$runs/gsm8k-with-spans"
-  stepdiv score "$3" --model $small --limit "${LIMIT:-80}" -o "$runs/gsm8k-without-spans" --exclude '<<' '>>'
+  stepdiv score "$3" --model $small --limit "${LIMIT:-50}" -o "$runs/gsm8k-with-spans"
+  stepdiv score "$3" --model $small --limit "${LIMIT:-50}" -o "$runs/gsm8k-without-spans" --exclude '<<' '>>'
   for run in gsm8k-with-spans gsm8k-without-spans; do
     stepdiv evaluate "$runs/$run" --repeats 3 --json >"$here/results/$run.json"
   done

@@ -97,7 +97,9 @@ class Whole:
         self.seconds.append(time.perf_counter() - started)
 
 
-def race(benchmark: Any, contenders: Mapping[str, Contender | Whole], rounds: int = ROUNDS) -> dict[str, Any]:
+def race(
+    benchmark: Any, contenders: Mapping[str, Contender | Whole], rounds: int = ROUNDS
+) -> dict[str, Any]:
     """pytest-benchmark times the first contender's turns, and the others go between them."""
     first, *others = contenders.values()
 

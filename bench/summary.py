@@ -26,7 +26,9 @@ def _cases(results: dict[str, Any], **wanted: Any) -> list[dict[str, Any]]:
 def _time(entry: dict[str, Any] | None) -> str:
     if entry is None:
         return ""
-    return f"{entry['us']:,.0f}" + (f" ({entry['host_us']:,.0f} host)" if "host_us" in entry else "")
+    return f"{entry['us']:,.0f}" + (
+        f" ({entry['host_us']:,.0f} host)" if "host_us" in entry else ""
+    )
 
 
 def _kernel(op: str, cases: list[dict[str, Any]]) -> str:
@@ -35,12 +37,16 @@ def _kernel(op: str, cases: list[dict[str, Any]]) -> str:
     for case in cases:
         own = case["contenders"]
         size = [f"{case['width']:,}", case["rows"], case["dtype"]]
-        rows.append([*size, *(_time(own.get(n)) for n in names), f"{own[names[0]]['gb_per_s']:.1f}"])
+        rows.append(
+            [*size, *(_time(own.get(n)) for n in names), f"{own[names[0]]['gb_per_s']:.1f}"]
+        )
     for dtype in dict.fromkeys(case["dtype"] for case in cases):
         of_dtype = [case["contenders"] for case in cases if case["dtype"] == dtype]
         worst = [max(own.get(n, {}).get("error") or 0 for own in of_dtype) for n in names]
         rows.append(["worst error", "", dtype, *(f"{e:.0e}" if e else "" for e in worst), ""])
-    return f"`{op}`, µs a call\n\n" + table(["V", "rows", "dtype", *names, f"{names[0]}, GB/s"], rows)
+    return f"`{op}`, µs a call\n\n" + table(
+        ["V", "rows", "dtype", *names, f"{names[0]}, GB/s"], rows
+    )
 
 
 def _mean_us(results: dict[str, Any], op: str, dtype: str) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""`generate` alone, with stepdiv, and with the same numbers worked out from `output_logits=True`."""
+"""`generate` alone, with stepdiv, and with the same numbers from `output_logits=True`."""
 
 import statistics
 import time

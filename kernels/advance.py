@@ -158,9 +158,7 @@ def advance(
             weight = tl.load(weights + c * width + token, mask=inside & (include == 1), other=0.0)
             if (weight > 0) | (earlier == 0):
                 to = sums + ((slot * depth + step % depth) * classes + c) * width
-                accumulate(
-                    row, width, first, last, whole[0], whole[2], rate, weight, earlier, to
-                )
+                accumulate(row, width, first, last, whole[0], whole[2], rate, weight, earlier, to)
             c += 1
         earlier += 1
 

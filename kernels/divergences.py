@@ -58,7 +58,10 @@ def slice_divergences(
     q_whole = merge_slices(q_partials + mine, slices, 0, LOG2_E)
     p_norm, q_norm = 1 / tl.sqrt(p_whole[2]), 1 / tl.sqrt(q_whole[2])
     log_ratio = tl.log(p_whole[2] / q_whole[2])
-    p_row, q_row = find_row(p_logits, p_picks, r, p_stride), find_row(q_logits, q_picks, r, q_stride)
+    p_row, q_row = (
+        find_row(p_logits, p_picks, r, p_stride),
+        find_row(q_logits, q_picks, r, q_stride),
+    )
 
     kl = tl.zeros((LANES,), tl.float32)
     reverse_kl, js, squares, pq, pp, qq = kl, kl, kl, kl, kl, kl

@@ -238,7 +238,9 @@ def write_stats(
     log_sum = tl.log(e)
 
     tops = load_word(partials, slices, k, 0, MASKED)
-    seconds = tl.maximum(load_word(partials, slices, k, 6, MASKED), tl.where(tops < top, tops, -INF))
+    seconds = tl.maximum(
+        load_word(partials, slices, k, 6, MASKED), tl.where(tops < top, tops, -INF)
+    )
     second = tl.where(tl.sum((tops == top).to(tl.int32)) > 1, top, tl.max(seconds))
     runner_up = tl.where(second > MASKED, tl.exp2((second - top) * rate), 0.0)
 

@@ -28,16 +28,14 @@ _LAZY = {
 
 if TYPE_CHECKING:
     from stepdiv import metrics
+    from stepdiv.hosts.processor import StepDivProcessor
+    from stepdiv.hosts.recording import Recording, record
     from stepdiv.learn.classifier import CorrectnessClassifier
+    from stepdiv.learn.features import TraceFeatures
     from stepdiv.learn.gate import Gate
-    from stepdiv.hosts.recording import Recording
     from stepdiv.learn.sequence import SequenceClassifier
     from stepdiv.learn.steps import StepClassifier
-    from stepdiv.hosts.processor import StepDivProcessor
-    from stepdiv.learn.features import TraceFeatures
-    from stepdiv.learn.storage import load_estimator
-    from stepdiv.hosts.recording import record
-    from stepdiv.learn.storage import save_estimator
+    from stepdiv.learn.storage import load_estimator, save_estimator
     from stepdiv.probes.scoring import score
 else:
 

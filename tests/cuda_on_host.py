@@ -15,7 +15,11 @@ SOURCE = TESTS.parent / "csrc" / "cuda"
 
 def build(folder):
     library = folder / "_cuda.so"
-    includes = [TESTS / "kernels" / "host_cuda", pybind11.get_include(), sysconfig.get_path("include")]
+    includes = [
+        TESTS / "kernels" / "host_cuda",
+        pybind11.get_include(),
+        sysconfig.get_path("include"),
+    ]
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-shared", "-fPIC", "-o", library]
     # The fibres jump between stacks, which a fortified longjmp takes for a fault.
     command += ["-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-fvisibility=hidden"]

@@ -55,7 +55,8 @@ INLINE void sum_block(const Staged& block, Lookahead ahead, float rate, float* e
     edd_sum += edd_run[0] + edd_run[1], d_sum += d_run[0] + d_run[1];
   }
   out->count = careful ? -total(__builtin_convertvector(minus_count, Floats)) : block.length;
-  out->e = total(e_sum), out->ed = total(ed_sum), out->edd = total(edd_sum), out->d = total(d_sum) * (careful ? 1 : kShrink);
+  out->e = total(e_sum), out->ed = total(ed_sum), out->edd = total(edd_sum);
+  out->d = total(d_sum) * (careful ? 1 : kShrink);
 }
 
 void stats(Span x, float rate, float* exps, const float* sums, BlockStats* out) {

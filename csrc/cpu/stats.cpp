@@ -49,7 +49,8 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
   BlockStats* blocks = scratch<BlockStats>(count);
   double* shares = scratch<double, Shares>(count);
   row.each_block([&](int64_t b) {
-    kernels.stats(row.block(b), rate, exps ? exps + b * kBlock : nullptr, sums ? sums + b * kBlock : nullptr, blocks + b);
+    const int64_t start = b * kBlock;
+    kernels.stats(row.block(b), rate, exps ? exps + start : nullptr, sums ? sums + start : nullptr, blocks + b);
   });
 
   double max = kMasked;

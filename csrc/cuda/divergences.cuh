@@ -38,7 +38,8 @@ __global__ __launch_bounds__(kThreads, 2) void slice_divergences(Rows p_rows, Ro
       const float s = __fdividef(fminf(a, b), fmaxf(fmaxf(a, b), 1e-30f));
       float above = js_above(0), below = js_below(0);
 #pragma unroll
-      for (int term = 1; term < kJsTerms; ++term) above = above * s + js_above(term), below = below * s + js_below(term);
+      for (int term = 1; term < kJsTerms; ++term)
+        above = above * s + js_above(term), below = below * s + js_below(term);
       part[kSumKl] += p_live && !q_live ? INFINITY : p * gap - excess;
       part[kSumReverseKl] += q_live && !p_live ? INFINITY : excess - q * gap;
       part[kSumJs] += apart * apart * __fdividef(above, below);

@@ -16,10 +16,19 @@ from stepdiv.trace.trace import Trace
 
 _TOKENS, _BATCH = 112, 48
 _KINDS: list[tuple[str, Any]] = [
-    ("A shelf holds {a} jars. {b} more are put on it. How many jars are there now?", lambda a, b, c: a + b),
+    (
+        "A shelf holds {a} jars. {b} more are put on it. How many jars are there now?",
+        lambda a, b, c: a + b,
+    ),
     ("A bus has {a} riders, and {c} get off. How many riders are left?", lambda a, b, c: a - c),
-    ("There are {c} trays with {b} rolls on each. How many rolls are there?", lambda a, b, c: b * c),
-    ("A pond has {a} frogs. {b} arrive, and then {c} leave. How many frogs are there?", lambda a, b, c: a + b - c),
+    (
+        "There are {c} trays with {b} rolls on each. How many rolls are there?",
+        lambda a, b, c: b * c,
+    ),
+    (
+        "A pond has {a} frogs. {b} arrive, and then {c} leave. How many frogs are there?",
+        lambda a, b, c: a + b - c,
+    ),
 ]
 
 
@@ -28,7 +37,11 @@ def _problems(count: int) -> list[Problem]:
     problems = []
     for i in range(count):
         wording, solve = _KINDS[i % len(_KINDS)]
-        numbers = {"a": chance.randint(10, 60), "b": chance.randint(2, 30), "c": chance.randint(2, 9)}
+        numbers = {
+            "a": chance.randint(10, 60),
+            "b": chance.randint(2, 30),
+            "c": chance.randint(2, 9),
+        }
         meta = {"question": wording.format(**numbers), "reference": str(solve(**numbers))}
         problems.append(Problem("", meta["question"], Grader(meta["reference"]), meta, group=i + 1))
     return problems
@@ -45,10 +58,18 @@ def _judge(traces: list[Trace]) -> None:
         return
     probabilities = stepdiv.CorrectnessClassifier().fit(seen).predict_proba(unseen)[:, 1]
     rows = [
-        [t.group, t.answer, f"{p:.2f}", "trust" if p > 0.5 else "doubt", "right" if t.label else "wrong"]
+        [
+            t.group,
+            t.answer,
+            f"{p:.2f}",
+            "trust" if p > 0.5 else "doubt",
+            "right" if t.label else "wrong",
+        ]
         for t, p in zip(unseen[:10], probabilities, strict=False)
     ]
-    out.print(f"A classifier fitted on the first {cut} problems judges the next ones:", style="bold")
+    out.print(
+        f"A classifier fitted on the first {cut} problems judges the next ones:", style="bold"
+    )
     print_table(["problem", "answer", "P(right)", "verdict", "in truth"], rows)
     labels = [bool(trace.label) for trace in unseen]
     low, high = auroc_interval(labels, probabilities)
@@ -78,7 +99,9 @@ def demo(
         with progress() as bar:
             task = bar.add_task(label, total=len(batches) * _TOKENS)
             for done, batch in enumerate(batches, 1):
-                traces += solver.generate(batch, _TOKENS, lambda: bar.advance(task), do_sample=False)
+                traces += solver.generate(
+                    batch, _TOKENS, lambda: bar.advance(task), do_sample=False
+                )
                 bar.update(task, completed=done * _TOKENS)
         return traces
 
@@ -86,8 +109,8 @@ def demo(
     for trace in traces:
         print_trace(trace)
     out.print(
-        "Entropy is high, and certainty (self-certainty) low, where the model was unsure. JS is the "
-        "Jensen–Shannon divergence from a step to the next one, and to the last.\n"
+        "Entropy is high, and certainty (self-certainty) low, where the model was unsure. JS is "
+        "the Jensen–Shannon divergence from a step to the next one, and to the last.\n"
     )
     if rest := listed[len(traces) :]:
         _judge(traces + solve(rest, f"solving {len(rest)} more"))

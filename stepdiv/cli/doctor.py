@@ -74,7 +74,9 @@ def doctor(json: Json = False) -> None:
     devices = _devices()
     gpus = [device for device in devices if device.startswith("cuda")] or ["cpu"]
     places = {"cpu": ["cpu"], "triton": gpus, "cuda": gpus, "torch": list(devices)}
-    checks = [_check(backend, device) for backend in dispatch.BACKENDS for device in places[backend]]
+    checks = [
+        _check(backend, device) for backend in dispatch.BACKENDS for device in places[backend]
+    ]
     if json:
         print_json({"versions": versions(), "devices": devices, "backends": checks})
     else:

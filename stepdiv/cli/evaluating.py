@@ -9,7 +9,13 @@ from stepdiv.cli.terminal import Json, print_json, print_table, progress
 from stepdiv.cli.viewing import RunPath
 from stepdiv.ops.layout import MEASURES
 
-_HEADINGS = {"pr_auc": "PR", "f1": "F1", "ece": "ECE", "fpr_at_90_recall": "FPR", "coverage_at_risk": "cover"}
+_HEADINGS = {
+    "pr_auc": "PR",
+    "f1": "F1",
+    "ece": "ECE",
+    "fpr_at_90_recall": "FPR",
+    "coverage_at_risk": "cover",
+}
 
 
 def _two(value: float) -> str:
@@ -41,7 +47,12 @@ def _print(report: dict[str, Any]) -> None:
             _print_scores(f"{column} = {value}: ", part)
     if found := report.get("first_error"):
         rows = [
-            [name, _with_interval(x, "f1"), _two(x["accuracy_on_flawed"]), _two(x["accuracy_on_clean"])]
+            [
+                name,
+                _with_interval(x, "f1"),
+                _two(x["accuracy_on_flawed"]),
+                _two(x["accuracy_on_clean"]),
+            ]
             for name, x in found.items()
         ]
         print_table(["guess", "F1 (95%)", "flawed", "clean"], rows, "The first wrong step")
@@ -75,7 +86,9 @@ def evaluate(
 
     validation = CrossValidation(labelled(run), folds, repeats, seed)
     estimators = {
-        "worst step's classifier" if name == "steps" else f"{name} classifier": make_classifier(name, features)
+        "worst step's classifier" if name == "steps" else f"{name} classifier": make_classifier(
+            name, features
+        )
         for name in classifiers or ["logistic"] + ["steps"] * (not features)
     }
     tables = ["csd", "sfc"] if all(trace.sfc for trace in validation.traces) else ["csd"]

@@ -13,7 +13,9 @@ from stepdiv.trace.trace import Trace
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
     list[str] | None,
-    Option("--feature", help="A group of features, or for the last four a step column. Repeatable."),
+    Option(
+        "--feature", help="A group of features, or for the last four a step column. Repeatable."
+    ),
 ]
 
 
@@ -21,7 +23,9 @@ def labelled(run: Path) -> list[Trace]:
     traces = stepdiv.load(run)
     graded = [trace for trace in traces if trace.label is not None]
     if not graded:
-        raise ValueError(f"no trace in {run} has a label; its file needs an answer or correct column")
+        raise ValueError(
+            f"no trace in {run} has a label; its file needs an answer or correct column"
+        )
     usable = [t for t in graded if t.tokens["included"].any() and not t.broken]
     if len(usable) < len(traces):
         note(f"left out {len(traces) - len(usable)} traces that are unlabelled, empty or broken")
@@ -51,7 +55,9 @@ def fit(
     result: dict[str, Any] = {"model": str(output), "traces": len(traces)}
     line = f"{output}: fitted on {len(traces)} traces"
     if risk is not None:
-        result |= {name: getattr(estimator, f"{name}_") for name in ("threshold", "bound", "coverage")}
+        result |= {
+            name: getattr(estimator, f"{name}_") for name in ("threshold", "bound", "coverage")
+        }
         line += f"; the gate accepts {estimator.coverage_:.0%} of the held-out problems"
     if json:
         print_json(result)
@@ -80,7 +86,9 @@ def predict(
     with working("predicting"):
         columns = {"accepted": estimator.predict(traces)} if gated else {}
         columns["probability"] = estimator.predict_proba(traces)[:, 1]
-        if isinstance(by_step := estimator.estimator_ if gated else estimator, stepdiv.StepClassifier):
+        if isinstance(
+            by_step := estimator.estimator_ if gated else estimator, stepdiv.StepClassifier
+        ):
             columns["predicted_first_error"] = by_step.first_error(traces)
     kept = [i for i in range(len(traces)) if not accepted_only or columns["accepted"][i]]
     verdicts = [(traces[i], {name: x[i].item() for name, x in columns.items()}) for i in kept]
@@ -90,7 +98,9 @@ def predict(
         stepdiv.save([trace for trace, _ in verdicts], output)
         note(f"wrote {len(kept)} traces to {output}")
     elif output:
-        write_csv([identity(t) | verdict | trace_row(t) | verdict for t, verdict in verdicts], output)
+        write_csv(
+            [identity(t) | verdict | trace_row(t) | verdict for t, verdict in verdicts], output
+        )
     rows = [identity(trace) | verdict for trace, verdict in verdicts]
     if json:
         print_json(rows)

@@ -28,10 +28,13 @@ def _in(panel: str) -> Callable[..., Any]:
 _input, _prompt, _signal, _sampling = map(_in, ("Input", "Prompt", "Signals", "Sampling"))
 
 File = Annotated[
-    str, Argument(help="CSV, JSON, JSON Lines or Parquet, or a Hugging Face data set as NAME[:SUBSET].")
+    str,
+    Argument(help="CSV, JSON, JSON Lines or Parquet, or a Hugging Face data set as NAME[:SUBSET]."),
 ]
 Model = Annotated[str, Option(help="A transformers model, by name or folder.")]
-Output = Annotated[Path, Option("--output", "-o", help="The run folder. An unfinished run goes on.")]
+Output = Annotated[
+    Path, Option("--output", "-o", help="The run folder. An unfinished run goes on.")
+]
 BatchSize = Annotated[int, Option(min=1, help="How many sequences run at once.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
 Dtype = Annotated[str, Option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")]
@@ -43,7 +46,9 @@ Instruction = Annotated[str | None, _prompt("Text to put after each question.")]
 Template = Annotated[
     list[str] | None, _prompt("KEY=VALUE for the chat template, such as enable_thinking=false.")
 ]
-Steps = Annotated[str, _signal('line, paragraph, sentence, a number of tokens, or ["delimiter", …].')]
+Steps = Annotated[
+    str, _signal('line, paragraph, sentence, a number of tokens, or ["delimiter", …].')
+]
 Classes = Annotated[
     list[str] | None,
     _signal("numbers (the default), operators, options, words, none, or NAME=PATTERN."),
@@ -105,7 +110,9 @@ def _run(given: dict[str, Any], sampling: dict[str, Any] | None) -> None:
         note(f"skipped {fault}")
     if problems:
         tracking["sfc_memory_mb"] = given["sfc_memory_mb"]
-        faults += _solve(run, problems, given, sampling, tracking=tracking, probes=probes, **wording)
+        faults += _solve(
+            run, problems, given, sampling, tracking=tracking, probes=probes, **wording
+        )
     if not run.labels:
         raise ValueError(f"no row of {given['file']} could be used; {faults[0]}")
     right, wrong = run.labels.count(True), run.labels.count(False)
@@ -163,8 +170,12 @@ def generate(
     system: System = None,
     instruction: Instruction = None,
     template_arg: Template = None,
-    samples: Annotated[int, _sampling("Responses to each problem; over 1 they are sampled.", min=1)] = 1,
-    temperature: Annotated[float | None, _sampling("0 is greedy, as is the default.", min=0)] = None,
+    samples: Annotated[
+        int, _sampling("Responses to each problem; over 1 they are sampled.", min=1)
+    ] = 1,
+    temperature: Annotated[
+        float | None, _sampling("0 is greedy, as is the default.", min=0)
+    ] = None,
     top_p: Annotated[float | None, _sampling("Nucleus sampling.", min=0, max=1)] = None,
     top_k: Annotated[int | None, _sampling("Sample among the k likeliest tokens.", min=1)] = None,
     seed: Annotated[int, _sampling("The same seed and batches give the same samples.")] = 0,
@@ -182,7 +193,12 @@ def generate(
         raise ValueError("at --temperature 0 all --samples would be the same")
     chance = {"temperature": temperature, "top_p": top_p, "top_k": top_k}
     sampled = temperature != 0 and (samples > 1 or any(x is not None for x in chance.values()))
-    sampling = {"max_new_tokens": max_new_tokens, "do_sample": sampled, "num_beams": 1, "seed": seed}
+    sampling = {
+        "max_new_tokens": max_new_tokens,
+        "do_sample": sampled,
+        "num_beams": 1,
+        "seed": seed,
+    }
     _run(given, sampling | (chance if sampled else {}))
 
 

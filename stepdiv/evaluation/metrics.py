@@ -49,7 +49,7 @@ def resampled_aurocs(
 def auroc_interval(
     correct: ArrayLike, confidence: ArrayLike, groups: Sequence[Any] | None = None, seed: int = 0
 ) -> tuple[float, float]:
-    """A 95% bootstrap interval. `groups` names each answer's problem, and whole problems are drawn."""
+    """A 95% bootstrap interval. With `groups`, each answer's problem, whole problems are drawn."""
     low, high = np.quantile(resampled_aurocs(correct, confidence, groups, seed), [0.025, 0.975])
     return float(low), float(high)
 

@@ -31,7 +31,9 @@ SINGLE_SIGNALS = BASELINES | {
     "worst step's entropy": lambda t: -np.nanmax(t.steps["entropy"]),
     "mean self-certainty": lambda t: _counted(t, "self_certainty").mean(),
     "worst step's self-certainty": lambda t: np.nanmin(t.steps["self_certainty"]),
-    "entropy summed over digits": lambda t: -(t.tokens["entropy"] @ (holds_digit(t) & t.tokens["included"])),
+    "entropy summed over digits": lambda t: (
+        -(t.tokens["entropy"] @ (holds_digit(t) & t.tokens["included"]))
+    ),
 }
 
 
@@ -61,7 +63,7 @@ class CrossValidation:
         return np.zeros((len(self.splits), len(self.traces)))
 
     def of_signal(self, signal: Callable[[Trace], float]) -> Scores:
-        """A signal is ranked as it is, and becomes a probability by a curve fitted on other folds."""
+        """A signal is ranked as it is. A curve fitted on the other folds gives its probability."""
         values = np.array([signal(trace) for trace in self.traces], np.float64).clip(-1e4, 1e4)
         probability = self._blank()
         for repeat, splits in enumerate(self.splits):
@@ -112,7 +114,9 @@ class CrossValidation:
             "f1": mean(lambda y, p: f1_score(y, p > 0.5), probability),
             "ece": mean(metrics.ece, probability, False),
             "fpr_at_90_recall": mean(metrics.fpr_at_recall, ranking),
-            "coverage_at_risk": mean(lambda y, x: metrics.coverage_at_risk(y, x, risk), ranking, False),
+            "coverage_at_risk": mean(
+                lambda y, x: metrics.coverage_at_risk(y, x, risk), ranking, False
+            ),
         }
 
     def first_error_summary(self, guesses: NDArray[np.int64]) -> dict[str, Any]:

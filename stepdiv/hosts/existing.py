@@ -67,7 +67,11 @@ def _track(split: SplitModel, tracker: Tracker, batch: list[Transcript], states:
 
 
 def run_pass(
-    split: SplitModel, tracker: Tracker, batch: list[Transcript], keep_cache: bool, layer: int | None
+    split: SplitModel,
+    tracker: Tracker,
+    batch: list[Transcript],
+    keep_cache: bool,
+    layer: int | None,
 ) -> Pass:
     model, outputs = split.model, []
     inputs, starts = model_inputs(model, [t.prompt for t in batch], [t.response for t in batch])

@@ -1,7 +1,7 @@
 """Runs a transformers model without ever making the logits of every position at once."""
 
-from contextlib import contextmanager
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class SplitModel:
         self._layer = getattr(model, "get_output_embeddings", lambda: None)()
         if self._layer is None:
             raise TypeError(
-                f"model must be a transformers model with a language head, got {type(model).__name__}"
+                f"model must be a transformers language model, got {type(model).__name__}"
             )
         self._plain = False
         self.width = 0

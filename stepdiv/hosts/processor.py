@@ -93,7 +93,7 @@ class StepDivProcessor(LogitsProcessor):
             calls, self._generations = len(self._generations), []
             raise RuntimeError(
                 f"the processor holds {calls} unfinished generate calls, and over 4 GB. Call "
-                f"finish() after each, or use stepdiv.record, which needs no such call. {_NOT_PLAIN}"
+                f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
             )
         tracker = Tracker(self._tokenizer, eos_token_id=self._end_ids, **self._options)
         self._generations.append(Generation(tracker, input_ids))

@@ -39,8 +39,8 @@ class Recording:
     def __init__(self, model: Any, new_tracker: Callable[..., Tracker]) -> None:
         if not hasattr(model, "_get_logits_processor"):
             raise TypeError(
-                f"model must be a transformers model that can generate, got {type(model).__name__}; "
-                "for a pipeline, pass its .model"
+                "model must be a transformers model that can generate, "
+                f"got {type(model).__name__}; for a pipeline, pass its .model"
             )
         # Wrappers such as PEFT's and torch.compile's hand `generate` on to the model inside.
         self._model = getattr(model._prepare_generation_config, "__self__", model)

@@ -18,7 +18,7 @@ def _checkpoints_own(tokenizer: Any) -> Any:
 
 def speller_of(tokenizer: Any) -> Tokenizer:
     """
-    A copy of the tokenizer's core, with the checkpoint's rule for splitting off digits if it has one.
+    A copy of the tokenizer's core, with the checkpoint's rule for splitting off digits, if any.
 
     transformers 5 drops that rule for SmolLM2 and others. "\\n\\n4" then becomes tokens that the
     model never writes, and a digit that it was sure of gets a log-probability near −10.
@@ -26,7 +26,9 @@ def speller_of(tokenizer: Any) -> Tokenizer:
     derived = vocabulary_of(tokenizer).derived
     if speller_of not in derived:
         if not hasattr(tokenizer, "backend_tokenizer"):
-            raise TypeError("this tokenizer gives no character offsets, so pass token ids as responses")
+            raise TypeError(
+                "this tokenizer gives no character offsets, so pass token ids as responses"
+            )
         speller = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         speller.no_padding()
         speller.no_truncation()

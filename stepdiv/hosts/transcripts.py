@@ -78,7 +78,9 @@ class Transcriber:
             raise ValueError("the tokenizer has no chat template, so give text instead of messages")
         for message in messages:
             if "role" not in message or not {"content", "tool_calls"} & message.keys():
-                raise ValueError(f"a message needs a role and content, got the keys {list(message)}")
+                raise ValueError(
+                    f"a message needs a role and content, got the keys {list(message)}"
+                )
         options = {"tokenize": False, "add_generation_prompt": generation_prompt, **self._template}
         try:
             return self._tokenizer.apply_chat_template(list(messages), **options)
@@ -120,7 +122,9 @@ class Transcriber:
         if _form(history) != "messages":
             raise TypeError("with messages as the response, the prompt must be text or messages")
         messages = [*history, *response]
-        turns = [i for i in range(len(history), len(messages)) if messages[i].get("role") == "assistant"]
+        turns = [
+            i for i in range(len(history), len(messages)) if messages[i].get("role") == "assistant"
+        ]
         if not turns:
             raise ValueError("the response has no message whose role is 'assistant'")
         whole = self._render(messages, False)

@@ -102,6 +102,8 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         return np.array(self.names_, object)
 
     def _matrix(self, groups: Iterable[list[Features]]) -> Floats:
-        merged = ({k: x for part in parts for k, x in part.items()} for parts in zip(*groups, strict=True))
+        merged = (
+            {k: x for part in parts for k, x in part.items()} for parts in zip(*groups, strict=True)
+        )
         rows = [[features[name] for name in self.names_] for features in merged]
         return np.array(rows, np.float64).reshape(-1, len(self.names_))

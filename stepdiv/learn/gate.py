@@ -106,7 +106,9 @@ class Gate(TakesTraces, BaseEstimator):
         traces = as_traces(X, "X")
         right, problems = labels_of(traces, y, self.held_out < 1), problem_numbers(traces)
         random = check_random_state(self.random_state)
-        held = random.permutation(problems.max() + 1)[problems] < self.held_out * (problems.max() + 1)
+        held = random.permutation(problems.max() + 1)[problems] < self.held_out * (
+            problems.max() + 1
+        )
         shuffled = random.permutation(np.flatnonzero(held))
         held_traces = shuffled[np.unique(problems[shuffled], return_index=True)[1]]
 

@@ -87,7 +87,9 @@ def _fit_xgboost(x: Floats, y: NDArray[np.bool_], c: float, seed: int) -> Fitted
 
 
 def _score_xgboost(fitted: Fitted, x: Floats) -> Floats:
-    booster = optional("xgboost", "xgboost").Booster({"nthread": 1}, model_file=bytearray(fitted["ubjson"]))
+    booster = optional("xgboost", "xgboost").Booster(
+        {"nthread": 1}, model_file=bytearray(fitted["ubjson"])
+    )
     return booster.inplace_predict(x, predict_type="margin").astype(np.float64)
 
 

@@ -89,7 +89,11 @@ class SequenceClassifier(TraceClassifier):
         self.provenance_ = provenance_of(traces, self.signals_)
         matrices = step_matrices(traces, self.features_)
         self.scaling_ = fitting.fit_scaling(np.concatenate(matrices))
-        self.shape_ = [self.cell, len(self.features_), whole_number(self.hidden_size, "hidden_size", 1)]
+        self.shape_ = [
+            self.cell,
+            len(self.features_),
+            whole_number(self.hidden_size, "hidden_size", 1),
+        ]
         sequences, everything = self._sequences(matrices), np.arange(len(traces))
         splits = list(folds(right, problem_numbers(traces), 3, self.random_state))
         random, held_out = check_random_state(self.random_state), np.full(len(traces), np.nan)

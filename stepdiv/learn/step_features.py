@@ -10,7 +10,12 @@ from stepdiv.trace.trace import Columns, Trace, holds_digit
 USUAL = (
     *("entropy", "self_certainty", "logprob", "log_length", "log_position"),
     *("log_entropy_sum", "min_logprob", "csd_before/js", "csd/js", "sfc/js"),
-    *("digits/log_count", "digits/log_entropy_sum", "digits/min_logprob", "digits/min_self_certainty"),
+    *(
+        "digits/log_count",
+        "digits/log_entropy_sum",
+        "digits/min_logprob",
+        "digits/min_self_certainty",
+    ),
     *("answer/logprob", "answer/logprob_before", "answer/entropy", "csd_before/answer/js"),
 )
 """The columns that are used, of those that the traces have, unless others are named."""
@@ -22,7 +27,9 @@ def _derived(trace: Trace) -> Columns:
     for prefix, among in (("", True), ("digits/", holds_digit(trace))):
         chosen = tokens["included"] & among
         step = tokens["step"][chosen]
-        columns[f"{prefix}log_count" if prefix else "log_length"] = np.log1p(np.bincount(step, None, size))
+        columns[f"{prefix}log_count" if prefix else "log_length"] = np.log1p(
+            np.bincount(step, None, size)
+        )
         total = np.bincount(step, tokens["entropy"][chosen], size)
         columns[f"{prefix}log_entropy_sum"] = np.log(0.1 + total)
         for name in ("logprob", "self_certainty"):

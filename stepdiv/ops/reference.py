@@ -1,4 +1,4 @@
-"""The definitions in float64, one row at a time: what `stepdiv doctor` and the tests check against."""
+"""The definitions in float64, one row at a time, for `stepdiv doctor` and the tests."""
 
 import math
 

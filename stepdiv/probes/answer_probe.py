@@ -1,6 +1,5 @@
 """After each step, asks the model for its answer, and watches whether that answer drifts."""
 
-import os.path
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,15 +21,19 @@ _LONGEST_ANSWER = 16  # tokens
 
 def _cue_and_answer(tokenizer: Any, cue: str, answer: str | None) -> tuple[list[int], list[int]]:
     """The cue's last space may be part of the answer's first token."""
-    alone, whole = (tokenizer.encode(cue + x, add_special_tokens=False) for x in ("", answer or "0"))
-    shared = max(1, min(len(os.path.commonprefix([alone, whole])), len(whole) - 1))
+    alone, whole = (
+        tokenizer.encode(cue + x, add_special_tokens=False) for x in ("", answer or "0")
+    )
+    shared = next(n for n in range(len(whole) - 1, -1, -1) if whole[:n] == alone[:n]) or 1
     return whole[:shared], whole[shared:][:_LONGEST_ANSWER]
 
 
 def _plan(tokenizer: Any, trace: Trace, cue: str) -> list[tuple[Branch, list[int]]]:
     """A branch before the first step and after each, with the answer that is scored at its end."""
     variants = [_cue_and_answer(tokenizer, start + cue, trace.answer) for start in ("", "\n")]
-    spoken = np.flatnonzero(np.logical_and([*map(bool, trace.tokens["text"])], trace.tokens["included"]))
+    spoken = np.flatnonzero(
+        np.logical_and([*map(bool, trace.tokens["text"])], trace.tokens["included"])
+    )
     plan = []
     for end in (0, *(trace.steps["start"] + trace.steps["length"])):
         # The branch leaves out end tokens, and whatever else the model did not say.

@@ -42,7 +42,9 @@ def final_number(text: str) -> str | None:
 def final_expression(text: str) -> str | None:
     text = text.rpartition(CLOSE_THINKING)[2]
     formula = re.search(r"\$+([^$]*[\\^][^$]*)\$|\\\((.+?)\\\)", _stated(text))
-    return boxed(text) or (formula and formula[formula.lastindex or 0].strip()) or final_number(text)
+    return (
+        boxed(text) or (formula and formula[formula.lastindex or 0].strip()) or final_number(text)
+    )
 
 
 def final_option(text: str, letters: Collection[str] = "ABCDEFGHIJ") -> str | None:
@@ -51,7 +53,11 @@ def final_option(text: str, letters: Collection[str] = "ABCDEFGHIJ") -> str | No
     alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!(?:is|as|because|since)\b)[a-z])"
     if found := re.search(alone, boxed(text) or _stated(text)):
         return found[1]
-    for pattern in (rf"^\W*{letter}(?:[.):]|\W*$)", rf"(?i:option|choice) \(?{letter}\b", rf"\({letter}\)"):
+    for pattern in (
+        rf"^\W*{letter}(?:[.):]|\W*$)",
+        rf"(?i:option|choice) \(?{letter}\b",
+        rf"\({letter}\)",
+    ):
         if len(named := set(re.findall(pattern, text, re.MULTILINE))) == 1:
             return named.pop()
     return None

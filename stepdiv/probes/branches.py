@@ -49,7 +49,9 @@ def _tree(
     keys = torch.arange(cached + ids.shape[1], device=model.device)
     itself = keys[cached:, None]
     seen = (keys < prefix[..., None]) | ((keys <= itself) & (keys >= itself - depth[..., None]))
-    mask = torch.zeros_like(seen, dtype=model.dtype).masked_fill(~seen, torch.finfo(model.dtype).min)
+    mask = torch.zeros_like(seen, dtype=model.dtype).masked_fill(
+        ~seen, torch.finfo(model.dtype).min
+    )
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     states, _ = split.body(
         input_ids=ids, attention_mask=mask[:, None], position_ids=prefix + depth, **{name: cache}

@@ -27,7 +27,11 @@ def pool(trace: Trace, states: Tensor, layer: int) -> None:
     counted = np.flatnonzero(included)
     last = np.zeros_like(included)
     last[counted[np.diff(step[counted], append=-1) != 0]] = True
-    kinds = {"hidden": included, "hidden/digits": included & holds_digit(trace), "hidden/last": last}
+    kinds = {
+        "hidden": included,
+        "hidden/digits": included & holds_digit(trace),
+        "hidden/last": last,
+    }
     lengths = trace.steps["length"].tolist()
     for name, chosen in kinds.items():
         weights = torch.from_numpy(chosen).to(states.device, torch.float32).split(lengths)

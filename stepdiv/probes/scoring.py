@@ -20,7 +20,9 @@ from stepdiv.tracking.tracker import Tracker
 Extract = Callable[[str], str | None]
 
 
-def check_fits(model: Any, prompt: Sequence[int], response: Sequence[int] = (), room: int = 0) -> None:
+def check_fits(
+    model: Any, prompt: Sequence[int], response: Sequence[int] = (), room: int = 0
+) -> None:
     limit, size = context_length(model), len(prompt) + len(response)
     if model.config.is_encoder_decoder:
         size = max(len(prompt), len(response) + 1)
@@ -36,7 +38,9 @@ def _transcribe(
     model: Any, transcriber: Transcriber, prompts: Sequence[Any], responses: Sequence[Any]
 ) -> list[Transcript]:
     if isinstance(prompts, str) or isinstance(responses, str):
-        raise TypeError("prompts and responses must be lists; for one text, pass [prompt], [response]")
+        raise TypeError(
+            "prompts and responses must be lists; for one text, pass [prompt], [response]"
+        )
     if len(prompts) != len(responses):
         raise ValueError(f"there are {len(prompts)} prompts and {len(responses)} responses")
     transcripts = []
@@ -95,7 +99,7 @@ def score(
     traces: dict[int, Trace] = {}
     sizes = [len(each.prompt) + len(each.response) for each in transcripts]
     for given in (False, True):
-        # Texts of like length share a batch, the longest first so that a lack of memory shows early.
+        # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
         order = [i for i in np.argsort(sizes)[::-1].tolist() if transcripts[i].steps_given == given]
         tracker = Tracker(tokenizer, **options | {"steps": Given()}) if given and order else by_rule
         for start in range(0, len(order), batch_size):

@@ -129,7 +129,9 @@ class _Layout:
         def take(key: str | None) -> Any:
             return rest.pop(key or "\0", (None, None))[1]
 
-        question, answer, response, correct, given_id, options = (take(self.keys.get(r)) for r in ROLES)
+        question, answer, response, correct, given_id, options = (
+            take(self.keys.get(r)) for r in ROLES
+        )
         question, options = _structured(question), _options(options)
         if _blank(question):
             raise ValueError("its question is empty")
@@ -157,7 +159,9 @@ class _Layout:
         meta = json.loads(json.dumps(dict(rest.values()) | meta, default=str))
         problems = []
         for text, label, more in responses:
-            problems.append(problem := Problem(row.place, question, grader, meta | more, bool(options)))
+            problems.append(
+                problem := Problem(row.place, question, grader, meta | more, bool(options))
+            )
             if self.scoring:
                 if _blank(text):
                     raise ValueError("its response is empty")

@@ -59,7 +59,11 @@ class Solver:
             traces = self._scored(problems, prompts, responses, self.tracking)
         for i, trace in enumerate(traces):
             if trace.sfc_missing:
-                (traces[i],) = self._scored([problems[i]], [prompts[i]], [responses[i]], self._roomy)
+                (traces[i],) = self._scored(
+                    [problems[i]], [prompts[i]], [responses[i]], self._roomy
+                )
+            if problems[i].meta.get("finish_reason") in ("stop", "length"):
+                traces[i].finish_reason = problems[i].meta["finish_reason"]
         return self._graded(problems, traces)
 
     def generate(

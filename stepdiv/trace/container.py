@@ -37,7 +37,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def _checksum(arrays: Arrays) -> str:
     crc = 0
     for name, array in sorted(arrays.items()):
-        crc = zlib.crc32(array.data, zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc))
+        crc = zlib.crc32(
+            array.data, zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)
+        )
     return f"{crc:08x}"
 
 
@@ -56,7 +58,9 @@ def _unreadable(path: Path, kind: str, error: Exception) -> ValueError:
     with path.open("rb") as file:
         start = file.read(9)
     if len(start) < 9:
-        return ValueError(f"{path} has {len(start)} bytes: it is truncated, or not a stepdiv {kind} file")
+        return ValueError(
+            f"{path} has {len(start)} bytes: it is truncated, or not a stepdiv {kind} file"
+        )
     # A safetensors file opens with the length of its header, and then that header's brace.
     if start[4:] != b"\0\0\0\0{":
         return ValueError(f"{path} is not a stepdiv {kind} file: it is not in safetensors format")

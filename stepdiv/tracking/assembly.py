@@ -12,7 +12,13 @@ from stepdiv.trace.trace import Columns, Trace
 from stepdiv.tracking.log import Records
 from stepdiv.tracking.rules import has_letter
 from stepdiv.tracking.scheme import Scheme
-from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary, text_of, token_texts
+from stepdiv.tracking.vocabulary import (
+    CLOSE_THINKING,
+    OPEN_THINKING,
+    Vocabulary,
+    text_of,
+    token_texts,
+)
 
 
 def _included(records: Records) -> NDArray[np.bool_]:
@@ -23,7 +29,9 @@ def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[i
     """Whether the last step has no letter or digit, follows another, and was not given."""
     start = int(np.searchsorted(records["step"], records["step"][-1]))
     last = records["token"][start:][_included(records[start:])]
-    return start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
+    return (
+        start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
+    )
 
 
 def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ class CurrentCounts:
     lag = 1
     """The most launches that can pass before a step that they closed is seen."""
 
-    def __init__(self, counts: Tensor) -> None:
+    def watch(self, counts: Tensor) -> None:
         self._counts = counts.numpy()
 
     def poll(self) -> NDArray[Any] | None:
@@ -28,13 +28,17 @@ class LateCounts:
 
     lag = 2 * PERIOD
 
-    def __init__(self, counts: Tensor) -> None:
+    def __init__(self) -> None:
+        self._view: NDArray[Any] | None = None
+        self._copied: torch.Event | None = None
+        self._launches = 0
+
+    def watch(self, counts: Tensor) -> None:
+        """From now on read these counts, which may be more. A copy under way stays good."""
         self._counts = counts
         with torch.inference_mode(False):
             self._copy = torch.zeros_like(counts, device="cpu", pin_memory=counts.is_cuda)
-        self._view = self._copy.numpy()
-        self._copied: torch.Event | None = None
-        self._launches = 0
+        self._next_view = self._copy.numpy()
 
     def poll(self) -> NDArray[Any] | None:
         self._launches += 1
@@ -42,8 +46,9 @@ class LateCounts:
             return None
         if self._copied is not None:
             self._copied.synchronize()
-        counts = self._view.copy()
+        counts = None if self._view is None else self._view.copy()
         self._copy.copy_(self._counts, non_blocking=True)
+        self._view = self._next_view
         if not self._counts.is_cpu:
             self._copied = torch.accelerator.current_stream(self._counts.device).record_event()
         return counts

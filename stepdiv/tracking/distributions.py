@@ -50,7 +50,7 @@ class StepDistributions:
                 self._give_up_longest()
 
     def finish(self, slot: int, last: Tensor, joins: bool) -> tuple[Tensor, Tensor | None]:
-        """[measures, S − 1, classes] CSD and SFC. With `joins`, `last` is part of the step before."""
+        """[measures, S − 1, classes] CSD and SFC. With `joins`, `last` ends the step before."""
         sequence = self._sequences[slot]
         self.forget(slot)
         if joins and sequence.newest is not None:

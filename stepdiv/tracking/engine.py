@@ -30,9 +30,9 @@ class Engine:
         self.backend, self.width, self.device = backend, width, device
         self.distributions, self.log = distributions, TokenLog(device)
         self.on_host = device.type == "cpu"
-        self._reader = counts.reader_for(device)
+        self._counts = counts.reader_for(device)()
         tables, k = scheme.tables(width, device), min(scheme.k, width)
-        self._state = TrackerState(tables, self._reader.lag + 1, scheme.scale, k, backend.SLICED)
+        self._state = TrackerState(tables, self._counts.lag + 1, scheme.scale, k, backend.SLICED)
         self._collected = np.zeros(0, np.int32)
         self._launches = 0
         self.capacity = 0
@@ -44,12 +44,10 @@ class Engine:
     def reserve(self, rows: int) -> None:
         if rows <= self.capacity:
             return
-        if self.capacity:
-            self._collect_now()
         self.capacity = max(rows, self.capacity * 3 // 2)
         self._state.grow(self.capacity + 1)
         self._collected = np.pad(self._collected, (0, self.capacity - len(self._collected)))
-        self._counts = self._reader(self._step_counts())
+        self._counts.watch(self._step_counts())
 
     def launch(
         self,
@@ -88,7 +86,8 @@ class Engine:
             self.distributions.forget(slot)
         self._state.fields[..., slots] = 0
         self._collected[slots] = 0
-        self._counts = self._reader(self._step_counts())  # a copy under way is out of date
+        self._counts = type(self._counts)()  # a copy under way is out of date
+        self._counts.watch(self._step_counts())
 
     def _step_counts(self) -> Tensor:
         return self._state.fields[layout.STEP, 0, : self.capacity]
@@ -97,7 +96,7 @@ class Engine:
         self._collect(self._step_counts().cpu().numpy())
 
     def _collect(self, closed: np.ndarray) -> None:
-        (slots,) = (closed > self._collected).nonzero()
+        (slots,) = (closed > self._collected[: len(closed)]).nonzero()
         if not len(slots):
             return
         with torch.inference_mode(False):

@@ -89,7 +89,9 @@ class Delimited:
         # The space that ends a sentence is usually the start of the next one's first token.
         if self.name == "sentence" and state in (".", "?", "!") and token[:1].isspace():
             state = _State.CLOSED
-        visible = bool(token.strip()) and not (token[0] == _CONTINUATION or _continues_character(token[0]))
+        visible = bool(token.strip()) and not (
+            token[0] == _CONTINUATION or _continues_character(token[0])
+        )
         opens = state is _State.CLOSED and include and visible
         if opens:
             state = _State.BARE
@@ -141,7 +143,7 @@ Rule = Delimited | Counted | Given
 
 @dataclass(frozen=True)
 class Span:
-    """Leaves out the tokens after an opening marker, up to the one that completes the closing one."""
+    """Leaves out the tokens after an opening marker, through the end of the closing one."""
 
     markers: tuple[str, ...]
     start = (False, "")
@@ -168,7 +170,7 @@ def parse_span(exclude: Sequence[str] | None) -> Span:
         return Span(())
     if isinstance(exclude, str) or [bool(m and isinstance(m, str)) for m in exclude] != [True] * 2:
         raise ValueError(
-            f'exclude must be an opening and a closing marker, such as ("<<", ">>"); got {exclude!r}'
+            f'exclude must be opening and closing markers, such as ("<<", ">>"); got {exclude!r}'
         )
     return Span(tuple(exclude))
 

@@ -129,7 +129,9 @@ class Tracker:
         if engine is None:
             return [self._trace(-1, np.zeros(0, RECORD)) for _ in wanted or ()]
         in_range = range(engine.capacity)
-        engine.settle([slot for slot in (in_range if wanted is None else wanted) if slot in in_range])
+        engine.settle(
+            [slot for slot in (in_range if wanted is None else wanted) if slot in in_range]
+        )
         if strays := [slot for slot in engine.log.slots() if slot not in in_range]:
             for slot in strays:
                 engine.log.forget(slot)
@@ -228,7 +230,9 @@ class Tracker:
     def _check_records(self, engine: Engine, slot: int, records: Records) -> None:
         """The checks that had to wait because the tensors were on a GPU."""
         try:
-            checks.check_token_ids(torch.from_numpy(records["token"].astype(np.int64)), engine.width)
+            checks.check_token_ids(
+                torch.from_numpy(records["token"].astype(np.int64)), engine.width
+            )
             if (np.diff(records["stamp"] // 2) == 0).any():
                 raise ValueError("it was named twice in the rows of one update")
         except ValueError as error:

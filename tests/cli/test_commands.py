@@ -36,8 +36,21 @@ def write(*rows):
 
 
 def test_generate_grades_skips_and_goes_on():
-    rows = [{"question": "Say 7.", "answer": 7, "level": 3}, {"question": "x " * 9000}, {"question": "Hi"}]
-    command = ("generate", *write(*rows), "--max-new-tokens", 4, "--samples", 2, "--system", "Be brief.")
+    rows = [
+        {"question": "Say 7.", "answer": 7, "level": 3},
+        {"question": "x " * 9000},
+        {"question": "Hi"},
+    ]
+    command = (
+        "generate",
+        *write(*rows),
+        "--max-new-tokens",
+        4,
+        "--samples",
+        2,
+        "--system",
+        "Be brief.",
+    )
     assert run(*command, "--limit", 1)["traces"] == 2
     result = run(*command)
     assert result["skipped"][0].startswith("line 2: the prompt has 90")
@@ -64,7 +77,15 @@ def test_sfc_past_the_memory_limit_is_recovered():
 
 def test_score_with_every_signal():
     row = {"question": "2+2?", "response": "2+2=<<4>>4\nSo 4.", "answer": 4}
-    signals = ("--answer-probe", "--hidden-states", "--exclude", "<<", ">>", "--token-class", "so=So")
+    signals = (
+        "--answer-probe",
+        "--hidden-states",
+        "--exclude",
+        "<<",
+        ">>",
+        "--token-class",
+        "so=So",
+    )
     result = run("score", *write(row, row | {"correct": False}), *signals)
     assert (result["right"], result["wrong"]) == (1, 1)
     trace = stepdiv.load("run")[0]

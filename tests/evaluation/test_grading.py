@@ -54,7 +54,9 @@ def test_option_letters(text, letter):
     assert Grader("A", tuple("ABCD")).extract(text) == letter
 
 
-@given(st.integers(-(10**9), 10**9), st.sampled_from(["{}", "{:,}", "{}.0", "${:,}", "\\boxed{{{}}}"]))
+@given(
+    st.integers(-(10**9), 10**9), st.sampled_from(["{}", "{:,}", "{}.0", "${:,}", "\\boxed{{{}}}"])
+)
 def test_any_whole_number_however_written(value, form):
     grader = Grader(str(value))
     assert grader.is_right(grader.extract(f"From 3 and 4 we get {form.format(value)}."))

@@ -152,7 +152,9 @@ def test_a_pipeline_of_several_batches(run):
 def test_a_soft_cap_is_applied_once(run):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 4, "num_hidden_layers": 1}
-    config = Gemma2Config(vocab_size=256, final_logit_softcapping=1.0, initializer_range=1.0, **sizes)
+    config = Gemma2Config(
+        vocab_size=256, final_logit_softcapping=1.0, initializer_range=1.0, **sizes
+    )
     model, ids = Gemma2ForCausalLM(config).eval(), torch.tensor([[5, 6]])
     traces, output = run.host(model, toy.tokenizer(), inputs=ids, max_new_tokens=4, **ORACLE)
     assert_match(traces, output, toy.tokenizer())

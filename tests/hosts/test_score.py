@@ -5,7 +5,13 @@ import torch
 import toy
 from checking import assert_close
 from real import inputs
-from transformers import AutoModelForCausalLM, CohereConfig, Gemma2Config, LlamaConfig, MistralConfig
+from transformers import (
+    AutoModelForCausalLM,
+    CohereConfig,
+    Gemma2Config,
+    LlamaConfig,
+    MistralConfig,
+)
 
 import stepdiv
 from stepdiv.hosts import existing
@@ -140,7 +146,9 @@ def test_hidden_states_are_step_means():
     model = tiny(num_hidden_layers=4)
     trace, empty = stepdiv.score(model, toy.tokenizer(), ["q"] * 2, ["a1\nc", ""], hidden_states=3)
     with torch.no_grad():
-        states = model(torch.tensor([toy.encode("qa1\nc")]), output_hidden_states=True).hidden_states
+        states = model(
+            torch.tensor([toy.encode("qa1\nc")]), output_hidden_states=True
+        ).hidden_states
     assert_close(trace.steps["hidden"], torch.stack([states[3][0, 1:4].mean(0), states[3][0, 4]]))
     assert_close(trace.steps["hidden/digits"], [states[3][0, 2], [np.nan] * 16])
     assert_close(trace.steps["hidden/last"], states[3][0, 3:])

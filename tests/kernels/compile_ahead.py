@@ -38,7 +38,13 @@ def describe(case, binary):
         usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     wide = re.search(r"ld\.global[\w.:]*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]) is not None
-    return {"case": case, "kernel": binary.name, "registers": registers, "stack": stack, "wide": wide}
+    return {
+        "case": case,
+        "kernel": binary.name,
+        "registers": registers,
+        "stack": stack,
+        "wide": wide,
+    }
 
 
 def logits(rows, dtype=torch.float32, width=WIDTH):

@@ -27,7 +27,9 @@ def test_every_kernel_compiles_without_spills(binaries):
 
 
 def test_aligned_logits_are_read_16_bytes_at_a_time(binaries):
-    readers = [b for b in binaries if b["case"] != "ragged" and not b["kernel"].startswith("finish")]
+    readers = [
+        b for b in binaries if b["case"] != "ragged" and not b["kernel"].startswith("finish")
+    ]
     assert {binary["wide"] for binary in readers} == {True}
 
 

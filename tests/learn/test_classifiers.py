@@ -81,7 +81,10 @@ def test_another_model_is_warned_of(name):
 @pytest.mark.parametrize(
     ("estimator", "changes"),
     [
-        (CorrectnessClassifier(), {"model": "svm", "groups": ["csd/js"], "C": 1e-4, "random_state": 1}),
+        (
+            CorrectnessClassifier(),
+            {"model": "svm", "groups": ["csd/js"], "C": 1e-4, "random_state": 1},
+        ),
         (StepClassifier(), {"model": "svm", "features": ["entropy"], "random_state": 1}),
         (
             SequenceClassifier(max_epochs=2),
@@ -104,11 +107,16 @@ def test_every_parameter_takes_effect(estimator, changes):
 def test_a_grid_search():
     traces = solutions()
     grid = {"groups": [["length"], ["numbers"]]}
-    search = GridSearchCV(CorrectnessClassifier(), grid, scoring="roc_auc", cv=3, error_score="raise")
+    search = GridSearchCV(
+        CorrectnessClassifier(), grid, scoring="roc_auc", cv=3, error_score="raise"
+    )
     assert search.fit(traces, labels(traces).astype(int)).best_params_ == {"groups": ["numbers"]}
 
 
-@pytest.mark.parametrize("name", ["TraceFeatures", "CorrectnessClassifier", "StepClassifier", "SequenceClassifier", "Gate"])
+@pytest.mark.parametrize(
+    "name",
+    ["TraceFeatures", "CorrectnessClassifier", "StepClassifier", "SequenceClassifier", "Gate"],
+)
 def test_scikit_learns_checks_that_need_no_matrix(name):
     estimator = getattr(stepdiv, name)()
     for check in (
@@ -151,7 +159,9 @@ def test_wrong_labels(name, y, message):
 @pytest.mark.parametrize("name", NAMES)
 def test_two_traces_are_enough_to_fit(name):
     traces = solutions()[:2]
-    assert np.isfinite(catalogue.make_classifier(name).fit(traces, [0, 1]).predict_proba(traces)).all()
+    assert np.isfinite(
+        catalogue.make_classifier(name).fit(traces, [0, 1]).predict_proba(traces)
+    ).all()
 
 
 def test_what_is_not_ours_is_not_saved_or_loaded(tmp_path):

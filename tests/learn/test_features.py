@@ -14,7 +14,9 @@ def test_a_pipeline_cross_validates_with_the_shortest_traces_among_others():
     traces = solutions()
     pipeline = make_pipeline(TraceFeatures(), StandardScaler(), LogisticRegression())
     y = [*labels(traces), False, True, False]
-    scores = cross_val_score(pipeline, traces + oddities(), y, scoring="roc_auc", error_score="raise")
+    scores = cross_val_score(
+        pipeline, traces + oddities(), y, scoring="roc_auc", error_score="raise"
+    )
     assert scores.mean() > 0.9
 
 
@@ -58,7 +60,11 @@ def test_groups_follow_the_signals():
 
 @pytest.mark.parametrize(
     ("groups", "x", "message"),
-    [(["entropy"], None, "groups must be some of"), (None, [], "at least one"), (None, [1], r"X\[0\]")],
+    [
+        (["entropy"], None, "groups must be some of"),
+        (None, [], "at least one"),
+        (None, [1], r"X\[0\]"),
+    ],
 )
 def test_wrong_input(groups, x, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -6,7 +6,10 @@ import pytest
 
 from stepdiv.runs.problems import read_problems
 
-ROWS = [{"question": "2 + 2, é?", "answer": "4", "level": "1"}, {"question": "a\nb", "answer": "080", "level": "2"}]
+ROWS = [
+    {"question": "2 + 2, é?", "answer": "4", "level": "1"},
+    {"question": "a\nb", "answer": "080", "level": "2"},
+]
 CSV = 'question,answer,level\n"2 + 2, é?",4,1\n"a\nb",080,2\n'
 
 
@@ -68,20 +71,32 @@ def test_a_data_set(tmp_path, monkeypatch):
             "B",
             "1",
         ),
-        ({"prompt": [{"role": "user", "content": "q"}]}, [{"role": "user", "content": "q"}], None, "1"),
+        (
+            {"prompt": [{"role": "user", "content": "q"}]},
+            [{"role": "user", "content": "q"}],
+            None,
+            "1",
+        ),
     ],
     ids=["GSM8K", "MATH-500", "AIME", "SVAMP", "MedQA", "chat"],
 )
 def test_known_layouts(tmp_path, row, question, reference, group):
     (problem,) = read(tmp_path, "a.jsonl", lines(row)).problems
-    assert (problem.question, problem.grader.reference, problem.group) == (question, reference, group)
+    assert (problem.question, problem.grader.reference, problem.group) == (
+        question,
+        reference,
+        group,
+    )
 
 
 def test_processbench_and_repeated_problems(tmp_path):
     row = {"problem": "q", "steps": ["a", "b"], "final_answer_correct": True}
     rows = [row | {"id": "x", "label": -1}, row | {"id": "y", "label": 1}]
     found = read(tmp_path, "a.json", json.dumps(rows), scoring=True).problems
-    assert [(p.group, p.sample, p.meta["first_error"]) for p in found] == [("x", 0, -1), ("x", 1, 1)]
+    assert [(p.group, p.sample, p.meta["first_error"]) for p in found] == [
+        ("x", 0, -1),
+        ("x", 1, 1),
+    ]
     assert (found[1].response, found[1].correct) == (["a", "b"], True)
 
 

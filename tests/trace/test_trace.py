@@ -8,7 +8,12 @@ def test_printing():
     trace = toy.track(toy.encode("one\x1b[2J\ntwo<eos>"))
     assert repr(trace) == "<Trace: 12 tokens, 2 steps, finish_reason='stop', \"one\\x1b[2J two\">"
     first, last = str(trace).splitlines()[2:]
-    numbers = [trace.steps["entropy"], trace.steps["self_certainty"], trace.csd["js"], trace.sfc["js"]]
+    numbers = [
+        trace.steps["entropy"],
+        trace.steps["self_certainty"],
+        trace.csd["js"],
+        trace.sfc["js"],
+    ]
     assert first.split() == ["0", *(f"{values[0]:.3f}" for values in numbers), "one\\x1b[2J"]
     assert last.split()[-3:] == ["-", "-", "two"]
     assert str(stepdiv.Trace()).startswith("Trace: 0 tokens, 0 steps")

@@ -49,7 +49,9 @@ class Accelerator(TorchDispatchMode):
         if name == "copy_":
             stays = isinstance(args[0], Remote)
         masks = name.startswith("index") and any(t.dtype == torch.bool for t in remote[1:])
-        if remote and (masks or name in ("_local_scalar_dense", "nonzero", "equal", "masked_select")):
+        if remote and (
+            masks or name in ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+        ):
             self.waits.append(name)
         if remote and not stays and name in ("copy_", "_to_copy"):
             self.downloads.append(remote[-1].numel())

@@ -101,12 +101,12 @@ def test_a_step_on_every_token(on, reading, sfc):
 
 
 def test_a_batch_that_grows(on, reading):
-    ids, tracker = encode("a\nb\nc"), new_tracker(on)
-    logits = torch.stack([logits_for(ids, seed) for seed in range(3)])
+    ids, tracker = encode("abcdefghijkl"), new_tracker(on, steps=1)
+    logits = torch.stack([logits_for(ids, seed) for seed in range(2)])
     for t, token in enumerate(ids):
-        size = 1 if t < 2 else 3
+        size = 1 if t < 5 else 2
         tracker.update(on(logits)[:size, t], [token] * size)
-    for trace, own, start in zip(tracker.finish(), logits, [0, 2, 2], strict=True):
+    for trace, own, start in zip(tracker.finish(), logits, [0, 5], strict=True):
         assert_numbers(trace, own[start:])
 
 
@@ -118,7 +118,11 @@ def test_rows_end_at_their_own_end_ids(on):
     for t in range(6):
         tracker.update(on(logits)[:, t], on(ids)[:, t])
     traces = tracker.finish()
-    assert [(t.n_tokens, t.finish_reason) for t in traces] == [(2, "stop"), (5, "stop"), (6, "length")]
+    assert [(t.n_tokens, t.finish_reason) for t in traces] == [
+        (2, "stop"),
+        (5, "stop"),
+        (6, "length"),
+    ]
     for trace, own in zip(traces, logits, strict=True):
         assert_numbers(trace, own[: trace.n_tokens])
 
