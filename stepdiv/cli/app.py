@@ -1,5 +1,6 @@
 """The commands, and how their errors are shown."""
 
+import sys
 import warnings
 
 import typer
@@ -28,6 +29,7 @@ for command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
     try:
         app(prog_name="stepdiv")

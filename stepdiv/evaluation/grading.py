@@ -27,9 +27,13 @@ def _words(text: str) -> str:
     return " ".join(re.findall(r"\w+", re.sub(r"\\[a-z]+", "", text).casefold()))
 
 
-def reference_from(value: object) -> str:
-    """The answer in a file's cell, which may hold a whole worked solution."""
-    text = format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value).strip()
+def reference_from(value: object) -> str | None:
+    """The answer in a file's cell, which may hold a whole worked solution, or nothing."""
+    text = str(value).strip()
+    if text.casefold() in ("n/a", "#n/a", "nan", "null"):
+        return None
+    if re.fullmatch(r"[+-]?\d+(\.\d+)?[eE][+-]?\d{1,3}", text):
+        return format(Decimal(text), "f")
     if marked := re.search(r"(?:####|\nA:)\s*(.+)\s*\Z", text):
         return marked[1].strip()
     return answers.boxed(text) or text

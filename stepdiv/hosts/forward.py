@@ -42,13 +42,12 @@ class SplitModel:
     """
 
     def __init__(self, model: Any) -> None:
-        self.model = model
-        self._layer = getattr(model, "get_output_embeddings", lambda: None)()
-        if self._layer is None:
+        layer = getattr(model, "get_output_embeddings", lambda: None)()
+        if layer is None:
             raise TypeError(
                 f"model must be a transformers language model, got {type(model).__name__}"
             )
-        self._plain = False
+        self.model, self._layer, self._plain = model, layer, False
         self.width = 0
         """Of the logits. Known after `body`."""
 

@@ -52,7 +52,7 @@ class StepDivProcessor(LogitsProcessor):
         self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self._generations: list[Generation] = []
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._generations and self._generations[-1].continues(input_ids):
             self._check_stop_strings(self._generations[-1], input_ids)
         else:
@@ -100,7 +100,7 @@ class StepDivProcessor(LogitsProcessor):
 
     def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:
         if self._stop_strings is not None:
-            generation.stop(self._stop_strings(input_ids, None), "stop")  # type: ignore[arg-type]
+            generation.stop(self._stop_strings(input_ids, None), "stop")
 
     def _finish(self, generation: Generation, rows: list[np.ndarray]) -> list[Trace]:
         start, prompts = generation.start, generation.prompt.cpu().numpy()

@@ -40,7 +40,8 @@ def _summarise(name: str, values: NDArray[Any], *ways: str) -> Features:
 
 
 def _of_tokens(trace: Trace, among: Any, prefix: str = "", **ways: tuple[str, ...]) -> Features:
-    chosen, features = trace.tokens["included"] & among, {}
+    chosen = trace.tokens["included"] & among
+    features: Features = {}
     for name, own in ways.items():
         features |= _summarise(prefix + name, trace.tokens[name][chosen], *own)
     return features

@@ -44,7 +44,7 @@ def _known_steps(given: Any, trace: Trace, i: int) -> NDArray[np.bool_]:
         return as_labels(given, trace.n_steps, f"step_labels[{i}]", both_classes=False)
     if not -1 <= int(given) < trace.n_steps:
         raise ValueError(f"trace {i} has {trace.n_steps} steps, and its first error is {given}")
-    return np.ones(trace.n_steps, bool) if given == -1 else np.arange(given + 1) < given
+    return np.ones(trace.n_steps, bool) if given == -1 else np.arange(int(given) + 1) < int(given)
 
 
 def _worst(steps: Sequence[Floats]) -> Floats:

@@ -101,7 +101,8 @@ def score(
     for given in (False, True):
         # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
         order = [i for i in np.argsort(sizes)[::-1].tolist() if transcripts[i].steps_given == given]
-        tracker = Tracker(tokenizer, **options | {"steps": Given()}) if given and order else by_rule
+        as_given: dict[str, Any] = options | {"steps": Given()}
+        tracker = Tracker(tokenizer, **as_given) if given and order else by_rule
         for start in range(0, len(order), batch_size):
             which = order[start : start + batch_size]
             with evaluating(model):

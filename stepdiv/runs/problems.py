@@ -26,6 +26,13 @@ ROLES = {
 _LABELS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "correct", "right"), True)
 _LABELS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"), False)
 
+# How spreadsheets write numbers that would be misread as LaTeX.
+_UNCLEAR = {
+    r"-?\d[\d. \xa0]*,(\d\d?|\d{4,})": "may be a decimal or a list; write 1.5, or 1, 5 with a space",
+    r"\([\d.]+\)|\d[\d,.]*-": "may be a negative number; write it with a leading minus",
+    r"#[A-Z/0]+[!?]": "is a spreadsheet's error",
+}
+
 
 @dataclass
 class Problem:
@@ -139,10 +146,13 @@ class _Layout:
             parts = [take("body") if self.body else None, question]
             question = " ".join(str(part).strip() for part in parts if not _blank(part))
             question += "".join(f"\n{letter}. {text}" for letter, text in options.items())
+        for pattern, why in _UNCLEAR.items() if row.from_spreadsheet else ():
+            if re.fullmatch(pattern, (answer or "").strip()):
+                raise ValueError(f"its answer {answer!r} {why}")
         grader = _grader(answer, options)
         meta = {"question": question, "reference": grader.reference}
         meta |= {} if _blank(given_id) else {"id": given_id}
-        responses = [(response, correct, {})]
+        responses: list[tuple[Any, Any, dict[str, str]]] = [(response, correct, {})]
         if self.scoring:
             if self.first_error and not _blank(first := take("label")):
                 meta["first_error"] = int(first)

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     """Such as "line 3": where a person would look for it."""
     values: dict[str, Any]
     fault: str | None = None
+    from_spreadsheet: bool = False
 
 
 def column_key(name: str) -> str:
@@ -86,7 +87,8 @@ def _delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             fault = f"it has {len(cells)} cells and the header {len(header)}"
             yield Row(place, {}, f"{fault}; put quotes around text that holds {delimiter!r}")
         elif [cell.strip() for cell in cells] != header:
-            yield Row(place, {name: x for name, x in zip(header, cells, strict=False) if name})
+            values = {name: x for name, x in zip(header, cells, strict=False) if name}
+            yield Row(place, values, from_spreadsheet=True)
 
 
 def _row(place: str, value: Any) -> Row:

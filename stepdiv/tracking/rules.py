@@ -182,7 +182,7 @@ def parse_rule(steps: Steps | Given) -> Rule:
         if steps in _NAMED:
             return Delimited(steps, _NAMED[steps])
     elif isinstance(steps, numbers.Integral):
-        if not isinstance(steps, bool) and 1 <= steps <= 65_536:
+        if not isinstance(steps, bool) and 1 <= int(steps) <= 65_536:
             return Counted(int(steps))
     elif isinstance(steps, Sequence) and steps and all(isinstance(s, str) and s for s in steps):
         return Delimited(None, tuple(steps))

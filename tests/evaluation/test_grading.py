@@ -20,6 +20,8 @@ from stepdiv.evaluation.grading import Grader, reference_from
         ("5", "\\boxed{\\frac{10}{2}}", True),
         ("1000000", "1,000,001", False),
         ("0.75", "about 3/4", True),
+        ("5E+02", "500", True),
+        ("n/a", "5", None),
         (1e-7, "0.0000001", True),
         ("7", "<think>7</think>I give up.", False),
         ("\\frac{1}{2}", "so \\boxed{0.5}", True),

@@ -139,3 +139,10 @@ def test_one_bad_line_costs_no_other(tmp_path):
 def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, name, content, scoring=True)
+
+
+@pytest.mark.parametrize("answer", ["1250,5", "1.250,5", "(120)", "120-", "#DIV/0!"])
+def test_a_spreadsheets_unclear_number_is_reported(tmp_path, answer):
+    found = read(tmp_path, "a.csv", f"question;answer\na;1,000\nb;{answer}")
+    assert [problem.grader.is_right("1000") for problem in found.problems] == [True]
+    assert found.faults[0].startswith(f"line 3: its answer {answer!r}")
