@@ -96,7 +96,7 @@ def _cell(value: Any) -> Any:
 def write_csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
     if path.suffix.lower() != ".csv":
         raise ValueError(f"the output must be a .csv file, got {path}")
-    names = list(dict.fromkeys(name for row in rows for name in row))
+    names = list(dict.fromkeys(name for row in rows or [identity(Trace())] for name in row))
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_cell, names))

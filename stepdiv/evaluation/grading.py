@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -17,6 +18,8 @@ def as_number(text: str) -> Fraction | None:
     """The value of "1,000", "$18", "5.0", "080" or "3/4"; None for anything more."""
     bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").replace("−", "-").strip()
     bare = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", bare.removeprefix("+"))
+    if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,9})", bare):
+        return int(mixed[1]) + Fraction(mixed[2])
     if len(bare) > 300 or not answers.NUMBER.fullmatch(bare):
         return None
     above, _, below = bare.replace(",", "").partition("/")
@@ -48,8 +51,8 @@ class Grader:
 
     @property
     def _in_words(self) -> bool:
-        letters = re.sub(r"[ .'-]", "", self.reference or "")
-        return letters.isalpha() and re.search(r"\w\w", self.reference or "") is not None
+        letters = re.sub(r"[ .,'-]", "", self.reference or "")
+        return letters.isalpha() and re.match(r"\w.*\w\w|\w\w", self.reference or "") is not None
 
     @property
     def needs_math_verify(self) -> bool:
@@ -74,6 +77,10 @@ class Grader:
             # Whole numbers must be equal. Others may be rounded, as 0.333333 is for 1/3.
             rounded = wanted.denominator > 1 and math.isclose(given, wanted, rel_tol=2e-6)
             return given == wanted or rounded
-        library = optional("math_verify", "math")
+        try:
+            library = optional("math_verify", "math")
+        except ImportError as error:
+            warnings.warn(f"Formulas are left ungraded: {error}", stacklevel=1)
+            return None
         reference = self.reference.strip("$") if wanted is None else str(wanted)
         return library.verify(*(library.parse(f"\\boxed{{{x}}}") for x in (reference, answer)))

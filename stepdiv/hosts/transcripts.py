@@ -40,9 +40,14 @@ def _form(value: Any) -> str:
 
 class Transcriber:
     def __init__(
-        self, tokenizer: Any, template: Mapping[str, Any], exclude: re.Pattern[str] | None
+        self,
+        tokenizer: Any,
+        template: Mapping[str, Any],
+        exclude: re.Pattern[str] | None = None,
+        end_ids: Sequence[int | None] = (),
     ) -> None:
-        self._tokenizer, self._template, self._exclude = tokenizer, template, exclude
+        self._tokenizer, self._template = tokenizer, template
+        self._exclude, self._end_ids = exclude, end_ids
 
     def __call__(self, prompt: Any, response: Any) -> Transcript:
         prompt, response = (x.tolist() if hasattr(x, "tolist") else x for x in (prompt, response))
@@ -60,7 +65,16 @@ class Transcriber:
             )
         if self._exclude:
             raise ValueError("a pattern can be excluded only from text; for token ids pass markers")
-        return Transcript(context, list(response), np.ones(len(response), bool))
+        ids = self._unpadded(list(response))
+        return Transcript(context, ids, np.ones(len(ids), bool))
+
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        """`generate` fills a finished row with padding, which may be the end token again."""
+        filler, length = (self._tokenizer.pad_token_id, *self._end_ids), len(ids)
+        while length and ids[length - 1] in filler:
+            length -= 1
+        ends = (at for at in range(length, len(ids)) if ids[at] in self._end_ids)
+        return ids[: next(ends, len(ids)) + 1]
 
     def prompt_ids(self, prompt: Any) -> list[int]:
         form = _form(prompt)
@@ -81,10 +95,11 @@ class Transcriber:
                 raise ValueError(
                     f"a message needs a role and content, got the keys {list(message)}"
                 )
+        filled = [{**message, "content": message.get("content") or ""} for message in messages]
         options = {"tokenize": False, "add_generation_prompt": generation_prompt, **self._template}
         try:
-            return self._tokenizer.apply_chat_template(list(messages), **options)
-        except jinja2.TemplateError as error:
+            return self._tokenizer.apply_chat_template(filled, **options)
+        except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refuses the messages: {error}") from None
 
     def _text(self, prompt: list[int], text: str, parts: list[tuple[int, int]]) -> Transcript:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
 
+from stepdiv.learn.labels import labels_of
+from stepdiv.trace.storage import as_traces
 from stepdiv.trace.trace import Trace
 
 
@@ -37,3 +39,8 @@ class TraceClassifier(TakesTraces, ClassifierMixin, BaseEstimator):
 
     def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
         return self.decision_function(X) > 0
+
+    def score(self, X: Iterable[Trace], y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy, against `y` or the traces' labels."""
+        traces = as_traces(X, "X")
+        return super().score(traces, labels_of(traces, y, both_classes=False), sample_weight)

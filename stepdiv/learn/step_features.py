@@ -59,9 +59,10 @@ def step_matrices(traces: Sequence[Trace], names: Sequence[str]) -> list[Floats]
     for i, trace in enumerate(traces):
         columns = step_columns(trace)
         if missing := [name for name in names if name not in columns]:
-            raise ValueError(
-                f"trace {i} lacks the step signal {missing[0]!r}; it has {list(columns)}"
-            )
+            advice = f"it has {list(columns)}"
+            if "answer/" in missing[0]:
+                advice = "make it with answer_probe=True (--answer-probe)"
+            raise ValueError(f"trace {i} lacks the step signal {missing[0]!r}; {advice}")
         matrix = np.column_stack([columns[name] for name in names]).astype(np.float64)
         matrices.append(np.where(np.isfinite(matrix), matrix, np.nan))
     return matrices

@@ -3,14 +3,19 @@
 import re
 from collections.abc import Collection
 
-from stepdiv.tracking.vocabulary import CLOSE_THINKING
+from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
 
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
 NUMBER = re.compile(
     r"(?:(?<![\w)}\]])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
-    r"(?:\.\d+)?(?:/[1-9]\d*)?"
+    r"(?:\.\d+)?(?:/[1-9]\d*|e-?\d{1,3}\b)?"
 )
-_STATED = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b:?|:))(.*)", re.MULTILINE)
+_CUE = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b|:))[\s*:]*(?=(.*))", re.MULTILINE)
+_CLAUSE_END = re.compile(r"\.(?:\s|$)|;|, (?=[a-z]{2})| \(?(?:because|since|which)\b")
+
+
+def _after_thinking(text: str) -> str:
+    return text.rpartition(CLOSE_THINKING)[2].partition(OPEN_THINKING)[0]
 
 
 def boxed(text: str) -> str | None:
@@ -26,43 +31,47 @@ def boxed(text: str) -> str | None:
 
 
 def _stated(text: str) -> str:
-    """The rest of the last line that announces the answer."""
-    statements = _STATED.findall(text)
-    return statements[-1] if statements else ""
+    """The clause after the last announcement of an answer."""
+    statements = _CUE.findall(text)
+    return _CLAUSE_END.split(statements[-1])[0].strip(" *") if statements else ""
 
 
-def final_number(text: str) -> str | None:
-    text = text.rpartition(CLOSE_THINKING)[2]
-    marked = (boxed(text) or _stated(text)).replace("{,}", ",").replace(",\\!", ",")
-    marked = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", marked)
-    numbers = NUMBER.findall(marked.rpartition("=")[2])[:1] or NUMBER.findall(text)[-1:]
-    return numbers[0].replace("−", "-").replace("$", "") if numbers else None
+def _numbers_in(text: str) -> list[str]:
+    text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ",", text)
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    return [number.replace("−", "-").replace("$", "") for number in NUMBER.findall(text)]
 
 
 def final_expression(text: str) -> str | None:
-    text = text.rpartition(CLOSE_THINKING)[2]
-    formula = re.search(r"\$+([^$]*[\\^][^$]*)\$|\\\((.+?)\\\)", _stated(text))
-    return (
-        boxed(text) or (formula and formula[formula.lastindex or 0].strip()) or final_number(text)
-    )
+    """What is boxed; else the formula or number that is stated; else the last number."""
+    text = _after_thinking(text)
+    if box := boxed(text):
+        return box
+    stated = _stated(text)
+    if formula := re.search(r"\$+([^$\s](?:[^$]*[^$\s])?)\$(?!\d)|\\\((.+?)\\\)", stated):
+        stated = formula[1] or formula[2]
+    stated = stated.rpartition("=")[2].strip()
+    in_words = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}|\d [a-zA-Z]", stated)
+    plain = not re.search(r"\w", stated) or NUMBER.fullmatch(stated.strip("$%"))
+    if not plain and (formula or not in_words):
+        return stated
+    numbers = _numbers_in(stated)[:1] or _numbers_in(text)[-1:]
+    return numbers[0] if numbers else None
 
 
-def final_option(text: str, letters: Collection[str] = "ABCDEFGHIJ") -> str | None:
-    text, letter = text.rpartition(CLOSE_THINKING)[2], f"([{''.join(letters)}])"
+def final_option(text: str, letters: Collection[str]) -> str | None:
+    text, letter = _after_thinking(text), f"([{''.join(letters)}])"
     # "A" and "I" are also words, which the next word gives away.
-    alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!(?:is|as|because|since)\b)[a-z])"
+    alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!is\b|as\b)[a-z])"
     if found := re.search(alone, boxed(text) or _stated(text)):
         return found[1]
-    for pattern in (
-        rf"^\W*{letter}(?:[.):]|\W*$)",
-        rf"(?i:option|choice) \(?{letter}\b",
-        rf"\({letter}\)",
-    ):
+    opening, option = rf"^\W*{letter}(?:[.):]|\W*$)", rf"(?i:option|choice) \(?{letter}\b"
+    for pattern in (opening, option, rf"\({letter}\)"):
         if len(named := set(re.findall(pattern, text, re.MULTILINE))) == 1:
             return named.pop()
     return None
 
 
 def final_words(text: str) -> str | None:
-    text = text.rpartition(CLOSE_THINKING)[2].strip()
+    text = _after_thinking(text).strip()
     return (boxed(text) or _stated(text) or text.rpartition("\n")[2]).strip(" .*") or None

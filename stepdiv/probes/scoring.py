@@ -14,6 +14,7 @@ from stepdiv.probes.answer_probe import CUE, probe_answers
 from stepdiv.probes.answers import final_expression
 from stepdiv.probes.hidden import choose_layer, pool
 from stepdiv.trace.trace import Trace
+from stepdiv.tracking.classes import compiled
 from stepdiv.tracking.rules import Given
 from stepdiv.tracking.tracker import Tracker
 
@@ -75,7 +76,8 @@ def score(
         model: A transformers model.
         tokenizer: Its tokenizer.
         prompts: Each a string, taken as it is; chat messages; or token ids.
-        responses: Each a string; token ids; a list of steps, which get a newline where no
+        responses: Each a string; token ids, less the padding after an end token; a list of
+            steps, which get a newline where no
             whitespace parts them; or messages, of which the assistant's words count.
         batch_size: How many texts share a forward pass.
         exclude: What the model did not choose: a regular expression, or `Tracker`'s two markers.
@@ -88,13 +90,13 @@ def score(
     """
     split, layer = SplitModel(model), choose_layer(model, hidden_states)
     batch_size = whole_number(batch_size, "batch_size", least=1)
-    pattern = re.compile(exclude) if isinstance(exclude, str | re.Pattern) else None
+    pattern = compiled(exclude, "exclude") if isinstance(exclude, str | re.Pattern) else None
     options = options | {"eos_token_id": [], "exclude": None if pattern else exclude}
     by_rule = Tracker(tokenizer, **options)
-    transcriber = Transcriber(tokenizer, chat_template_kwargs or {}, pattern)
+    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
+    transcriber = Transcriber(tokenizer, chat_template_kwargs or {}, pattern, end_ids.tolist())
     transcripts = _transcribe(model, transcriber, prompts, responses)
     extracts = [extract_answer] * len(prompts) if callable(extract_answer) else extract_answer
-    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
 
     traces: dict[int, Trace] = {}
     sizes = [len(each.prompt) + len(each.response) for each in transcripts]

@@ -18,8 +18,8 @@ _FINGERPRINT = "row_checksum"
 
 
 def _fingerprint(problem: Problem) -> int:
-    inputs = [problem.question, problem.response, problem.grader.reference, problem.correct]
-    return zlib.crc32(json.dumps(inputs, default=str).encode())
+    inputs = [problem.meta, problem.response, problem.correct]
+    return zlib.crc32(json.dumps(inputs, sort_keys=True, default=str).encode())
 
 
 class Run:
@@ -51,6 +51,7 @@ class Run:
 
     def still_to_do(self, problems: Sequence[Problem]) -> list[Problem]:
         for problem in problems:
+            problem.meta.pop(_FINGERPRINT, None)
             problem.meta[_FINGERPRINT] = own = _fingerprint(problem)
             if self._done.get((problem.group, problem.sample), own) != own:
                 raise ValueError(

@@ -28,7 +28,7 @@ _LABELS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "incorrect", "wro
 
 # How spreadsheets write numbers that would be misread as LaTeX.
 _UNCLEAR = {
-    r"-?\d[\d. \xa0]*,(\d\d?|\d{4,})": "may be a decimal or a list; write 1.5, or 1, 5 with a space",
+    r"-?\d[\d. \xa0]*,(\d\d?|\d{4,})": "may be a decimal or a list; write 1.5 or 1, 5",
     r"\([\d.]+\)|\d[\d,.]*-": "may be a negative number; write it with a leading minus",
     r"#[A-Z/0]+[!?]": "is a spreadsheet's error",
 }
@@ -91,8 +91,12 @@ def _options(value: Any) -> dict[str, str]:
 def _grader(answer: Any, options: dict[str, str]) -> Grader:
     reference = None if _blank(answer) else reference_from(answer)
     if reference is None or not options:
-        alone = re.fullmatch(r"\(?([A-E])\)?", reference or "")
+        alone = re.fullmatch(r"\(?([A-J])\)?", reference or "")
         return Grader(alone[1], tuple("ABCDEFGHIJ")) if alone else Grader(reference, tuple(options))
+    if reference.isdecimal() and int(reference) <= len(options):
+        raise ValueError(
+            f"its answer {answer!r} may be an option's place or its text; give a letter"
+        )
     letter = reference.strip("(). ").upper()
     named = [letter] if letter in options else []
     named = named or [key for key, text in options.items() if text.strip() == reference]
@@ -108,14 +112,17 @@ class _Layout:
         names = list(dict.fromkeys(name for row in rows for name in row.values))
         self.scoring, self.names = scoring, names
         keys = {column_key(name) for name in names}
+        unclaimed = keys - {column_key(name) for name in named.values() if name}
         self.keys: dict[str, str] = {}
         for role, usual in ROLES.items():
             if (name := named.get(role)) and column_key(name) not in keys:
                 raise ValueError(f"there is no column {name!r}; the columns are {names}")
-            if found := [key for key in ([column_key(name)] if name else usual) if key in keys]:
+            if found := [column_key(name)] if name else [key for key in usual if key in unclaimed]:
                 self.keys[role] = found[0]
         # In ProcessBench, `label` beside `steps` is the first wrong step.
-        self.first_error = self.keys.get("response") == "steps" and named.get("correct") != "label"
+        labels = [x for row in rows for n, x in row.values.items() if column_key(n) == "label"]
+        indices = all(_blank(x) or re.fullmatch(r"-?\d+", str(x).strip()) for x in labels)
+        self.first_error = self.keys.get("response") == "steps" and "label" in unclaimed and indices
         if self.first_error and self.keys.get("correct") == "label":
             del self.keys["correct"]
         self.body = "body" in keys and self.keys.get("question") == "question"  # SVAMP
@@ -146,6 +153,9 @@ class _Layout:
             parts = [take("body") if self.body else None, question]
             question = " ".join(str(part).strip() for part in parts if not _blank(part))
             question += "".join(f"\n{letter}. {text}" for letter, text in options.items())
+        elif question[-1].get("role") == "assistant":  # a whole example: it must not be shown
+            *question, last = question
+            response = [last] if _blank(response) else response
         for pattern, why in _UNCLEAR.items() if row.from_spreadsheet else ():
             if re.fullmatch(pattern, (answer or "").strip()):
                 raise ValueError(f"its answer {answer!r} {why}")
@@ -161,7 +171,7 @@ class _Layout:
             if nested and response is None:
                 taken = [(key, take(key)) for key in nested]
                 responses = [(x["solution"], x.get("is_correct"), {"solver": k}) for k, x in taken]
-            elif "response" not in self.keys:
+            elif response is None and "response" not in self.keys:
                 raise self.missing("response")
         elif not _blank(correct) and self.keys["correct"] == "label":
             meta["label"] = correct
@@ -176,7 +186,13 @@ class _Layout:
                 if _blank(text):
                     raise ValueError("its response is empty")
                 listed = _structured(text) if self.keys.get("response") == "steps" else text
+                if isinstance(listed, dict):
+                    raise ValueError("its response is an object, and must be text or a list")
                 problem.response = listed if isinstance(listed, list) else str(text)
+                if self.first_error and not -1 <= meta.get("first_error", -1) < len(
+                    problem.response
+                ):
+                    raise ValueError(f"its label {meta['first_error']} is not one of its steps")
                 problem.correct = _label(label)
         return problems
 
@@ -212,7 +228,7 @@ def read_problems(
             found.faults.append(f"{row.place}: {error}")
             continue
         for problem in problems:
-            name = str(problem.meta.get("id", number)).strip()
+            name = str(problem.meta.get("id", "row " * ("id" in layout.keys) + str(number))).strip()
             problem.group = groups.setdefault(json.dumps(problem.question), name)
             problem.sample = counts[problem.group]
             counts[problem.group] += 1

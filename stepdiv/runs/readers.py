@@ -39,20 +39,21 @@ def _text(path: Path) -> str:
 
 
 def _lines(text: str, delimiter: str) -> Iterator[tuple[int, list[str] | csv.Error]]:
-    # Not being strict, the reader would let a quote that is never closed swallow the rows after it.
-    lines = io.StringIO(text, newline=None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        start = reader.line_num + 1
+    """Each row with the line that it starts on. After a fault, reading goes on at the next line."""
+    lines, start = io.StringIO(text, newline=None).readlines(), 0
+    while start < len(lines):
+        rest = map(lines.__getitem__, range(start, len(lines)))
+        # Not being strict, the reader would let an open quote swallow the rows after it.
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             cells = next(reader)
-        except StopIteration:
-            return
         except csv.Error as error:
-            yield start, error
-            continue
-        if any(cell.strip() for cell in cells):
-            yield start, cells
+            yield start + 1, error
+            start += 1
+        else:
+            if any(cell.strip() for cell in cells):
+                yield start + 1, cells
+            start += reader.line_num
 
 
 def _find_header(text: str, wanted: Collection[str]) -> tuple[str, int]:
@@ -73,17 +74,19 @@ def _delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_CELL))
     delimiter, first = _find_header(text, wanted)
     header: list[str] = []
+    damaged = False  # after a stray quote, a short row may be a piece of a cell
     for line, cells in _lines(text, delimiter):
         place = f"line {line}"
         if line < first:
             continue
         if isinstance(cells, csv.Error):
+            damaged = True
             yield Row(place, {}, f"a quote in it is not closed or not doubled ({cells})")
         elif not header:
             header = [cell.strip() for cell in cells]
             if twice := [name for name in header if name and header.count(name) > 1]:
                 raise ValueError(f"{path}, {place}: two columns are named {twice[0]!r}")
-        elif any(cell.strip() for cell in cells[len(header) :]):
+        elif "".join(cells[len(header) :]).strip() or (damaged and len(cells) < len(header)):
             fault = f"it has {len(cells)} cells and the header {len(header)}"
             yield Row(place, {}, f"{fault}; put quotes around text that holds {delimiter!r}")
         elif [cell.strip() for cell in cells] != header:

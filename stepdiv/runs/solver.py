@@ -49,7 +49,7 @@ class Solver:
         return [{"role": "system", "content": self.system}, *question] if self.system else question
 
     def prompt_ids(self, problem: Problem) -> list[int]:
-        ids = Transcriber(self.tokenizer, self.template, None).prompt_ids(self.prompt(problem))
+        ids = Transcriber(self.tokenizer, self.template).prompt_ids(self.prompt(problem))
         check_fits(self.model, ids, room=1)
         return ids
 
@@ -130,7 +130,8 @@ class Solver:
     def _graded(problems: Sequence[Problem], traces: list[Trace]) -> list[Trace]:
         for problem, trace in zip(problems, traces, strict=True):
             trace.group, trace.sample, trace.meta = problem.group, problem.sample, problem.meta
-            trace.answer = problem.grader.extract(trace.text)
+            still_thinking = trace.steps["thinking"][-1:].any()
+            trace.answer = None if still_thinking else problem.grader.extract(trace.text)
             given = problem.correct
             trace.label = problem.grader.is_right(trace.answer) if given is None else given
         return traces

@@ -27,15 +27,19 @@ class TokenClass(NamedTuple):
     weights: NDArray[np.float32]
 
 
-def _matching(name: str, pattern: str | re.Pattern[str], vocabulary: Vocabulary) -> TokenClass:
+def compiled(pattern: str | re.Pattern[str], what: str) -> re.Pattern[str]:
     try:
-        compiled = re.compile(pattern)
+        return re.compile(pattern)
     except re.error as error:
-        raise ValueError(f"token class {name!r} is not a regular expression: {error}") from None
-    if compiled not in vocabulary.derived:
-        matches = [bool(piece and compiled.search(piece)) for piece in vocabulary.pieces]
-        vocabulary.derived[compiled] = np.array(matches, np.float32)
-    return TokenClass(name, compiled.pattern, vocabulary.derived[compiled])
+        raise ValueError(f"{what} is not a regular expression: {error}") from None
+
+
+def _matching(name: str, given: str | re.Pattern[str], vocabulary: Vocabulary) -> TokenClass:
+    pattern = compiled(given, f"token class {name!r}")
+    if pattern not in vocabulary.derived:
+        matches = [bool(piece and pattern.search(piece)) for piece in vocabulary.pieces]
+        vocabulary.derived[pattern] = np.array(matches, np.float32)
+    return TokenClass(name, pattern.pattern, vocabulary.derived[pattern])
 
 
 def _weighted(name: str, values: Any) -> TokenClass:
@@ -61,6 +65,10 @@ def parse_classes(classes: TokenClasses, vocabulary: Vocabulary) -> list[TokenCl
     for name, rule in classes.items():
         if not isinstance(name, str) or not name or "/" in name:
             raise ValueError(f"a token class needs a name without a slash, got {name!r}")
+        if name == "answer":
+            raise ValueError(
+                'the name "answer" is the answer probe\'s; give the token class another'
+            )
         if isinstance(rule, str | re.Pattern):
             pattern = BUILT_IN.get(rule, rule) if isinstance(rule, str) else rule
             parsed.append(_matching(name, pattern, vocabulary))

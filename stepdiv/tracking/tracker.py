@@ -256,7 +256,11 @@ def _host_slots(rows: Any, skip: int | None = None) -> list[int]:
     rows = rows.tolist() if hasattr(rows, "tolist") else rows
     slots = [row for row in (rows if isinstance(rows, Iterable) else [rows]) if row != skip]
     for slot in slots:
-        if not isinstance(slot, int | np.integer) or not 0 <= slot < _MOST_ROWS:
+        if (
+            isinstance(slot, bool)
+            or not isinstance(slot, int | np.integer)
+            or not 0 <= slot < _MOST_ROWS
+        ):
             raise ValueError(
                 f"rows must be slots from 0 to {_MOST_ROWS - 1}, or in update -1 to skip a row; "
                 f"got {slot!r}"

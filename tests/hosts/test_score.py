@@ -177,3 +177,9 @@ def test_text_is_cut_into_the_tokens_that_the_model_writes():
     model, tokenizer = real.load()
     (trace,) = stepdiv.score(model, tokenizer, [CHAT], ["So:\n\n12"])
     assert trace.tokens["text"] == ["So", ":", "\n\n", "1", "2"]
+
+
+def test_padding_after_an_end_token_is_dropped():
+    ids = [*toy.encode("ab"), *toy.encode("<eos><eos><pad>")]
+    (trace,) = stepdiv.score(tiny(), toy.tokenizer(), ["q"], [ids])
+    assert (trace.token_ids.tolist(), trace.finish_reason) == (ids[:3], "stop")

@@ -131,7 +131,10 @@ def test_one_bad_line_costs_no_other(tmp_path):
         ("a.csv", "text,answer\na,1", r"no question column among \['text', 'answer'\]"),
         ("a.csv", "question\na", "no response column"),
         ("a.csv", "question\né".encode("cp1252"), "line 2: the text is not UTF-8"),
-        ("a.csv", 'question,response\n"a,1\nb,2\n', "line 2.* quote"),
+        ("a.csv", 'question,response\n"a,1\n', "line 2.* quote"),
+        ("a.jsonl", '{"question": "q", "steps": ["a"], "label": 9}', "label 9"),
+        ("a.jsonl", '{"question": "q", "response": {"text": "a"}}', "is an object"),
+        ("a.jsonl", '{"question": "q", "choices": ["5", "0"], "answer": 0}', "give a letter"),
         ("a.json", "[{]", "not JSON"),
         ("a.doc", "x", "must end in"),
     ],
@@ -146,3 +149,24 @@ def test_a_spreadsheets_unclear_number_is_reported(tmp_path, answer):
     found = read(tmp_path, "a.csv", f"question;answer\na;1,000\nb;{answer}")
     assert [problem.grader.is_right("1000") for problem in found.problems] == [True]
     assert found.faults[0].startswith(f"line 3: its answer {answer!r}")
+
+
+def test_an_open_quote_costs_its_own_row(tmp_path):
+    found = read(tmp_path, "a.csv", 'question,answer\n"open,1\nb,2\n"c, d",3\ne,4')
+    assert [problem.question for problem in found.problems] == ["b", "c, d", "e"]
+    assert len(found.faults) == 1
+
+
+@pytest.mark.parametrize("scoring", [False, True])
+def test_a_last_assistant_message_is_never_in_the_prompt(tmp_path, scoring):
+    asked, told = {"role": "user", "content": "q"}, {"role": "assistant", "content": "5"}
+    (problem,) = read(tmp_path, "a.jsonl", lines({"messages": [asked, told]}), scoring).problems
+    assert (problem.question, problem.response) == ([asked], [told] if scoring else None)
+
+
+def test_a_named_column_wins_and_a_true_label_is_no_step(tmp_path):
+    row = {"question": "q", "answer": "5", "steps": ["a", "b"], "label": True}
+    (problem,) = read(tmp_path, "a.jsonl", lines(row), True).problems
+    assert (problem.correct, "first_error" in problem.meta) == (True, False)
+    (problem,) = read(tmp_path, "a.jsonl", lines(row), True, response="answer").problems
+    assert (problem.response, problem.grader.reference) == ("5", None)
