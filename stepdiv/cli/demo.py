@@ -81,7 +81,7 @@ def _judge(traces: list[Trace]) -> None:
 
 def demo(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    problems: Annotated[int, Option(min=1, help="How many to solve.")] = 144,
+    problems: Annotated[int, Option(min=1, help="How many to solve.")] = 100,
     device: Device = None,
 ) -> None:
     """Watch a small model solve problems, then fit a classifier on its traces."""
