@@ -43,8 +43,8 @@ def find_tile(
 ) -> tuple:
     """The addresses of a tile's [LANES, RUN] entries, and which of them are inside the row."""
     at = column(tl.arange(0, LANES)[:, None], tl.arange(0, RUN)[None, :], WIDE)
-    start = tile * TILE
-    return row + start.to(tl.int64) * step + at.to(tl.int64) * step, at < width - start
+    at += tile * TILE
+    return row + at.to(tl.int64) * step, at < width
 
 
 @triton.jit

@@ -23,8 +23,8 @@ _INTERPRETED = not isinstance(slice_stats, triton.runtime.JITFunction)
 _FOR_ROWS = {"num_warps": 1, "enable_fp_fusion": True}
 _FOR_SLICES = _FOR_ROWS | {"num_warps": 8}
 _FOR_PAIRS = _FOR_ROWS | {"num_warps": 16}
-# Left to choose, the assembler spills the top-k variants to save registers.
-_FOR_TOP_K = _FOR_SLICES | {"maxnreg": 255}
+# Left to choose, the assembler spills the top-k and unaligned variants to save registers.
+_ROOMY = _FOR_SLICES | {"maxnreg": 255}
 
 
 def refusal(device: torch.device) -> str | None:
@@ -60,7 +60,7 @@ def _source(rows: Rows) -> tuple[Any, ...]:
 def _partials(rows: Rows, slices: int, tiles: int, scale: float, k: int) -> Tensor:
     out = rows.new_floats(rows.size, slices, PARTIAL_WORDS + k)
     arguments = (*_source(rows), rows.width, tiles, scale, k, out, _room(k), _aligned(rows.base))
-    _launch(slice_stats, (rows.size, slices), out, _FOR_TOP_K if k else _FOR_SLICES, *arguments)
+    _launch(slice_stats, (rows.size, slices), out, _ROOMY if k else _FOR_SLICES, *arguments)
     return out
 
 
@@ -81,8 +81,15 @@ def divergences(p: Rows, q: Rows) -> Tensor:
         partials = [_partials(rows, slices, tiles, 1.0, 0) for rows in (p, q)]
         sums = torch.empty_like(partials[0])
         arguments = (*_source(p), *_source(q), p.width, tiles, *partials, sums)
-        arguments += (_aligned(p.base) and _aligned(q.base),)
-        _launch(slice_divergences, (p.size, slices), out, _FOR_PAIRS, *arguments)
+        wide = _aligned(p.base) and _aligned(q.base)
+        _launch(
+            slice_divergences,
+            (p.size, slices),
+            out,
+            _FOR_PAIRS if wide else _ROOMY,
+            *arguments,
+            wide,
+        )
         _launch(finish_divergences, (p.size,), out, _FOR_ROWS, slices, *partials, sums, out)
     return out
 
@@ -97,4 +104,4 @@ def advance(state: TrackerState, batch: Batch) -> None:
         *(state.slice_width // SLICE, state.k, state.scale, batch.late, _room(state.k)),
         batch.logits is None or _aligned(batch.logits),
     )
-    _launch(advance_kernel, (batch.size, state.slices), batch.records, _FOR_TOP_K, *arguments)
+    _launch(advance_kernel, (batch.size, state.slices), batch.records, _ROOMY, *arguments)

@@ -93,5 +93,6 @@ backend_triton.token_stats(Rows(logits(4, torch.bfloat16, 50_257)), picks, 1.0, 
 backend_triton.token_stats(Rows(logits(4, width=1)), picks, 1.0, 1)
 advance(200, False, logits(2, torch.float16, 50_257))
 backend_triton.divergences(Rows(logits(4, width=50_257)), Rows(logits(50_257, width=4).T))
+backend_triton.divergences(*[Rows(logits(4, width=50_257))] * 2)
 
 print(json.dumps([describe(*entry) for entry in compiled.values()]))
