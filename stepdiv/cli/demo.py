@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from typer import Option
 
 import stepdiv
-from stepdiv.cli.running import Device, Model
+from stepdiv.cli.options import Device, Model
 from stepdiv.cli.terminal import note, out, print_table, progress
 from stepdiv.cli.viewing import print_trace
 from stepdiv.evaluation.grading import Grader
 from stepdiv.ops.dispatch import choose
+from stepdiv.runs.engine import Sampling, Setup
 from stepdiv.runs.problems import Problem
 from stepdiv.trace.trace import Trace
 
@@ -85,23 +86,22 @@ def demo(
     device: Device = None,
 ) -> None:
     """Watch a small model solve problems, then fit a classifier on its traces."""
-    from stepdiv.runs.models import load_model
+    from stepdiv.runs.engine_transformers import load
     from stepdiv.runs.solver import Solver
 
     note(f"loading {model}")
-    solver, listed = Solver(*load_model(model, device)), _problems(problems)
-    backend = choose("auto", next(solver.model.parameters())).NAME
-    out.print(f"{model} on {solver.model.device}, watched by the {backend} backend\n")
+    engine, listed = load(Setup(model, device=device)), _problems(problems)
+    backend = choose("auto", next(engine.model.parameters())).NAME
+    out.print(f"{model} on {engine.model.device}, watched by the {backend} backend\n")
 
     def solve(some: list[Problem], label: str) -> list[Trace]:
         batches = [some[start : start + _BATCH] for start in range(0, len(some), _BATCH)]
         traces: list[Trace] = []
         with progress() as bar:
             task = bar.add_task(label, total=len(batches) * _TOKENS)
+            engine.on_token = lambda: bar.advance(task)
             for done, batch in enumerate(batches, 1):
-                traces += solver.generate(
-                    batch, _TOKENS, lambda: bar.advance(task), do_sample=False
-                )
+                traces += Solver(engine).generate(batch, Sampling(_TOKENS))
                 bar.update(task, completed=done * _TOKENS)
         return traces
 

@@ -34,7 +34,7 @@ class Run:
             raise ValueError(f"{path} is a file, and a run is a folder; choose another name")
         if not path.exists() or not any(path.glob("[!.]*")):
             return
-        before = folder.read_manifest(path)
+        before = {"engine": "transformers"} | folder.read_manifest(path)
         for name in before | self._settings:
             if before.get(name) != self._settings.get(name):
                 raise ValueError(

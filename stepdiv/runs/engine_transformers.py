@@ -1,0 +1,60 @@
+"""Generates with transformers' own `generate`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from stepdiv.hosts.forward import context_length
+from stepdiv.hosts.recording import record
+from stepdiv.probes.scoring import check_fits
+from stepdiv.runs import models
+from stepdiv.runs.engine import Sampling, Setup
+from stepdiv.trace.trace import Trace
+from stepdiv.tracking.tracker import Tracker
+
+
+class TransformersEngine:
+    def __init__(self, model: Any, tokenizer: Any, **tracking: Any) -> None:
+        Tracker(tokenizer, **tracking)  # a wrong option is no row's fault
+        self.model, self.tokenizer, self._tracking = model, tokenizer, tracking
+        self.dtype = str(model.dtype).removeprefix("torch.")
+        self.on_token: Callable[[], None] | None = None
+
+    def generate(
+        self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]
+    ) -> list[Trace]:
+        for prompt in prompts:
+            check_fits(self.model, prompt, room=1)
+        limit = context_length(self.model)
+        if limit and not self.model.config.is_encoder_decoder:
+            room = limit - max(map(len, prompts))
+            if room < sampling.max_new_tokens and len(prompts) > 1:
+                # One long prompt must not cut the rest short.
+                pairs = zip(prompts, seeds, strict=True)
+                return [self.generate([ids], sampling, [seed])[0] for ids, seed in pairs]
+            sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        options = {name: value for name, value in asdict(sampling).items() if value is not None}
+        if on_token := self.on_token:
+            options["logits_processor"] = [lambda ids, scores: on_token() or scores]
+        torch.manual_seed(seeds[0])  # transformers draws a whole batch from one generator
+        with record(self.model, self.tokenizer, **self._tracking) as recording:
+            self.model.generate(**self._padded(prompts), num_beams=1, **options)
+        return recording.traces
+
+    def _padded(self, prompts: Sequence[list[int]]) -> dict[str, Any]:
+        side = "right" if self.model.config.is_encoder_decoder else "left"
+        pad = self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
+        rows = [torch.tensor(ids, device=self.model.device) for ids in prompts]
+        return {
+            "input_ids": pad_sequence(rows, True, pad, side),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
+            "pad_token_id": pad,
+        }
+
+
+def load(setup: Setup) -> TransformersEngine:
+    model, tokenizer = models.load_model(setup.model, setup.device, setup.dtype)
+    return TransformersEngine(model, tokenizer, **setup.tracking)

@@ -1,0 +1,58 @@
+"""What a command asks for: which problems, and how their traces are made."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from stepdiv._extras import optional
+from stepdiv.runs.engine import Engine, Sampling, Setup
+from stepdiv.runs.problems import Problem, Problems, read_problems
+from stepdiv.trace.trace import Trace
+
+Work = Callable[[Sequence[Problem]], list[Trace]]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: str
+    columns: dict[str, str | None]
+    setup: Setup
+    wording: dict[str, Any]
+    """How `Solver` makes a prompt of a question."""
+    sampling: Sampling | None
+    """None if the file holds the responses."""
+    limit: int | None = None
+    split: str | None = None
+    samples: int = 1
+    seed: int = 0
+
+    def read(self) -> Problems:
+        read = read_problems(
+            self.source,
+            self.columns,
+            scoring=self.sampling is None,
+            samples=self.samples,
+            limit=self.limit,
+            split=self.split,
+        )
+        if any(p.grader.needs_math_verify and p.correct is None for p in read.problems):
+            optional("math_verify", "math")
+        return read
+
+    def settings(self) -> dict[str, Any]:
+        """All that a trace depends on, but for its row and the model's files."""
+        settings = self.setup.settings() | self.wording
+        if self.sampling is None:
+            return {"command": "score"} | settings
+        decoding = asdict(self.sampling) | {"num_beams": 1, "seed": self.seed}
+        return {"command": "generate"} | settings | decoding
+
+    def work(self, engine: Engine) -> Work:
+        from stepdiv.runs.solver import Solver
+
+        setup = self.setup
+        solver = Solver(engine, tracking=setup.tracking, probes=setup.probes, **self.wording)
+        if self.sampling is None:
+            return solver.score
+        return functools.partial(solver.generate, sampling=self.sampling, seed=self.seed)
