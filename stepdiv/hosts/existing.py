@@ -73,6 +73,8 @@ def run_pass(
     keep_cache: bool,
     layer: int | None,
 ) -> Pass:
+    if tracker._courier is not None:
+        raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     model, outputs = split.model, []
     inputs, starts = model_inputs(model, [t.prompt for t in batch], [t.response for t in batch])
     with ExitStack() as hooks:

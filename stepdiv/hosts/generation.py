@@ -1,5 +1,6 @@
 """One call of transformers' `generate`, followed token by token."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from stepdiv.trace.trace import Trace
 from stepdiv.tracking.assembly import attach_prompt
+from stepdiv.tracking.courier import Courier
 from stepdiv.tracking.tracker import Tracker
 
-_REASONS = (None, "stop", "criterion")
+_REASONS = (None, "stop", "criterion", "confidence")
 
 RESCORE = (
     "Generate with greedy search or sampling, or generate without stepdiv and pass the text to "
@@ -30,6 +32,9 @@ class Generation:
         """How many rows of logits each sequence has been shown."""
         self._rows: Tensor | None = None
         self._reasons: Tensor | None = None
+
+    def report_steps(self, courier: Courier, first_row: int) -> None:
+        self.tracker._send = functools.partial(courier.send, first_row=first_row)
 
     def continues(self, input_ids: Tensor) -> bool:
         return input_ids.shape == (self.size, self.start + self.length)

@@ -14,9 +14,9 @@ from transformers import (
     StopStringCriteria,
 )
 
+from stepdiv.hosts.cutting import ConfidenceCut, Windows
 from stepdiv.hosts.generation import RESCORE, Generation
 from stepdiv.trace.trace import Trace
-from stepdiv.tracking.tracker import Tracker
 
 
 def refuse(what: str) -> NoReturn:
@@ -25,23 +25,35 @@ def refuse(what: str) -> NoReturn:
 
 class Call:
     def __init__(
-        self, model: Any, new_tracker: Callable[..., Tracker], arguments: dict[str, Any]
+        self,
+        model: Any,
+        begin: Callable[[Tensor, list[int]], Generation],
+        arguments: dict[str, Any],
     ) -> None:
-        """`arguments` are those of the model's `_get_logits_processor`."""
-        self._model, self._new_tracker = model, new_tracker
+        """
+        Args:
+            begin: Starts following these prompts, whose sequences have these end tokens.
+            arguments: Those of the model's `_get_logits_processor`.
+        """
+        self._model, self._new_generation = model, begin
         self._mask = (arguments.get("model_kwargs") or {}).get("attention_mask")
         self._source = arguments.get("encoder_input_ids")
         self._samples = arguments["generation_config"].num_return_sequences or 1
         self._generation: Generation | None = None
         self._sequences: Tensor | None = None
+        self._windows: dict[ConfidenceCut, Windows] = {}
         self.criteria: list[Any] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._generation is None:
             self._generation = self._begin(input_ids)
+            cuts = [each for each in self.criteria if isinstance(each, ConfidenceCut)]
+            self._windows = {cut: Windows(cut, self._generation.tracker, scores) for cut in cuts}
         elif not self._generation.continues(input_ids):
             refuse("a decoding method that does not add one token at a time")
         self._generation.observe(input_ids, scores)
+        for windows in self._windows.values():
+            windows.observe(scores)
         return scores
 
     def _begin(self, input_ids: Tensor) -> Generation:
@@ -54,16 +66,19 @@ class Call:
             )
         ends = [each.eos_token_id for each in self.criteria if type(each) is EosTokenCriteria]
         end_ids = [i for ids in ends for i in ids.flatten().tolist()]
-        return Generation(self._new_tracker(eos_token_id=end_ids), input_ids)
+        return self._new_generation(input_ids, end_ids)
 
     def should_stop(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         self._sequences = input_ids
         stopped = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
         for criterion in self.criteria:
-            done = criterion(input_ids, scores, **kwargs)
+            if isinstance(criterion, ConfidenceCut):
+                done, reason = self._windows[criterion].fallen(), "confidence"
+            else:
+                done = criterion(input_ids, scores, **kwargs)
+                reason = "stop" if isinstance(criterion, StopStringCriteria) else "criterion"
             # The tracker sees end tokens for itself, and the length limit ends every row at once.
             if self._generation and type(criterion) not in (EosTokenCriteria, MaxLengthCriteria):
-                reason = "stop" if isinstance(criterion, StopStringCriteria) else "criterion"
                 self._generation.stop((torch.zeros_like(stopped) | done).bool(), reason)
             stopped = stopped | done
         return stopped

@@ -11,6 +11,7 @@ from transformers import LogitsProcessor, StopStringCriteria
 
 from stepdiv.hosts.generation import RESCORE, Generation
 from stepdiv.trace.trace import Trace
+from stepdiv.tracking.courier import Courier, OnStep
 from stepdiv.tracking.scheme import EndIds
 from stepdiv.tracking.tracker import Tracker, TrackerOptions
 
@@ -35,6 +36,8 @@ class StepDivProcessor(LogitsProcessor):
         tokenizer: The model's tokenizer.
         eos_token_id: The id or ids that end a sequence, if not the tokenizer's.
         stop_strings: The `stop_strings` that `generate` is given.
+        on_step: Called with each finished `Step`, in order, on another thread. `finish` waits for
+            it and raises its exception, and then keeps the traces for the next `finish`.
         **options: Those of `Tracker`.
     """
 
@@ -44,6 +47,7 @@ class StepDivProcessor(LogitsProcessor):
         *,
         eos_token_id: EndIds = None,
         stop_strings: str | Sequence[str] | None = None,
+        on_step: OnStep | None = None,
         **options: Unpack[TrackerOptions],
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
@@ -51,6 +55,9 @@ class StepDivProcessor(LogitsProcessor):
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or ())
         self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self._generations: list[Generation] = []
+        self._courier = None if on_step is None else Courier(on_step)
+        self._kept: list[Trace] = []
+        """The traces of a `finish` that raised the callback's exception."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._generations and self._generations[-1].continues(input_ids):
@@ -69,6 +76,19 @@ class StepDivProcessor(LogitsProcessor):
                 list of what each returned. From a pipeline, its result with `return_tensors=True`.
         """
         rows = list(_sequences(output))
+        if self._generations or not self._kept:
+            self._kept = self._finish_all(rows)
+        if self._courier is not None:
+            self._courier.wait()
+            self._courier.raise_error("finish(output) again gives them")
+        traces, self._kept = self._kept, []
+        return traces
+
+    def reset(self) -> None:
+        """Forget what has not been finished, such as a `generate` that raised."""
+        self._generations, self._kept = [], []
+
+    def _finish_all(self, rows: list[np.ndarray]) -> list[Trace]:
         generations, self._generations = self._generations, []
         if not generations:
             raise RuntimeError(
@@ -83,10 +103,6 @@ class StepDivProcessor(LogitsProcessor):
             traces += self._finish(generation, rows[len(traces) : len(traces) + generation.size])
         return traces
 
-    def reset(self) -> None:
-        """Forget what has not been finished, such as a `generate` that raised."""
-        self._generations = []
-
     def _begin(self, input_ids: Tensor) -> None:
         engines = (generation.tracker._engine for generation in self._generations)
         if sum(engine.nbytes for engine in engines if engine) > _MOST_UNFINISHED_BYTES:
@@ -96,7 +112,10 @@ class StepDivProcessor(LogitsProcessor):
                 f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
             )
         tracker = Tracker(self._tokenizer, eos_token_id=self._end_ids, **self._options)
-        self._generations.append(Generation(tracker, input_ids))
+        generation = Generation(tracker, input_ids)
+        if self._courier is not None:
+            generation.report_steps(self._courier, sum(each.size for each in self._generations))
+        self._generations.append(generation)
 
     def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:
         if self._stop_strings is not None:
@@ -140,7 +159,7 @@ def _warn_of_unknown_ends(traces: list[Trace], pad: int | None) -> None:
             "real ends. Give the processor generate's eos_token_id and stop_strings, or use "
             "stepdiv.record, which finds them and follows any stopping criterion.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

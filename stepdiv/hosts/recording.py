@@ -12,8 +12,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self, Unpack
 
+from torch import Tensor
+
+from stepdiv.hosts.generation import Generation
 from stepdiv.hosts.hooks import Call, WatchedCriteria, refuse
 from stepdiv.trace.trace import Trace
+from stepdiv.tracking.courier import Courier, OnStep
 from stepdiv.tracking.tracker import Tracker, TrackerOptions
 
 _OPEN = "_stepdiv_recording"
@@ -36,7 +40,9 @@ class Recording:
         traces: One for each sequence, in order. Each `generate` adds its own as it returns.
     """
 
-    def __init__(self, model: Any, new_tracker: Callable[..., Tracker]) -> None:
+    def __init__(
+        self, model: Any, new_tracker: Callable[..., Tracker], on_step: OnStep | None = None
+    ) -> None:
         if not hasattr(model, "_get_logits_processor"):
             raise TypeError(
                 "model must be a transformers model that can generate, "
@@ -48,6 +54,9 @@ class Recording:
         self._thread = _Thread()
         self._idle = threading.Condition()
         self._running = 0
+        self._courier = None if on_step is None else Courier(on_step)
+        self._begun = 0
+        """How many sequences have a trace, or are on their way to one."""
         self.traces: list[Trace] = []
 
     def __enter__(self) -> Self:
@@ -81,6 +90,18 @@ class Recording:
                     del own[name]
                 else:
                     own[name] = before
+            if self._courier is not None and (kind is None or issubclass(kind, Exception)):
+                self._courier.wait()
+        if self._courier is not None and kind is None:
+            self._courier.raise_error("they are in the recording's traces")
+
+    def _begin(self, input_ids: Tensor, end_ids: list[int]) -> Generation:
+        generation = Generation(self._new_tracker(eos_token_id=end_ids), input_ids)
+        with self._idle:
+            if self._courier is not None:
+                generation.report_steps(self._courier, self._begun)
+            self._begun += generation.size
+        return generation
 
     def _collect(self) -> list[Trace]:
         calls, self._thread.calls = self._thread.calls, []
@@ -113,6 +134,8 @@ class Recording:
                 thread.calls = []
             with self._idle:
                 self._running -= 1
+                if self._running == 0:
+                    self._begun = len(self.traces)  # a call that raised left none
                 self._idle.notify_all()
 
     def _generate_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -128,7 +151,7 @@ class Recording:
             refuse("prompt lookup or assisted decoding, which show it logits that are not used")
         if mode not in ("greedy_search", "sample"):
             refuse(f"{mode.replace('_', ' ')}, which reorders its rows")
-        call = Call(self._model, self._new_tracker, arguments)
+        call = Call(self._model, self._begin, arguments)
         self._thread.calls.append(call)
         return type(processors)([call, *processors])
 
@@ -139,7 +162,9 @@ class Recording:
         return WatchedCriteria(criteria, self._thread.calls[-1])
 
 
-def record(model: Any, tokenizer: Any, **options: Unpack[TrackerOptions]) -> Recording:
+def record(
+    model: Any, tokenizer: Any, *, on_step: OnStep | None = None, **options: Unpack[TrackerOptions]
+) -> Recording:
     """
     Trace every sequence that `model` generates inside a `with` block.
 
@@ -153,10 +178,12 @@ def record(model: Any, tokenizer: Any, **options: Unpack[TrackerOptions]) -> Rec
     Args:
         model: A transformers model.
         tokenizer: Its tokenizer.
+        on_step: Called with each finished `Step`, in order, on another thread. The end of the
+            `with` block waits for it, and raises its exception.
         **options: Those of `Tracker`. The end tokens come from the generation config.
     """
     if "eos_token_id" in options:
         raise TypeError("record() finds the end tokens by itself; pass eos_token_id to generate")
     new_tracker = functools.partial(Tracker, tokenizer, **options)
     new_tracker()  # a wrong option is reported here, and not in the middle of generate
-    return Recording(model, new_tracker)
+    return Recording(model, new_tracker, on_step)

@@ -21,14 +21,18 @@ from stepdiv.tracking.vocabulary import (
 )
 
 
-def _included(records: Records) -> NDArray[np.bool_]:
+def included_of(records: Records) -> NDArray[np.bool_]:
     return records["stamp"] % 2 == 1
+
+
+def stat_names(scheme: Scheme) -> list[str]:
+    return [name for name in STATS if scheme.k or name != "top_k_confidence"]
 
 
 def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[int]) -> bool:
     """Whether the last step has no letter or digit, follows another, and was not given."""
     start = int(np.searchsorted(records["step"], records["step"][-1]))
-    last = records["token"][start:][_included(records[start:])]
+    last = records["token"][start:][included_of(records[start:])]
     return (
         start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
     )
@@ -76,10 +80,10 @@ def assemble(
     scheme: Scheme, records: Records, csd: NDArray[Any], sfc: NDArray[Any] | None, wants_sfc: bool
 ) -> Trace:
     """`csd` and `sfc` are [measures, S − 1, classes]."""
-    ids, included = records["token"].astype(np.int64), _included(records)
+    ids, included = records["token"].astype(np.int64), included_of(records)
     step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
     texts = token_texts(scheme.tokenizer, scheme.vocabulary, ids.tolist())
-    names = [name for name in STATS if scheme.k or name != "top_k_confidence"]
+    names = stat_names(scheme)
     tokens: Columns = {"text": texts, "step": step, "included": included}
     tokens |= {name: records[name].copy() for name in names}
 

@@ -22,6 +22,9 @@ class CurrentCounts:
     def poll(self) -> NDArray[Any] | None:
         return self._counts
 
+    def reset(self) -> None:
+        """Nothing is ever under way."""
+
 
 class LateCounts:
     """Every PERIOD launches, starts a copy of the counts, and hands over the copy before it."""
@@ -29,6 +32,10 @@ class LateCounts:
     lag = 2 * PERIOD
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Drop the copy under way, which is out of date once a slot has been cleared."""
         self._view: NDArray[Any] | None = None
         self._copied: torch.Event | None = None
         self._launches = 0

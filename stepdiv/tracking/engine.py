@@ -9,6 +9,7 @@ from stepdiv.ops.dispatch import Backend
 from stepdiv.ops.state import Batch, TrackerState
 from stepdiv.tracking import counts
 from stepdiv.tracking.distributions import StepDistributions
+from stepdiv.tracking.live import LiveSteps
 from stepdiv.tracking.log import TokenLog
 from stepdiv.tracking.scheme import Scheme
 
@@ -26,9 +27,11 @@ class Engine:
         width: int,
         device: torch.device,
         distributions: StepDistributions,
+        live: LiveSteps | None,
     ) -> None:
         self.backend, self.width, self.device = backend, width, device
         self.distributions, self.log = distributions, TokenLog(device)
+        self.live = live
         self.on_host = device.type == "cpu"
         self._counts = counts.reader_for(device)()
         tables, k = scheme.tables(width, device), min(scheme.k, width)
@@ -63,6 +66,8 @@ class Engine:
         batch = Batch(size, logits, tokens, rows, flags, records, offset, self._launches, late)
         self.backend.advance(self._state, batch)
         self.log.written(size)
+        if self.live is not None:
+            self.live.follow(records[offset : offset + size], self.capacity)
         closed = self._counts.poll()
         if closed is not None:
             self._collect(closed)
@@ -84,10 +89,11 @@ class Engine:
         for slot in slots:
             self.log.forget(slot)
             self.distributions.forget(slot)
+        if self.live is not None:
+            self.live.forget(slots)
         self._state.fields[..., slots] = 0
         self._collected[slots] = 0
-        self._counts = type(self._counts)()  # a copy under way is out of date
-        self._counts.watch(self._step_counts())
+        self._counts.reset()
 
     def _step_counts(self) -> Tensor:
         return self._state.fields[layout.STEP, 0, : self.capacity]

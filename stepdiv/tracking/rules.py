@@ -34,6 +34,10 @@ def _continues_character(character: str) -> bool:
     return "\udc80" <= character <= "\udcbf"
 
 
+def starts_character(piece: str) -> bool:
+    return bool(piece) and not _continues_character(piece[0])
+
+
 def _is_letter(character: str) -> bool:
     # Of a split character, one token shows only the first byte. That counts as a letter, unless it
     # is 0xE2, which starts the punctuation, arrows and mathematical signs of U+2000 to U+2FFF.

@@ -1,6 +1,6 @@
 """The tracker: what any decoding loop feeds, and what every host adapts."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -12,8 +12,10 @@ from stepdiv.ops.layout import MEASURES
 from stepdiv.trace.trace import Trace
 from stepdiv.tracking.assembly import assemble, last_step_joins
 from stepdiv.tracking.classes import TokenClasses
+from stepdiv.tracking.courier import Courier, OnStep, Step
 from stepdiv.tracking.distributions import StepDistributions
 from stepdiv.tracking.engine import Engine
+from stepdiv.tracking.live import LiveSteps
 from stepdiv.tracking.log import RECORD, Records
 from stepdiv.tracking.rules import Steps
 from stepdiv.tracking.scheme import EndIds, Scheme
@@ -65,6 +67,9 @@ class Tracker:
         max_rows: How many slots to reserve. It is needed only if `rows` is on a GPU, where it
             cannot be read, and names slots beyond the size of the batch.
         backend: As for `token_stats`.
+        on_step: Called with each finished `Step`, in order, on another thread. The `finish` that
+            leaves no sequence open waits for it. Its exception is raised by a `finish`, which
+            then keeps the traces for the next.
     """
 
     def __init__(
@@ -82,6 +87,7 @@ class Tracker:
         sfc_memory_mb: float = 2000,
         max_rows: int = 0,
         backend: str = "auto",
+        on_step: OnStep | None = None,
     ) -> None:
         dispatch.check_backend_name(backend)
         if not sfc_memory_mb >= 0:
@@ -96,6 +102,9 @@ class Tracker:
         self._open: set[int] = set()
         self._given: dict[int, Container[int]] = {}
         """By slot, the positions at which a host opened steps."""
+        self._courier = None if on_step is None else Courier(on_step)
+        self._send: Callable[[Step], None] | None = self._courier.send if self._courier else None
+        """Where finished steps go. A host whose courier outlives the tracker sets its own."""
 
     def update(
         self,
@@ -143,6 +152,7 @@ class Tracker:
         records = [engine.log.peek(slot) for slot in slots]
         for slot, each in zip(slots, records, strict=True):
             self._check_records(engine, slot, each)
+        self._report_last_steps(engine, slots)
         traces = [self._trace(slot, each) for slot, each in zip(slots, records, strict=True)]
         self._open.difference_update(slots)
         if wanted is None:
@@ -225,7 +235,16 @@ class Tracker:
         backend = dispatch.choose(self._backend, logits, min(self._scheme.k, width))
         self._scheme.settings["width"] = width
         distributions = StepDistributions(backend, self._sfc, self._sfc_memory_mb)
-        return Engine(self._scheme, backend, width, logits.device, distributions)
+        live = None if self._send is None else LiveSteps(self._scheme, self._send)
+        return Engine(self._scheme, backend, width, logits.device, distributions, live)
+
+    def _report_last_steps(self, engine: Engine, slots: list[int]) -> None:
+        if engine.live is not None:
+            engine.live.end(slots)
+        if self._courier is not None:
+            if (self._open | engine.log.slots()).issubset(slots):
+                self._courier.wait()
+            self._courier.raise_error("finish() again gives them")
 
     def _check_records(self, engine: Engine, slot: int, records: Records) -> None:
         """The checks that had to wait because the tensors were on a GPU."""

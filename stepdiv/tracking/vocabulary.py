@@ -38,7 +38,7 @@ class Vocabulary:
 
     def piece(self, token: int) -> str:
         """The head may be wider than the tokenizer. Its extra tokens spell nothing."""
-        return self.pieces[token] if token < len(self.pieces) else ""
+        return self.pieces[token] if 0 <= token < len(self.pieces) else ""
 
 
 def _decode(tokenizer: Any, sequences: list[list[int]]) -> list[str]:

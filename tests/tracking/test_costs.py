@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import toy
+from stepping import assert_steps
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import stepdiv
+from stepdiv.hosts.cutting import ConfidenceCut, Windows
 from stepdiv.tracking import counts
 
 WIDTH = 5000
@@ -73,13 +75,19 @@ def test_the_stand_in_device_sees_waits_and_copies():
     assert (device.waits, device.downloads) == (["_local_scalar_dense", "_to_copy"], [3])
 
 
-@pytest.mark.parametrize("options", [{}, {"sfc": False, "token_classes": ["numbers"]}])
-def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options):
+@pytest.mark.parametrize(
+    ("options", "live"), [({}, True), ({"sfc": False, "token_classes": ["numbers"]}, False)]
+)
+def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options, live):
+    steps = []
+    options = options | {"on_step": steps.append if live else None}
     ids, ages, now = toy.encode("a1\nb\n" * 8), [], 0
 
     def record_event():
         recorded = now
-        return SimpleNamespace(synchronize=lambda: ages.append(now - recorded))
+        return SimpleNamespace(
+            synchronize=lambda: ages.append(now - recorded), query=lambda: now - recorded >= 3
+        )
 
     stream = SimpleNamespace(record_event=record_event)
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
@@ -90,10 +98,24 @@ def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options):
             tokens = torch.full((2,), token, device="meta")
             tracker.update(Remote(logits[now].expand(2, -1)), tokens, rows, include)
         assert device.waits == []
+        assert set(ages) == {counts.PERIOD}
         traces = tracker.finish()
-    assert set(ages) == {counts.PERIOD}
     assert max(device.downloads) < WIDTH / 4
     toy.assert_numbers(traces[1], logits)
+    if live:
+        assert_steps(steps, traces)
+
+
+def test_a_cut_is_decided_on_the_device():
+    tracker = stepdiv.Tracker(toy.tokenizer(), confidence_k=2)
+    logits = torch.tensor([[0.9, 0.1], [0.5, 0.5]]).log()
+    with Accelerator() as device:
+        windows, fallen = Windows(ConfidenceCut(1, window=2), tracker, Remote(logits)), []
+        for _ in range(2):
+            windows.observe(Remote(logits))
+            fallen.append(windows.fallen().held)
+    assert device.waits == device.downloads == []
+    assert torch.stack(fallen).tolist() == [[False, False], [False, True]]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
