@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from stepdiv.cli import demo, doctor, evaluating, learning, running, viewing
+from stepdiv.cli import demo, doctor, evaluating, learning, reporting, running, viewing
 from stepdiv.cli.terminal import fail, note
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ for command in (
     running.score,
     viewing.show,
     viewing.export,
+    reporting.report,
     learning.fit,
     learning.predict,
     evaluating.evaluate,

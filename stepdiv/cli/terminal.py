@@ -15,7 +15,7 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-from stepdiv.trace.display import SHOWN, number, printable
+from stepdiv.trace.display import number, printable, shakiest_step, shown_columns
 from stepdiv.trace.trace import Trace
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -40,7 +40,7 @@ def progress() -> Progress:
 
 
 def working(label: str) -> Status:
-    return messages.status(label)
+    return messages.status(Text(printable(label)))
 
 
 def _plain(value: Any) -> Any:
@@ -72,7 +72,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], title: s
         padding=(0, 1, 0, 0),
     )
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(printable(heading), overflow="fold")
     for row in rows:
         table.add_row(*map(_cell, row))
     out.print(table)
@@ -80,16 +80,13 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]], title: s
 
 def print_steps(trace: Trace) -> None:
     """The steps beside their numbers, with the one of the highest entropy marked."""
-    columns = trace.to_dict()
-    shown = [name for name in SHOWN if name in columns]
-    entropy = np.nan_to_num(columns["entropy"], nan=np.inf)
-    shakiest = entropy.argmax() if trace.n_steps > 1 else None
+    columns, shakiest = shown_columns(trace), shakiest_step(trace)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in ("step", *(SHOWN[name] for name in shown)):
-        table.add_column(heading, justify="right", no_wrap=True)
+    for heading in ("step", *columns):
+        table.add_column(printable(heading), justify="right", no_wrap=True)
     table.add_column("text", overflow="fold")
-    for i, step in enumerate(columns["text"]):
+    for i, step in enumerate(trace.steps.get("text", ())):
         text = Text(printable(step) + ("  <- shakiest" if i == shakiest else ""))
-        numbers = (number(columns[name][i]) for name in shown)
+        numbers = (number(values[i]) for values in columns.values())
         table.add_row(str(i), *numbers, text, style="bold yellow" if i == shakiest else None)
     out.print(table)

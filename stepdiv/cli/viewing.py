@@ -21,6 +21,10 @@ from stepdiv.trace.trace import Trace
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
 
+# What a spreadsheet would run. East Asian ones take the full-width signs too.
+_FORMULA = re.compile(r"[\s\x00-\x1f\ufeff]*[=+@＝＋＠－-]")
+_NUMBER = re.compile(r"[+-](\d+(,\d{3})*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
 
 class Level(enum.StrEnum):
     TRACE = "trace"
@@ -66,8 +70,8 @@ def trace_row(trace: Trace) -> dict[str, Any]:
     row = identity(trace) | {"finish_reason": trace.finish_reason, "broken": trace.broken}
     row |= {"tokens": trace.n_tokens, "steps": trace.n_steps}
     for name in ("entropy", "self_certainty", "logprob"):
-        values = trace.tokens[name][trace.tokens["included"]]
-        row[name] = values.mean() if len(values) else None
+        values = trace.tokens[name][trace.tokens["included"]] if trace.tokens else ()
+        row[name] = np.mean(values) if len(values) else None
     row["text"] = trace.text
     return row | {(f"meta/{key}" if key in row else key): x for key, x in trace.meta.items()}
 
@@ -87,9 +91,8 @@ def _cell(value: Any) -> Any:
         return json_module.dumps(value, ensure_ascii=False)
     if isinstance(value, float | np.floating) and math.isnan(value):
         return ""
-    # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and re.match(r"\s*[=+@-]", value):
-        return value if re.fullmatch(r"[+-]?[\d.]+", value) else f"'{value}"
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
     return value
 
 

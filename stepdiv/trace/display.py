@@ -4,8 +4,10 @@ import math
 import re
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
-    from stepdiv.trace.trace import Trace
+    from stepdiv.trace.trace import Columns, Trace
 
 SHOWN = {
     "entropy": "entropy",
@@ -15,10 +17,42 @@ SHOWN = {
 }
 """The columns of `Trace.to_dict` that are printed, and their headings."""
 
+STEP_CONFIDENCE = "confidence/"
+"""Step columns whose names begin so are probabilities, and are shown wherever a trace has them."""
+
+# Control codes, the codes that reorder the text around them, and halves of surrogate pairs.
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def spelled_out(text: str) -> str:
+    """With escapes for the characters that a screen would act on, other than tabs and line ends."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 def printable(text: str) -> str:
     """One line, with control characters spelled out so that a terminal does not act on them."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda m: ascii(m[0])[1:-1], " ".join(text.split()))
+    return spelled_out(" ".join(text.split()))
+
+
+def step_confidences(trace: "Trace") -> "Columns":
+    named = {name: x for name, x in trace.steps.items() if name.startswith(STEP_CONFIDENCE)}
+    return {name: x for name, x in named.items() if np.ndim(x) == 1}
+
+
+def shown_columns(trace: "Trace") -> "Columns":
+    """The numbers that stand beside a trace's steps, by heading."""
+    columns = trace.to_dict()
+    shown = {heading: columns[name] for name, heading in SHOWN.items() if name in columns}
+    own = step_confidences(trace)
+    return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
+
+
+def shakiest_step(trace: "Trace") -> int | None:
+    """The first broken step, or else that of the highest entropy. None with under two steps."""
+    entropy = trace.steps.get("entropy", ())
+    return int(np.argmax(entropy)) if len(entropy) > 1 else None
 
 
 def number(value: float) -> str:
@@ -34,25 +68,23 @@ def _counted(n: int, noun: str) -> str:
     return f"{n} {noun}{'s' * (n != 1)}"
 
 
-def _facts(trace: "Trace") -> str:
-    facts = [_counted(trace.n_tokens, "token"), _counted(trace.n_steps, "step")]
+def facts(trace: "Trace") -> str:
+    found = [_counted(trace.n_tokens, "token"), _counted(trace.n_steps, "step")]
     for name in ("finish_reason", "group", "answer", "label"):
         if (value := getattr(trace, name)) is not None:
-            facts.append(f"{name}={value!r}")
-    facts += ["broken"] * trace.broken + ["SFC missing"] * trace.sfc_missing
-    return ", ".join(facts)
+            found.append(f"{name}={value!r}")
+    found += ["broken"] * trace.broken + ["SFC missing"] * trace.sfc_missing
+    return ", ".join(found)
 
 
 def summary(trace: "Trace") -> str:
-    return f'<Trace: {_facts(trace)}, "{_shortened(trace.text, 40)}">'
+    return f'<Trace: {facts(trace)}, "{_shortened(trace.text, 40)}">'
 
 
 def step_table(trace: "Trace") -> str:
-    columns = trace.to_dict()
-    shown = [name for name in SHOWN if name in columns]
-    rows = [["step", *(SHOWN[name] for name in shown), "text"]]
-    for i in range(trace.n_steps):
-        numbers = (number(columns[name][i]) for name in shown)
-        rows.append([str(i), *numbers, _shortened(columns["text"][i], 54)])
+    columns = shown_columns(trace)
+    rows = [["step", *(_shortened(heading, 9) for heading in columns), "text"]]
+    for i, text in enumerate(trace.steps.get("text", ())):
+        rows.append([str(i), *(number(x[i]) for x in columns.values()), _shortened(text, 54)])
     lines = [f"{row[0]:>4}{''.join(f'{x:>10}' for x in row[1:-1])}  {row[-1]}" for row in rows]
-    return "\n".join([f"Trace: {_facts(trace)}", *lines])
+    return "\n".join([f"Trace: {facts(trace)}", *lines])

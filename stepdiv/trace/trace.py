@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv._extras import optional
-from stepdiv.trace import display
+from stepdiv.trace import display, notebook
 
 if TYPE_CHECKING:
     import pandas
@@ -28,7 +28,7 @@ def _no_ids() -> NDArray[np.int64]:
 @dataclass(kw_only=True, repr=False, eq=False)
 class Trace:
     """
-    What a model wrote, and how sure it was. `print(trace)` shows its steps.
+    What a model wrote, and how sure it was. `print(trace)` shows its steps, as does a notebook.
 
     Attributes:
         text: The generated text, without special tokens.
@@ -110,6 +110,9 @@ class Trace:
 
     def __str__(self) -> str:
         return display.step_table(self)
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(self)
 
 
 def holds_digit(trace: Trace) -> NDArray[np.bool_]:

@@ -1,0 +1,34 @@
+// The headline numbers and the figures of the whole run.
+
+function drawOverview() {
+  if ($("overview").hidden) return;
+  const measure = $("measure").value;
+  const along = [$("scalar").value, `csd/${measure}`, `sfc/${measure}`];
+  const [first, ...rest] = DATA.splits[$("split").value].charts;
+  // On a wide screen this makes two rows, with the split in the last column.
+  const charts = [...along.map((name) => DATA.trajectories[name]), first, ...DATA.curves, ...rest];
+  const known = charts.filter(Boolean);
+  drawCharts($("figures"), known, 168).forEach(({ plot, xOf }, i) =>
+    plot.addEventListener("pointermove", (event) => showTip(event, readings(known[i], xOf(event)))),
+  );
+}
+
+function foldOverview() {
+  $("overview").hidden = !$("overview").hidden;
+  $("fold").setAttribute("aria-expanded", !$("overview").hidden);
+  drawOverview();
+}
+
+function setUpOverview() {
+  const headline = ([name, value, remark]) =>
+    el("div", {}, el("dt", {}, name), el("dd", {}, el("b", {}, value), " ", remark));
+  refill($("headlines"), DATA.headlines.map(headline));
+  $("notes").textContent = DATA.notes.join(" ");
+  const scalars = Object.keys(DATA.trajectories).filter((name) => !/^(csd|sfc)\//.test(name));
+  offer($("scalar"), (scalars.length ? scalars : ["entropy"]).map((name) => [name, name]));
+  offer($("measure"), Object.entries(DATA.measures));
+  offer($("split"), DATA.splits.map(({ column }, i) => [i, column]));
+  $("split").parentNode.hidden = DATA.splits.length < 2;
+  $("split").onchange = drawOverview;
+  $("fold").onclick = foldOverview;
+}
