@@ -1,7 +1,7 @@
 """Extracts a response's answer, and compares it with the reference."""
 
-import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,12 @@ from fractions import Fraction
 from stepdiv._extras import optional
 from stepdiv.probes import answers
 
-_DECORATION = re.compile(r"\\?[$€£%]|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$")
+CURRENCIES = "$€£¥₹"
+
+_DECORATION = re.compile(
+    rf"\\?[{CURRENCIES}%]" + r"|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$"
+)
+_DATE = re.compile(r"[12]\d{3}-[01]\d-[0-3]\d")
 
 
 def as_number(text: str) -> Fraction | None:
@@ -26,8 +31,14 @@ def as_number(text: str) -> Fraction | None:
     return Fraction(above) / int(below or 1)
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"\w+", re.sub(r"\\[a-z]+", "", text).casefold()))
+def _is_letter(character: str) -> bool:
+    """Many scripts write their vowels as marks, which `\\w` and `isalpha` leave out."""
+    return unicodedata.category(character)[0] in "LM"
+
+
+def _words(text: str) -> list[str]:
+    text = unicodedata.normalize("NFKC", re.sub(r"\\[a-z]+", "", text)).casefold()
+    return "".join(c if _is_letter(c) or c.isalnum() else " " for c in text).split()
 
 
 def reference_from(value: object) -> str | None:
@@ -37,7 +48,7 @@ def reference_from(value: object) -> str | None:
         return None
     if re.fullmatch(r"[+-]?\d+(\.\d+)?[eE][+-]?\d{1,3}", text):
         return format(Decimal(text), "f")
-    if marked := re.search(r"(?:####|\nA:)\s*(.+)\s*\Z", text):
+    if marked := re.search(r"(?:####|\nA:)\s*(.+)\Z", text):
         return marked[1].strip()
     return answers.boxed(text) or text
 
@@ -51,8 +62,14 @@ class Grader:
 
     @property
     def _in_words(self) -> bool:
-        letters = re.sub(r"[ .,'-]", "", self.reference or "")
-        return letters.isalpha() and re.match(r"\w.*\w\w|\w\w", self.reference or "") is not None
+        reference = self.reference or ""
+        if _DATE.fullmatch(reference):  # as a formula, it would be a subtraction
+            return True
+        letters = re.sub(r"[\s.,'’-]", "", reference)
+        if not (reference[:1].isalpha() and all(map(_is_letter, letters))):
+            return False
+        # A lone letter is a variable, unless its script has no case, as with 是.
+        return any(len(word) > 1 or word == word.upper() for word in _words(reference))
 
     @property
     def needs_math_verify(self) -> bool:
@@ -75,7 +92,7 @@ class Grader:
         given, wanted = as_number(answer), as_number(self.reference)
         if given is not None and wanted is not None:
             # Whole numbers must be equal. Others may be rounded, as 0.333333 is for 1/3.
-            rounded = wanted.denominator > 1 and math.isclose(given, wanted, rel_tol=2e-6)
+            rounded = wanted.denominator > 1 and abs(given - wanted) * 500_000 <= abs(wanted)
             return given == wanted or rounded
         try:
             library = optional("math_verify", "math")

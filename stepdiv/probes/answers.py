@@ -5,13 +5,16 @@ from collections.abc import Collection
 
 from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
 
-# A minus sign counts only where it cannot be a subtraction or a hyphen.
+# A minus sign counts only where it cannot be a subtraction or a hyphen. Chinese and Japanese put
+# no space before one.
 NUMBER = re.compile(
-    r"(?:(?<![\w)}\]])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
-    r"(?:\.\d+)?(?:/[1-9]\d*|e-?\d{1,3}\b)?"
+    r"(?:(?<![^\W\u3040-\u9fff])(?<![)}\]])[-−][$€£]?)?"
+    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
+    r"(?:\.\d+)?(?:/[1-9]\d*|[eE][-+]?\d{1,3}\b)?"
 )
-_CUE = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b|:))[\s*:]*(?=(.*))", re.MULTILINE)
+_CUE = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b|:))[\s*:]*", re.MULTILINE)
 _CLAUSE_END = re.compile(r"\.(?:\s|$)|;|, (?=[a-z]{2})| \(?(?:because|since|which)\b")
+_LONGEST_STATEMENT = 2000  # characters; a model that loops can write a line without end
 
 
 def _after_thinking(text: str) -> str:
@@ -32,14 +35,15 @@ def boxed(text: str) -> str | None:
 
 def _stated(text: str) -> str:
     """The clause after the last announcement of an answer."""
-    statements = _CUE.findall(text)
-    return _CLAUSE_END.split(statements[-1])[0].strip(" *") if statements else ""
+    start = max((cue.end() for cue in _CUE.finditer(text)), default=len(text))
+    line = text[start : start + _LONGEST_STATEMENT].partition("\n")[0]
+    return _CLAUSE_END.split(line)[0].strip(" *\r")
 
 
 def _numbers_in(text: str) -> list[str]:
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ",", text)
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
-    return [number.replace("−", "-").replace("$", "") for number in NUMBER.findall(text)]
+    return [re.sub("[$€£]", "", number).replace("−", "-") for number in NUMBER.findall(text)]
 
 
 def final_expression(text: str) -> str | None:
@@ -65,7 +69,7 @@ def final_option(text: str, letters: Collection[str]) -> str | None:
     alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!is\b|as\b)[a-z])"
     if found := re.search(alone, boxed(text) or _stated(text)):
         return found[1]
-    opening, option = rf"^\W*{letter}(?:[.):]|\W*$)", rf"(?i:option|choice) \(?{letter}\b"
+    opening, option = rf"^[^\w\n]*{letter}(?:[.):]|[^\w\n]*$)", rf"(?i:option|choice) \(?{letter}\b"
     for pattern in (opening, option, rf"\({letter}\)"):
         if len(named := set(re.findall(pattern, text, re.MULTILINE))) == 1:
             return named.pop()
