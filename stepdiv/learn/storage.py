@@ -54,6 +54,8 @@ def _decode(value: Any, arrays: Arrays) -> Any:
         return arrays[value["array"]]
     if "dict" in value:
         return {key: _decode(item, arrays) for key, item in value["dict"].items()}
+    if value["class"] not in _CLASSES:
+        raise ValueError(f"it names the class {value['class']!r}, unknown to this stepdiv")
     estimator = _CLASSES[value["class"]](**_decode(value["parameters"], arrays))
     vars(estimator).update(_decode(value["fitted"], arrays))
     return estimator
@@ -71,4 +73,8 @@ def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
 def load_estimator(path: str | os.PathLike[str]) -> Any:
     """Read what `save_estimator` wrote."""
     arrays = container.read(Path(path), "estimator", FORMAT_VERSION)
-    return _decode(json.loads(arrays["index"].tobytes()), arrays)
+    with container.interpreting(Path(path)):
+        estimator = _decode(json.loads(arrays["index"].tobytes()), arrays)
+        if type(estimator) not in _CLASSES.values():
+            raise TypeError(f"it holds a {type(estimator).__name__}")
+    return estimator

@@ -7,6 +7,7 @@ however many traces it has.
 
 import json
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -85,19 +86,32 @@ def pack(traces: Sequence[Trace]) -> Arrays:
     return arrays | {"index": np.frombuffer(index.encode(), np.uint8)}
 
 
+def _located(table: str, name: str, dtype: str, row_shape: list[int]) -> tuple[Any, ...]:
+    """A column of a layout, with its array's name and the entries in each of its rows."""
+    if not (table in TABLES or (table == "" and name in _IDS)):
+        raise ValueError(f"it has the unknown column {table}.{name}")
+    width = math.prod(map(operator.index, row_shape))
+    return table, name, dtype, row_shape, _array_name(table, name, dtype, row_shape), width
+
+
 def unpack(arrays: Arrays) -> list[Trace]:
+    """Columns are views, so no size that the index declares is ever allocated."""
     index = json.loads(arrays["index"].tobytes())
-    layouts = [[(*column, _array_name(*column)) for column in each] for each in index["layouts"]]
+    layouts = [[_located(*column) for column in each] for each in index["layouts"]]
     used: dict[str, int] = defaultdict(int)
     traces = []
     for entry in index["traces"]:
         trace = Trace(**{key: entry[key] for key in _PLAIN_FIELDS if key in entry})
         for column, values in zip(layouts[entry["layout"]], entry["columns"], strict=True):
-            table, name, dtype, row_shape, array = column
+            table, name, dtype, row_shape, array, width = column
             if dtype != "str":
+                if values < 0:
+                    raise ValueError(f"{array} has a negative length")
                 start = used[array]
-                used[array] += values * math.prod(row_shape)
+                used[array] += values * width
                 values = arrays[array][start : used[array]].reshape(values, *row_shape)
             (getattr(trace, table) if table else vars(trace))[name] = values
         traces.append(trace)
+    if any(used[name] != array.size for name, array in arrays.items() if name != "index"):
+        raise ValueError("its index does not account for its arrays")
     return traces
