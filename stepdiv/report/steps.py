@@ -34,6 +34,8 @@ def step_column(trace: Trace, column: str) -> Floats:
     table, _, name = column.partition("/")
     values = getattr(trace, table).get(name) if table in TABLE_NAMES else trace.steps.get(column)
     values = np.asarray(values)
+    if values.ndim > 1:
+        raise ValueError(f"{column!r} has many numbers for each step, and a curve takes one")
     return values.astype(np.float64) if values.ndim and values.dtype.kind in "biuf" else np.zeros(0)
 
 
@@ -65,8 +67,6 @@ def _in_parts(rows: Sequence[Floats]) -> Floats:
 def trajectories(traces: Sequence[Trace], column: str) -> Chart:
     whole = [trace for trace in traces if usable(trace)]
     rows = [step_column(trace, column) for trace in whole]
-    if any(row.ndim > 1 for row in rows):
-        raise ValueError(f"{column!r} has many numbers for each step, and a curve takes one")
     parts, problems = _in_parts(rows), problem_numbers(whole)
     known, series = np.isfinite(parts).any(1), []
     for label, (name, pen) in LABELS.items():
@@ -84,10 +84,10 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
 
 def of_one_trace(trace: Trace, columns: Sequence[str]) -> Chart:
     series = []
-    for i, column in enumerate(columns):
+    for column in columns:
         values = step_column(trace, column)
-        if values.ndim == 1 and np.isfinite(values).any():
-            pen = STEP_PENS[i % len(STEP_PENS)]
+        if np.isfinite(values).any():
+            pen = STEP_PENS[len(series) % len(STEP_PENS)]
             series.append(Series(column, pen, np.arange(len(values)), values))
     if not series:
         raise Undefined(f"this trace has no value of {' or '.join(map(repr, columns))}")

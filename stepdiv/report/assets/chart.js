@@ -87,10 +87,13 @@ function readings(chart, x) {
 
 function xTicksOf(chart, range, width) {
   if (!chart.categories?.length) return ticksOf(range, width / 44, chart.ofSteps);
-  const room = Math.max(3, Math.floor(width / chart.categories.length / 5.6));
+  // Names that do not fit side by side take two rows in turn.
+  const fits = width / chart.categories.length / 6;
+  const staggered = chart.categories.some((name) => name.length > fits);
+  const room = Math.max(3, Math.floor(staggered ? 1.9 * fits : fits));
   return chart.categories.map((name, i) => {
     const letters = [...name];
-    return [i, letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name];
+    return [i, letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name, staggered ? i % 2 : 0];
   });
 }
 
@@ -102,6 +105,7 @@ function drawPlot(chart, width, height) {
   const yRange = chart.y_range ?? rangeOf(heights, 0.08);
   const X = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);
   const Y = (y) => bottom - ((clamp(y, ...yRange) - yRange[0]) / (yRange[1] - yRange[0])) * (bottom - top);
+  const xTicks = xTicksOf(chart, xRange, right - left);
   const dotted = chart.ofSteps && xRange[1] < 40;
   const plot = svg(
     "svg",
@@ -110,9 +114,9 @@ function drawPlot(chart, width, height) {
       svg("path", { d: `M${left},${Y(y)}H${right}`, class: "grid" }),
       svg("text", { x: left - 6, y: Y(y) + 3.5, "text-anchor": "end" }, text),
     ]),
-    xTicksOf(chart, xRange, right - left).map(([x, text]) => svg("text", { x: X(x), y: bottom + 14 }, text)),
+    xTicks.map(([x, text, row = 0]) => svg("text", { x: X(x), y: bottom + 14 + 13 * row }, text)),
     svg("path", { d: `M${left},${bottom}H${right}`, class: "axis" }),
-    svg("text", { x: (left + right) / 2, y: height - 3 }, chart.x_label),
+    svg("text", { x: (left + right) / 2, y: height - 3 }, !xTicks[1]?.[2] && chart.x_label),
     svg("text", { transform: `translate(10,${(top + bottom) / 2})rotate(-90)` }, chart.y_label),
     chart.series.map((series) => drawSeries(series, X, Y, dotted)),
   );

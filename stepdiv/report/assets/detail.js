@@ -46,12 +46,13 @@ function groupsOf({ curves }) {
   return groups.filter(({ columns }) => columns.length);
 }
 
-function pieceOf(detail, at, excluded) {
-  const entropy = detail.entropy[at];
+/** The line ends that close a step are drawn as ↵, since blank lines would only take up room. */
+function pieceOf(detail, at, excluded, closes) {
+  const [text, entropy] = [detail.pieces[at], detail.entropy[at]];
   const kind = excluded.has(at) ? "excluded" : entropy == null ? "broken" : null;
-  const classes = [kind, !detail.pieces[at] && "special"].filter(Boolean).join(" ") || null;
+  const classes = [kind, !text && "special", closes && /^[^\n]*\n\s*$/.test(text) && "closing"];
   const style = kind ? {} : shadeOf(entropy);
-  return el("span", { "data-at": at, class: classes, style }, detail.pieces[at]);
+  return el("span", { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style }, text);
 }
 
 function describePiece(event) {
@@ -72,12 +73,13 @@ function stepsOf(i, detail, columns) {
   const firstError = numberOf(META.get("first_error")?.[i]);
   return detail.starts.slice(0, -1).map((start, step) => {
     const suspect = detail.suspect?.step === step;
-    const length = detail.starts[step + 1] - start;
+    const pieces = detail.pieces.slice(start, detail.starts[step + 1]);
+    const last = pieces.findLastIndex((piece) => piece.trim());
     const tags = [
       suspect && el("span", { class: "tag" }, `▶ suspect: ${detail.suspect.why}`),
       step === firstError && el("span", { class: "tag wrong" }, "✗ labelled as the first error"),
     ];
-    const text = Array.from({ length }, (_, n) => pieceOf(detail, start + n, excluded));
+    const text = pieces.map((_, n) => pieceOf(detail, start + n, excluded, n >= last));
     return el(
       "div",
       { class: suspect ? "step suspect" : "step", onpointermove: () => pointAt(step) },

@@ -1,0 +1,218 @@
+"""
+The report's figures as matplotlib axes. This needs the `plot` extra.
+
+Each function draws on `ax`, or on a new figure, and returns the axes. `confidence` is whatever
+`confidence_of` takes, or its result, which saves cross-validating again for each figure.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from stepdiv._extras import optional
+from stepdiv.ops.divergence import Divergences
+from stepdiv.report import splits, steps, verdicts
+from stepdiv.report.chart import Chart, Series
+from stepdiv.report.confidence import Confidence, confidence_of
+from stepdiv.trace.display import printable, shakiest_step, step_confidences
+from stepdiv.trace.palette import PENS, SHADE
+from stepdiv.trace.storage import as_traces
+from stepdiv.trace.trace import Trace
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = [
+    "Confidence",
+    "by_difficulty",
+    "confidence_of",
+    "divergence_matrix",
+    "histogram",
+    "reliability",
+    "risk_coverage",
+    "roc",
+    "step_curves",
+    "trajectories",
+]
+
+
+def _axes(ax: "Axes | None") -> "Axes":
+    if ax is not None:
+        return ax
+    return optional("matplotlib.pyplot", "plot").subplots(figsize=(5, 4), layout="constrained")[1]
+
+
+def _literal(text: str) -> str:
+    """matplotlib would typeset what stands between two dollar signs."""
+    return printable(text).replace("$", r"\$")
+
+
+def _draw_series(ax: "Axes", series: Series) -> None:
+    pen, x, y = PENS[series.pen], series.x, series.y
+    style: dict[str, Any] = {"color": pen.colour, "label": _literal(series.name)}
+    if series.mark == "points":
+        ax.vlines(x, series.low, series.high, color=pen.colour, alpha=0.55)
+        face = "white" if pen.dashes else pen.colour
+        ax.plot(x, y, "o", markerfacecolor=face, clip_on=False, **style)
+        return
+    if series.low is not None:
+        ax.fill_between(x, series.low, series.high, color=pen.colour, alpha=0.15, linewidth=0)
+    # A value with no known neighbour makes no line.
+    known = np.pad(np.isfinite(y), 1)
+    if (alone := known[1:-1] & ~known[:-2] & ~known[2:]).any():
+        style |= {"marker": "o", "markersize": 4, "markevery": alone.tolist()}
+    ax.plot(x, y, linestyle=(0, pen.dashes) if pen.dashes else "-", **style)
+
+
+def _draw(chart: Chart, ax: "Axes | None") -> "Axes":
+    ax = _axes(ax)
+    for series in chart.series:
+        _draw_series(ax, series)
+    ax.set_title(_literal(chart.title))
+    ax.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label))
+    ax.set(xlim=chart.x_range, ylim=chart.y_range)
+    if chart.categories:
+        names = [_literal(name[:30]) for name in chart.categories]
+        crowded = max(map(len, names)) * len(names) > 36
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
+        ax.set_xticks(range(len(names)), names, **slant)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend()
+    return ax
+
+
+def _graded(traces: Iterable[Trace], confidence: Any) -> verdicts.Graded:
+    listed = as_traces(traces)
+    return verdicts.Graded(listed, confidence_of(listed, confidence))
+
+
+def trajectories(
+    traces: Iterable[Trace], column: str = "csd/js", *, ax: "Axes | None" = None
+) -> "Axes":
+    """The mean course of a step column in right and in wrong answers, with 95% bands."""
+    return _draw(steps.trajectories(as_traces(traces), column), ax)
+
+
+def roc(traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+    """The ROC curve and its area with a 95% interval, beside those of length."""
+    return _draw(verdicts.roc(_graded(traces, confidence)), ax)
+
+
+def reliability(
+    traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The share right against the probability. Numbers given as `confidence` are taken as such."""
+    listed = as_traces(traces)
+    found = confidence_of(listed, confidence)
+    if isinstance(confidence, list | tuple) or hasattr(confidence, "shape"):
+        found = dataclasses.replace(found, is_probability=True)
+    return _draw(verdicts.reliability(verdicts.Graded(listed, found)), ax)
+
+
+def risk_coverage(
+    traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """The share wrong among the most confident answers, against the share accepted."""
+    return _draw(verdicts.risk_coverage(_graded(traces, confidence)), ax)
+
+
+def histogram(
+    traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """How the confidence is spread, for each label."""
+    listed = as_traces(traces)
+    return _draw(verdicts.histogram(listed, confidence_of(listed, confidence)), ax)
+
+
+def by_difficulty(
+    traces: Iterable[Trace],
+    confidence: Any = None,
+    *,
+    by: str | None = None,
+    show: Literal["auroc", "right", "confidence"] = "auroc",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """
+    The AUROC, the share right or the mean confidence, for each value of the meta column `by`.
+
+    By default that is "difficulty" or "level", and for want of one the traces' length.
+    """
+    if show not in ("auroc", "right", "confidence"):
+        raise ValueError(f'show must be "auroc", "right" or "confidence", got {show!r}')
+    listed = as_traces(traces)
+    split, found = splits.split_by(listed, by), confidence_of(listed, confidence)
+    if show == "confidence":
+        return _draw(splits.mean_confidence(listed, found, split), ax)
+    figure = splits.auroc if show == "auroc" else splits.accuracy
+    return _draw(figure(verdicts.Graded(listed, found), split), ax)
+
+
+def step_curves(
+    trace: Trace, columns: str | Sequence[str] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """
+    One trace's step columns, with the step of the highest entropy marked.
+
+    By default they are "entropy", "csd/js", "sfc/js" and each "confidence/…" that it holds.
+    """
+    if not isinstance(trace, Trace):
+        raise TypeError(f"trace must be one Trace, got {type(trace).__name__}")
+    named = [columns] if isinstance(columns, str) else columns or ()
+    if lacking := [name for name in named if not len(steps.step_column(trace, name))]:
+        raise ValueError(f"this trace has no value of {lacking[0]!r}")
+    usual = ["entropy", "csd/js", "sfc/js", *step_confidences(trace)]
+    ax = _draw(steps.of_one_trace(trace, named or usual), ax)
+    if (step := shakiest_step(trace)) is not None:
+        ax.axvline(step, color=SHADE, alpha=0.3, linewidth=12, zorder=0, label="highest entropy")
+        ax.legend()
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    return ax
+
+
+def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
+    from stepdiv.report import matrix
+
+    if isinstance(source, Divergences):
+        values = getattr(source, measure).detach().cpu().numpy()
+        if values.ndim != 2 or len(set(values.shape)) > 1 or not values.size:
+            raise ValueError(f"the divergences must have shape [S, S], got {list(values.shape)}")
+        return values
+    if not isinstance(source, Trace):
+        raise TypeError(f"source must be a Trace or Divergences, got {type(source).__name__}")
+    if not source.n_steps:
+        raise ValueError("this trace has no steps")
+    if model is None:
+        return matrix.stored(source, measure)
+    return matrix.recomputed(model, source, measure)
+
+
+def divergence_matrix(
+    source: Trace | Divergences, measure: str = "js", *, model: Any = None, ax: "Axes | None" = None
+) -> "Axes":
+    """
+    Each step, as p, against each other step. `ax.images[-1].get_array()` has the numbers.
+
+    Args:
+        source: A trace, or what `pairwise_divergences` returned for [S, V] logits.
+        measure: A field of `Divergences`.
+        model: The trace's model, which is run over it once more. A trace does not keep its steps'
+            distributions, so without this only the pairs of CSD and SFC are drawn.
+        ax: Where to draw.
+    """
+    if measure not in steps.MEASURE_NAMES:
+        raise ValueError(f"measure must be one of {list(steps.MEASURE_NAMES)}, got {measure!r}")
+    values, ax = _matrix_of(source, measure, model), _axes(ax)
+    colours: dict[str, Any] = {"cmap": "cividis", "vmin": 0}
+    if measure == "entropy_diff":
+        reach = np.max(abs(values), initial=1e-6, where=np.isfinite(values))
+        colours = {"cmap": "PuOr", "vmin": -reach, "vmax": reach}
+    image = ax.imshow(values, interpolation="nearest", **colours)
+    ax.figure.colorbar(image, ax=ax, label=steps.MEASURE_NAMES[measure])
+    ax.patch.set(hatch="///", edgecolor=PENS["guide"].colour)
+    partial = isinstance(source, Trace) and model is None and np.isnan(values).any()
+    title = "Step against step" + "\n(hatched: not in the trace; pass model=)" * bool(partial)
+    ax.set(title=title, xlabel="step, as q", ylabel="step, as p")
+    ax.locator_params(integer=True, min_n_ticks=1)
+    return ax

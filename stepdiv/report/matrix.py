@@ -1,0 +1,71 @@
+"""The divergence of every step from every other. A trace keeps only CSD and SFC of it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepdiv.hosts.existing import LOGITS_AT_ONCE, model_inputs
+from stepdiv.hosts.forward import SplitModel, evaluating
+from stepdiv.learn.models import Floats
+from stepdiv.ops.divergence import pairwise_divergences
+from stepdiv.ops.stats import entropy
+from stepdiv.probes.scoring import check_fits
+from stepdiv.trace.trace import Trace
+
+_SAME_ENTROPY = 0.1
+"""Half precision moves the tokens' entropies by a smaller share than this, another model more."""
+
+
+def stored(trace: Trace, measure: str) -> Floats:
+    """[S, S], with NaN wherever neither CSD nor SFC gives the pair."""
+    mirror = {"kl": "reverse_kl", "reverse_kl": "kl"}.get(measure, measure)
+    sign = -1 if measure == "entropy_diff" else 1
+    matrix, i = np.full((trace.n_steps,) * 2, np.nan), np.arange(trace.n_steps - 1)
+    np.fill_diagonal(matrix, float(measure == "cosine"))
+    for table, j in ((trace.sfc, -1), (trace.csd, i + 1)):
+        if measure in table:
+            matrix[i, j], matrix[j, i] = table[measure], sign * table[mirror]
+    return matrix
+
+
+def _check_same(trace: Trace, entropies: Tensor) -> None:
+    own = trace.tokens["entropy"][trace.tokens["included"]]
+    gap, size = np.nansum(abs(entropies.cpu().numpy() - own)), np.nansum(own) + 0.1
+    if gap > _SAME_ENTROPY * size:
+        made = {name: trace.settings.get(name) for name in ("model", "logits")}
+        raise ValueError(
+            f"this model's token entropies are {gap / size:.0%} off the trace's, which was made "
+            f"with {made}; it takes the same model, raw logits, and a trace that was not joined"
+        )
+
+
+def _step_distributions(model: Any, trace: Trace) -> Tensor:
+    """[S, V] ln p."""
+    prompt, response = trace.prompt_ids.tolist(), trace.token_ids.tolist()
+    split, temperature = SplitModel(model), trace.settings.get("temperature", 1.0)
+    check_fits(model, prompt, response)
+    inputs, (start,) = model_inputs(model, [prompt], [response])
+    states, _ = split.body(**inputs, use_cache=False)
+    sums = torch.zeros(trace.n_steps, split.width, device=states.device)
+    counted = torch.tensor(np.flatnonzero(trace.tokens["included"]), device=states.device)
+    step = torch.tensor(trace.tokens["step"], device=states.device)
+    entropies = []
+    for some in counted.split(max(1, LOGITS_AT_ONCE // split.width)):
+        logits = split.head(states[:, start - 1 + some])[0].float() / temperature
+        entropies.append(entropy(logits))
+        sums.index_add_(0, step[some], logits.softmax(-1).to(sums.device))
+    _check_same(trace, torch.cat(entropies))
+    return (sums / sums.sum(-1, keepdim=True)).clamp(min=2.0**-126).log()
+
+
+def recomputed(model: Any, trace: Trace, measure: str) -> Floats:
+    """[S, S] from one pass of the model over the trace, which must give its token entropies."""
+    if not trace.tokens["included"].any():
+        raise ValueError("this trace has no token that the model chose")
+    if not len(trace.prompt_ids):
+        raise ValueError("this trace has no prompt_ids, so the model cannot be run over it again")
+    with evaluating(model):
+        pairs = pairwise_divergences(_step_distributions(model, trace))
+    return getattr(pairs, measure).cpu().numpy()

@@ -1,0 +1,192 @@
+"""The page, in a real browser."""
+
+import copy
+from contextlib import contextmanager
+
+import awkward
+import browser
+import numpy as np
+import pytest
+from solutions import labels, solutions
+
+import stepdiv
+from stepdiv import metrics
+from stepdiv.report import write_report
+
+playwright = pytest.importorskip("playwright.sync_api")
+pytestmark = pytest.mark.skipif(
+    not browser.PROGRAM, reason="no chromium on PATH, and STEPDIV_CHROMIUM is not set"
+)
+
+SPELLED = awkward.MARKUP + r"\x1b[2J\x9b31m\u202e"
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with playwright.sync_playwright() as driver, browser.launch(driver) as launched:
+        yield launched
+
+
+@contextmanager
+def opened(chromium, path, **options):
+    """Fails on a script's error, and on any request but that for the file."""
+    faults = []
+    with chromium.new_page(viewport={"width": 1300, "height": 800}, **options) as page:
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("request", lambda x: x.url.startswith(path.as_uri()) or faults.append(x.url))
+        page.goto(path.as_uri())
+        page.wait_for_selector("#detail[data-trace]")
+        yield page
+    assert not faults
+
+
+def go_to(page, position):
+    page.evaluate(f"location.hash = {position}")
+    page.wait_for_selector(f"#detail[data-trace='{position}']")
+
+
+def listed(page):
+    """The positions of the traces at the top of the list."""
+    return page.eval_on_selector_all("#rows .row", "rows => rows.map(row => +row.id.slice(6))")
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    traces, path = solutions(), tmp_path_factory.mktemp("page") / "report.html"
+    model = stepdiv.StepClassifier().fit(solutions(seed=1))
+    for i, trace in enumerate(traces):
+        trace.meta |= {"question": f"Question {i}?", "size": str(200 - i)}
+    write_report(traces, path, confidence=model)
+    return traces, model, path
+
+
+def test_sorting_searching_and_filtering(chromium, run):
+    traces, model, path = run
+    confidence, right = model.predict_proba(traces)[:, 1], labels(traces)
+    order = np.argsort(confidence, kind="stable").tolist()
+    with opened(chromium, path) as page:
+        assert f"{metrics.auroc(right, confidence):.2f}" in texts(page, "#headlines b")
+        assert page.locator("#figures svg.plot").count() == 8
+        assert listed(page)[:9] == order[:9]
+        page.click("#headings [value=confidence]")
+        assert listed(page)[:9] == order[::-1][:9]
+        page.select_option("#sort", "size")  # numbers held as text: "81" comes before "100"
+        assert listed(page)[:3] == [119, 118, 117]
+
+        page.click("#labels [value=right]")
+        page.fill("#most", "0.9")
+        page.select_option("#column", "level")
+        page.fill("#value", "1")
+        page.keyboard.press("Enter")
+        kept = [i for i in range(119, 0, -2) if right[i] and confidence[i] <= 0.9]
+        assert 0 < len(kept) < right[1::2].sum()
+        assert listed(page)[:9] == kept[:9]
+        assert page.text_content("#count").startswith(f"{len(kept)} of 120 traces")
+
+        page.keyboard.press("Escape")
+        page.keyboard.type('x/"QUESTION 11"')
+        assert listed(page) == [*range(119, 109, -1), 11]
+        page.keyboard.type(" nothing")
+        assert "No trace matches" in page.text_content("#detail")
+
+
+def test_a_trace_by_mouse_and_keys(chromium, run):
+    traces, model, path = run
+    first_errors = model.first_error(traces)
+    with opened(chromium, path) as page:
+        i, after = next(
+            pair
+            for pair in zip(listed(page), listed(page)[1:], strict=False)
+            if traces[pair[0]].n_steps > 2
+        )
+        trace = traces[i]
+        page.click(f"#trace-{i}")
+        page.wait_for_selector(f"#detail[data-trace='{i}']")
+        assert texts(page, "#steps .text") == trace.steps["text"]
+        columns = [trace.steps["entropy"], trace.csd["js"], trace.sfc["js"]]
+        columns += model.predict_steps([trace])
+        assert texts(page, "#steps .meter")[:4] == [f"{x[0]:.3f}" for x in columns]
+        page.keyboard.press("s")
+        assert texts(page, ".step.suspect.current .number") == [str(first_errors[i])]
+
+        page.hover("[data-at='2']")
+        assert f"entropy {trace.tokens['entropy'][2]:.2f}" in page.text_content("#tip")
+        shades = page.eval_on_selector_all(
+            "[data-at]", "all => all.map(x => parseFloat(x.style.getPropertyValue('--opacity')))"
+        )
+        np.testing.assert_allclose(shades, trace.tokens["entropy"].clip(0, 4) / 4 * 75, atol=0.6)
+
+        page.keyboard.type("mj")
+        page.wait_for_selector(f"#detail[data-trace='{after}']")
+        assert "Hellinger" in page.text_content("#figures")
+        page.keyboard.press("End")
+        last = model.predict_proba(traces)[:, 1].argmax()
+        page.wait_for_selector(f"#detail[data-trace='{last}']")
+        assert page.is_visible(f"#trace-{last}")
+        assert not page.locator(".step.suspect").count()
+
+
+def test_text_stays_text_and_odd_traces_open(chromium, tmp_path):
+    odd, text = awkward.awkward(), awkward.MARKUP + awkward.ESCAPES
+    traces = [awkward.hostile(), *odd.values()]
+    traces[1].meta = {"half a pair": "\ud83d", "large": 2**70, "unknown": float("nan")}
+    write_report(traces, tmp_path / "odd.html", title=text, by=["level", text])
+    # The page's own security policy is lifted, or it would hide a fault in the escaping.
+    with opened(chromium, tmp_path / "odd.html", bypass_csp=True) as page:
+        go_to(page, 0)
+        page.select_option("#split", "1")
+        page.select_option("#scalar", index=3)
+        page.select_option("#sort", SPELLED)
+        page.hover("#figures figure:nth-child(4) .plot")
+        assert page.title() == page.text_content(".question") == SPELLED
+        assert texts(page, "#steps .text") == [f"{SPELLED}\n", "=1+1"]
+        assert texts(page, "#steps .meter")[3::4] == ["0.250", "–"]
+        assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+        assert "not a probability" in page.text_content("#account")
+        assert "every labelled answer is wrong" in page.text_content("#notes")
+        assert not {"ROC", "Reliability"} & set(texts(page, "h3"))
+
+        shown = {}
+        for i, (name, trace) in enumerate(odd.items(), 1):
+            go_to(page, i)
+            assert "".join(texts(page, "#steps .text")) == trace.text
+            shown[name] = texts(page, "h2 .tag, #curves h3, [data-at], .broken, .excluded")
+            assert "NaN" not in page.inner_html("#curves") + page.inner_html("#rows")
+        assert "empty" in shown["bare"] and "empty, cut off" in shown["empty"]
+        assert "broken" in shown["broken"]
+        assert "SFC missing" in shown["no sfc"] and "SFC: to the last step" not in shown["no sfc"]
+        assert {awkward.FAMILY, "e\u0301"} < set(shown["scripts"])
+        go_to(page, 1 + list(odd).index("scripts"))
+        assert texts(page, "#steps .text:dir(rtl)") == [awkward.HEBREW]
+
+
+def test_no_labels_and_no_traces(chromium, tmp_path):
+    traces = solutions()[:20]
+    for trace in traces:
+        trace.label = None
+    write_report(traces, tmp_path / "unlabelled.html")
+    write_report([], tmp_path / "none.html")
+    with opened(chromium, tmp_path / "unlabelled.html") as page:
+        assert texts(page, "#figures h3")[3:] == ["Confidence by level", "Confidence"]
+        assert listed(page)[0] == np.argmin([t.tokens["logprob"].mean() for t in traces])
+    with opened(chromium, tmp_path / "none.html") as page:
+        assert page.text_content("#detail") == "This run has no traces."
+
+
+@pytest.mark.slow
+def test_5000_traces_and_one_of_2000_steps(chromium, tmp_path):
+    some = solutions()
+    traces = [copy.copy(some[i % len(some)]) for i in range(5000)]
+    traces.append(long := stepdiv.join([awkward.track("word " * 5 + "\nand 12\n")] * 1000))
+    write_report(traces, tmp_path / "large.html", confidence="mean entropy")
+    with opened(chromium, tmp_path / "large.html") as page:
+        assert len(listed(page)) < 40
+        go_to(page, 5000)
+        assert "".join(texts(page, "#steps .text")) == long.text
+        go_to(page, 4999)
+        assert texts(page, "#steps .text") == traces[4999].steps["text"]
