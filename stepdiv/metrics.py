@@ -1,6 +1,28 @@
 """Measures of how well confidences tell right answers from wrong ones."""
 
-from stepdiv.evaluation.metrics import auroc, auroc_interval, coverage_at_risk, ece, fpr_at_recall
+from stepdiv.evaluation.judge_metrics import ccs, crs, css
+from stepdiv.evaluation.metrics import (
+    auroc,
+    auroc_interval,
+    coverage_at_risk,
+    ece,
+    flawed_reasoning_recall,
+    fpr_at_recall,
+)
+from stepdiv.evaluation.turn_metrics import info_ece, monotonicity
 from stepdiv.learn.steps import first_error_f1
 
-__all__ = ["auroc", "auroc_interval", "coverage_at_risk", "ece", "first_error_f1", "fpr_at_recall"]
+__all__ = [
+    "auroc",
+    "auroc_interval",
+    "ccs",
+    "coverage_at_risk",
+    "crs",
+    "css",
+    "ece",
+    "first_error_f1",
+    "flawed_reasoning_recall",
+    "fpr_at_recall",
+    "info_ece",
+    "monotonicity",
+]

@@ -5,7 +5,17 @@ import warnings
 
 import typer
 
-from stepdiv.cli import demo, doctor, evaluating, learning, reporting, running, viewing
+from stepdiv.cli import (
+    demo,
+    doctor,
+    estimating,
+    evaluating,
+    learning,
+    reporting,
+    running,
+    studying,
+    viewing,
+)
 from stepdiv.cli.terminal import fail, note
 
 app = typer.Typer(
@@ -21,12 +31,14 @@ for command in (
     viewing.show,
     viewing.export,
     reporting.report,
+    estimating.estimate,
     learning.fit,
     learning.predict,
     evaluating.evaluate,
     doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(studying.app, name="study")
 
 
 def main() -> None:

@@ -28,7 +28,11 @@ def _with_interval(row: dict[str, Any], name: str) -> str:
 
 def _print_scores(title: str, part: dict[str, Any]) -> None:
     rows = [
-        [name, _with_interval(row, "auroc"), *(_two(row[key]) for key in _HEADINGS)]
+        [
+            name + f" ({row['missing']} missing)" * bool(row["missing"]),
+            _with_interval(row, "auroc"),
+            *(_two(row[key]) for key in _HEADINGS),
+        ]
         for name, row in part["scores"].items()
     ]
     counts = f"{part['traces']} traces of {part['problems']} problems, {part['right']} right"

@@ -8,6 +8,7 @@ from typer import Option, echo
 import stepdiv
 from stepdiv.cli.terminal import Json, note, print_json, print_table, working
 from stepdiv.cli.viewing import RunPath, identity, trace_row, write_csv
+from stepdiv.trace.display import printable
 from stepdiv.trace.trace import Trace
 
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
@@ -62,7 +63,7 @@ def fit(
     if json:
         print_json(result)
     else:
-        echo(line)
+        echo(printable(line))
 
 
 def predict(

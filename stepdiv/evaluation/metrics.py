@@ -14,12 +14,27 @@ from sklearn import metrics
 from stepdiv.learn.labels import as_labels
 
 
+def as_confidences(values: ArrayLike, name: str = "confidence") -> NDArray[np.float64]:
+    try:
+        numbers = np.asarray(values, np.float64)
+    except (TypeError, ValueError):
+        numbers = np.zeros(0)
+    if numbers.ndim != 1 or not len(numbers) or not np.isfinite(numbers).all():
+        raise ValueError(f"{name} must be a flat, non-empty list of finite numbers")
+    return numbers
+
+
+def as_probabilities(values: ArrayLike, name: str = "confidence") -> NDArray[np.float64]:
+    numbers = as_confidences(values, name)
+    if numbers.min() < 0 or numbers.max() > 1:
+        raise ValueError(f"{name} must be in [0, 1], got {numbers.min()} to {numbers.max()}")
+    return numbers
+
+
 def _checked(
     correct: ArrayLike, confidence: ArrayLike, both_classes: bool = True
 ) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-    values = np.asarray(confidence, np.float64)
-    if values.ndim != 1 or not len(values) or not np.isfinite(values).all():
-        raise ValueError("confidence must be a flat, non-empty list of finite numbers")
+    values = as_confidences(confidence)
     return as_labels(correct, len(values), "correct", both_classes), values
 
 
@@ -65,9 +80,7 @@ def fpr_at_recall(correct: ArrayLike, confidence: ArrayLike, recall: float = 0.9
 
 def ece(correct: ArrayLike, confidence: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error over equal bins (lo, hi] of confidence, weighted by their size."""
-    right, values = _checked(correct, confidence, both_classes=False)
-    if values.min() < 0 or values.max() > 1:
-        raise ValueError(f"confidence must be in [0, 1], got {values.min()} to {values.max()}")
+    right, values = _checked(correct, as_probabilities(confidence), both_classes=False)
     if bins < 1:
         raise ValueError(f"bins must be at least 1, got {bins}")
     which = np.searchsorted(np.arange(1, bins) / bins, values)
@@ -86,3 +99,14 @@ def coverage_at_risk(correct: ArrayLike, confidence: ArrayLike, risk: float = 0.
     level = np.unique(-values, return_inverse=True)[1]
     accepted, errors = np.cumsum(np.bincount(level)), np.cumsum(np.bincount(level, ~right))
     return float(accepted[errors / accepted <= risk].max(initial=0) / len(right))
+
+
+def flawed_reasoning_recall(
+    correct: ArrayLike, confidence: ArrayLike, flawed: ArrayLike, threshold: float = 0.5
+) -> float:
+    """Of the right answers that have a wrong step, the share that score under `threshold`."""
+    right, values = _checked(correct, confidence, both_classes=False)
+    lucky = right & as_labels(flawed, len(right), "flawed", both_classes=False)
+    if not lucky.any():
+        raise ValueError("no answer is both right and flawed, so there is nothing to recall")
+    return float((values[lucky] < threshold).mean())

@@ -1,5 +1,6 @@
 """Cross-validation by problem, with the trivial baselines beside whatever is being judged."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from stepdiv.evaluation import metrics
 from stepdiv.learn import fitting
+from stepdiv.learn.groups import BY_STEP, OF_WHOLE, confidences_in
 from stepdiv.learn.labels import folds, labels_of, problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.steps import StepClassifier, first_error_f1
@@ -35,6 +37,20 @@ SINGLE_SIGNALS = BASELINES | {
         -(t.tokens["entropy"] @ (holds_digit(t) & t.tokens["included"]))
     ),
 }
+
+
+def _lowest(column: str, trace: Trace) -> float:
+    return np.fmin.reduce(trace.steps[column], initial=np.nan)
+
+
+def estimators_signals(traces: Sequence[Trace]) -> dict[str, Callable[[Trace], float]]:
+    """Two for each confidence estimator that the traces hold. They may be NaN."""
+    names = [column.removeprefix(BY_STEP) for column in confidences_in(traces)]
+    return {
+        f"{name}, {how}": functools.partial(_lowest, prefix + name)
+        for name in names
+        for how, prefix in (("worst step", BY_STEP), ("whole", OF_WHOLE))
+    }
 
 
 @dataclass
@@ -97,17 +113,20 @@ class CrossValidation:
 
     def summary(self, scores: Scores, risk: float, among: Any = slice(None)) -> dict[str, Any]:
         """Means over the repeats. What one class alone does not define is NaN."""
+        known = ~np.isnan(scores.ranking[0, among])
+        among = np.arange(len(self.right))[among][known]
         right = self.right[among]
         ranking, probability = scores.ranking[:, among], scores.probability[:, among]
 
         def mean(metric: Callable[..., float], values: Floats, two_classes: bool = True) -> float:
-            if two_classes and right.all() == right.any():
+            if not len(right) or (two_classes and right.all() == right.any()):
                 return np.nan
             return float(np.mean([metric(right, each) for each in values]))
 
         auroc = mean(metrics.auroc, ranking)
         drawn = [np.nan] if np.isnan(auroc) else self.resampled_aurocs(scores, among)
         return {
+            "missing": int((~known).sum()),
             "auroc": auroc,
             "auroc_interval": np.quantile(drawn, [0.025, 0.975]).tolist(),
             "pr_auc": mean(average_precision_score, ranking),

@@ -6,7 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.evaluation.protocol import BASELINES, SINGLE_SIGNALS, CrossValidation, Scores
+from stepdiv.evaluation.protocol import (
+    BASELINES,
+    SINGLE_SIGNALS,
+    CrossValidation,
+    Scores,
+    estimators_signals,
+)
 from stepdiv.learn.catalogue import make_classifier
 
 Tick = Callable[[], None]
@@ -45,7 +51,8 @@ def compare(
     tick: Tick,
 ) -> dict[str, Any]:
     parts = {column: _parts(validation, column) for column in by}
-    scores = {name: validation.of_signal(signal) for name, signal in SINGLE_SIGNALS.items()}
+    signals = SINGLE_SIGNALS | estimators_signals(validation.traces)
+    scores = {name: validation.of_signal(signal) for name, signal in signals.items()}
     for name, estimator in estimators.items():
         scores[name] = validation.of_estimator(estimator)
         tick()

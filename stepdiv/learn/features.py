@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.learn.base import TakesTraces
 from stepdiv.learn.fitting import medians
-from stepdiv.learn.groups import GROUPS, USUAL, Features
+from stepdiv.learn.groups import GROUPS, USUAL, Features, confidences_in, group_named
 from stepdiv.learn.models import Floats
 from stepdiv.learn.provenance import provenance_of, warn_of_difference
 from stepdiv.trace.storage import as_traces
@@ -21,6 +21,7 @@ _MADE_WITH = {
     "focused": 'token_classes=["numbers"]',
     "answer": "answer_probe=True (--answer-probe)",
     "answer_drift": "answer_probe=True (--answer-probe)",
+    "confidence": "an estimator's add_to (stepdiv estimate)",
     "hidden": "hidden_states=True (--hidden-states)",
 }
 
@@ -36,10 +37,12 @@ class MissingSignal(ValueError):
 
 
 def _of_group(traces: Sequence[Trace], group: str) -> list[Features]:
-    rows = []
+    rows, features = [], group_named(group)
+    if features is None:
+        raise ValueError(f"groups must be some of {list(GROUPS)}, got {group!r}")
     for i, trace in enumerate(traces):
         try:
-            rows.append({f"{group}/{name}": x for name, x in GROUPS[group](trace).items()})
+            rows.append({f"{group}/{name}": x for name, x in features(trace).items()})
         except KeyError as column:
             raise MissingSignal(i, group, column) from None
     return rows
@@ -54,8 +57,9 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
 
     Args:
         groups: Of "length", "tokens", "steps", "numbers", "results", "csd", "sfc", "focused",
-            "answer" and "answer_drift"; or one divergence alone, such as "csd/js". By default,
-            each of the first ten whose signal all the traces in `fit` hold.
+            "answer" and "answer_drift"; an estimator's, such as "confidence/p_true"; or one
+            divergence alone, such as "csd/js". By default, all but the last kind whose signal
+            all the traces in `fit` hold.
 
     Attributes:
         groups_: The groups in use.
@@ -73,10 +77,10 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         if not traces:
             raise ValueError("X must hold at least one trace")
         named = [self.groups] if isinstance(self.groups, str) else self.groups
-        if named is not None and (not len(named) or set(named) - set(GROUPS)):
+        if named is not None and not len(named):
             raise ValueError(f"groups must be some of {list(GROUPS)}, got {self.groups!r}")
         found = {}
-        for group in USUAL if named is None else named:
+        for group in (*USUAL, *confidences_in(traces)) if named is None else named:
             try:
                 found[group] = _of_group(traces, group)
             except MissingSignal:

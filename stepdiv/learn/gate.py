@@ -54,7 +54,7 @@ def choose_threshold(
 
 
 def _whole(trace: Trace) -> bool:
-    cut_off = trace.finish_reason in ("length", "criterion")
+    cut_off = trace.finish_reason in ("length", "criterion", "confidence")
     return bool(np.any(trace.tokens["included"])) and not cut_off and not trace.broken
 
 

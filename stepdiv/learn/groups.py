@@ -7,7 +7,7 @@ definition never changes, and a new one takes a new name.
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from stepdiv.ops.layout import MEASURES
 from stepdiv.trace.trace import Trace, holds_digit
 
 Features = dict[str, float]
+
+BY_STEP, OF_WHOLE = "confidence/", "whole_confidence/"
+"""How the step columns of a confidence estimator begin."""
 
 _DIGITS = re.compile(r"\d+")
 
@@ -51,7 +54,7 @@ def _length(trace: Trace) -> Features:
     return {
         "log_tokens": math.log1p(trace.tokens["included"].sum()),
         "log_steps": math.log1p(trace.n_steps),
-        "cut_off": float(trace.finish_reason == "length"),
+        "cut_off": float(trace.finish_reason in ("length", "confidence")),
     }
 
 
@@ -124,6 +127,17 @@ def _answer_drift(trace: Trace) -> Features:
     return js | _summarise("csd_reverse_kl", trace.csd["answer/reverse_kl"], "log_sum", "log_max")
 
 
+def _confidence(name: str, trace: Trace) -> Features:
+    steps = _summarise("step", trace.steps[BY_STEP + name], "min", "mean")
+    return steps | _summarise("whole", trace.steps[OF_WHOLE + name], "first")
+
+
+def confidences_in(traces: Sequence[Trace]) -> list[str]:
+    """The estimators' step columns that all the traces hold."""
+    first = [name for trace in traces[:1] for name in trace.steps if name.startswith(BY_STEP)]
+    return sorted(name for name in first if all(name in trace.steps for trace in traces))
+
+
 def pooled_hidden_states(trace: Trace) -> NDArray[np.float32]:
     """The mean state of all tokens, of digits and of the steps' last tokens, end to end."""
     step, included = trace.tokens["step"], trace.tokens["included"]
@@ -154,3 +168,9 @@ GROUPS = USUAL | {
     for table in ("csd", "sfc")
     for measure in MEASURES
 }
+
+
+def group_named(name: str) -> Callable[[Trace], Features] | None:
+    if name.startswith(BY_STEP):
+        return functools.partial(_confidence, name.removeprefix(BY_STEP))
+    return GROUPS.get(name)

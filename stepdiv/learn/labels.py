@@ -1,5 +1,6 @@
 """Checks labels, and splits traces so that no problem is on both sides."""
 
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,14 +36,23 @@ def labels_of(traces: Sequence[Trace], y: Any, both_classes: bool = True) -> NDA
     return as_labels(y, len(traces), "y", both_classes)
 
 
+def known_steps(given: Any, size: int, i: int) -> NDArray[np.bool_]:
+    """The labels of response i's steps. Nothing is known of those after a first error."""
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral):
+        return as_labels(given, size, f"step_labels[{i}]", both_classes=False)
+    if not -1 <= int(given) < size:
+        raise ValueError(f"response {i} has {size} steps, and its first error is {given}")
+    return np.ones(size, bool) if given == -1 else np.arange(int(given) + 1) < int(given)
+
+
 def problem_numbers(traces: Sequence[Trace]) -> Indices:
     """Traces share a problem if they share a group or, having none, a prompt."""
-    numbers: dict[Any, int] = {}
+    seen: dict[Any, int] = {}
     keys = (
         ("group", t.group) if t.group is not None else t.prompt_ids.tobytes() or i
         for i, t in enumerate(traces)
     )
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+    return np.array([seen.setdefault(key, len(seen)) for key in keys], np.intp)
 
 
 def folds(

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from stepdiv.learn.groups import BY_STEP
 from stepdiv.trace.trace import Trace
 
 Provenance = dict[str, list[Any]]
@@ -18,7 +19,8 @@ def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance
     names = {name for trace in traces for name in trace.settings if name not in _OF_NO_FEATURE}
     seen: Provenance = {}
     for name in sorted(names):
-        if name not in _OF_ONE_SIGNAL or _OF_ONE_SIGNAL[name] in signals:
+        signal = name if name.startswith(BY_STEP) else _OF_ONE_SIGNAL.get(name)
+        if signal is None or signal in signals:
             seen[name] = []
             for trace in traces:
                 if trace.settings.get(name) not in seen[name]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepdiv.learn.groups import BY_STEP, confidences_in
 from stepdiv.learn.models import Floats
 from stepdiv.trace.trace import Columns, Trace, holds_digit
 
@@ -50,7 +51,7 @@ def choose_columns(traces: Sequence[Trace], named: Sequence[str] | None) -> list
             raise ValueError("features must name at least one column")
         return [named] if isinstance(named, str) else list(named)
     shared = set(USUAL).intersection(*map(step_columns, traces))
-    return [name for name in USUAL if name in shared]
+    return [name for name in USUAL if name in shared] + confidences_in(traces)
 
 
 def step_matrices(traces: Sequence[Trace], names: Sequence[str]) -> list[Floats]:
@@ -71,4 +72,5 @@ def step_matrices(traces: Sequence[Trace], names: Sequence[str]) -> list[Floats]
 def signals_in(names: Sequence[str]) -> list[str]:
     """The opt-in signals that these columns come from."""
     marks = {"answer": "answer/", "focused": "numbers/"}
-    return [signal for signal, mark in marks.items() if any(mark in name for name in names)]
+    found = [signal for signal, mark in marks.items() if any(mark in name for name in names)]
+    return found + [name.removeprefix("whole_") for name in names if BY_STEP in name]

@@ -1,6 +1,5 @@
 """A confidence for each step."""
 
-import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.learn import fitting
 from stepdiv.learn.base import TraceClassifier
-from stepdiv.learn.labels import as_labels, folds, labels_of, problem_numbers
+from stepdiv.learn.labels import as_labels, folds, known_steps, labels_of, problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.provenance import provenance_of, warn_of_difference
 from stepdiv.learn.step_features import choose_columns, signals_in, step_matrices
@@ -36,15 +35,6 @@ def first_error_f1(first_error: ArrayLike, predicted: ArrayLike) -> float:
 
 def _first_below(steps: Sequence[Floats], threshold: float) -> NDArray[np.int64]:
     return np.array([next(iter(np.flatnonzero(own < threshold)), -1) for own in steps], np.int64)
-
-
-def _known_steps(given: Any, trace: Trace, i: int) -> NDArray[np.bool_]:
-    """The labels of a trace's steps. Nothing is known of those after a first error."""
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral):
-        return as_labels(given, trace.n_steps, f"step_labels[{i}]", both_classes=False)
-    if not -1 <= int(given) < trace.n_steps:
-        raise ValueError(f"trace {i} has {trace.n_steps} steps, and its first error is {given}")
-    return np.ones(trace.n_steps, bool) if given == -1 else np.arange(int(given) + 1) < int(given)
 
 
 def _worst(steps: Sequence[Floats]) -> Floats:
@@ -91,7 +81,7 @@ class StepClassifier(TraceClassifier):
         elif len(step_labels) != len(traces):
             raise ValueError(f"there are {len(step_labels)} step_labels for {len(traces)} traces")
         else:
-            known = [_known_steps(step_labels[i], trace, i) for i, trace in enumerate(traces)]
+            known = [known_steps(step_labels[i], t.n_steps, i) for i, t in enumerate(traces)]
             right = labels_of(traces, [own.all() for own in known] if y is None else y)
 
         self.features_ = choose_columns(traces, self.features)

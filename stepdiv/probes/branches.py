@@ -21,7 +21,7 @@ class Branch(NamedTuple):
     ids: list[int]
 
 
-def _takes_a_tree(model: Any, cache: Any) -> bool:
+def takes_a_tree(model: Any, cache: Any) -> bool:
     """Whether every layer attends to all earlier tokens, through a mask that we can write."""
     config = model.config.get_text_config()
     return (
@@ -32,6 +32,11 @@ def _takes_a_tree(model: Any, cache: Any) -> bool:
         and (getattr(config, "rope_parameters", None) is not None or config.model_type == "gpt2")
         and not getattr(config, "alibi", False)
     )
+
+
+def attention_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """From [B, queries, keys] of whether a token sees another, what attention adds."""
+    return torch.zeros_like(seen, dtype=dtype).masked_fill(~seen, torch.finfo(dtype).min)[:, None]
 
 
 def _tree(
@@ -49,12 +54,10 @@ def _tree(
     keys = torch.arange(cached + ids.shape[1], device=model.device)
     itself = keys[cached:, None]
     seen = (keys < prefix[..., None]) | ((keys <= itself) & (keys >= itself - depth[..., None]))
-    mask = torch.zeros_like(seen, dtype=model.dtype).masked_fill(
-        ~seen, torch.finfo(model.dtype).min
-    )
+    mask = attention_mask(seen, model.dtype)
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     states, _ = split.body(
-        input_ids=ids, attention_mask=mask[:, None], position_ids=prefix + depth, **{name: cache}
+        input_ids=ids, attention_mask=mask, position_ids=prefix + depth, **{name: cache}
     )
     cache.crop(-ids.shape[1])
     return (list(states[row, : sum(own)].split(own)) for row, own in enumerate(sizes))
@@ -70,7 +73,7 @@ def branch_states(
     split: SplitModel, cache: Any, traces: Sequence[Trace], branches: Sequence[Sequence[Branch]]
 ) -> list[list[Tensor]]:
     """For each branch of each trace, the [len(ids), H] states that the head takes."""
-    if not _takes_a_tree(split.model, cache):
+    if not takes_a_tree(split.model, cache):
         pairs = zip(traces, branches, strict=True)
         return [[_from_the_start(split, trace, branch) for branch in own] for trace, own in pairs]
     states: list[list[Tensor]] = [[] for _ in traces]

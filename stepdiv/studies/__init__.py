@@ -1,0 +1,1 @@
+"""What `stepdiv study` measures: from the examples in a file to a table."""

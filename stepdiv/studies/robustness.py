@@ -1,0 +1,158 @@
+"""Robustness of a judge: does its confidence hold when only the words change?"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepdiv.estimators.base import Estimator
+from stepdiv.estimators.case import Case
+from stepdiv.estimators.language_model import LanguageModel, Missing
+from stepdiv.estimators.perturbations import IMAGE_CHANGES, REWRITES, perturb_image, rewrite
+from stepdiv.evaluation.judge_metrics import ccs, crs, css
+from stepdiv.studies import tables
+from stepdiv.studies.cells import images_in, listed
+from stepdiv.studies.example import Example
+from stepdiv.studies.steps import labelled_steps
+from stepdiv.studies.tables import Table
+
+KINDS = ("supplied", *REWRITES, "images")
+
+
+class Pair(NamedTuple):
+    example: int
+    step: int
+    perturbed: Case
+    """Up to that step."""
+
+
+def choose_kinds(examples: Sequence[Example], named: Sequence[str] | None) -> list[str]:
+    if wrong := [kind for kind in named or () if kind not in KINDS]:
+        raise ValueError(f"--change takes {', '.join(KINDS)}; got {wrong[0]!r}")
+    if named:
+        return list(dict.fromkeys(named))
+    if any(x and key.startswith("perturbed_") for each in examples for key, x in each.meta.items()):
+        return ["supplied"]
+    return [*REWRITES, *["images"] * any(each.case.images for each in examples)]
+
+
+def _changed(i: int, original: Case, perturbed: Case) -> list[Pair]:
+    """The steps that were perturbed, or all of them if the images were."""
+    both = enumerate(zip(original.steps, perturbed.steps, strict=True))
+    steps = [
+        n for n, (a, b) in both if a.strip() != b.strip() or original.images != perturbed.images
+    ]
+    return [Pair(i, step, perturbed.through(step)) for step in steps]
+
+
+def _supplied(example: Example, source: str) -> Case:
+    case, meta = example.case, example.meta
+    steps = listed(meta.get("perturbed_steps") or meta.get("perturbed_response")) or case.steps
+    images = images_in(meta.get("perturbed_image") or meta.get("perturbed_images"), source)
+    if len(steps) != len(case.steps):
+        raise ValueError(
+            f"{source}: the response to {case.context!r:.60} has {len(case.steps)} steps, and its "
+            f"perturbed form {len(steps)}"
+        )
+    return replace(case, steps=steps, images=images or case.images)
+
+
+def perturb(
+    examples: Sequence[Example], kind: str, rewriter: Callable[[], LanguageModel], source: str
+) -> tuple[list[Pair], Counter[str]]:
+    """The pairs, and why rewrites were rejected. A step whose rewrite was stays as it is."""
+    cases, rejected = [each.case for each in examples], Counter[str]()
+    if kind == "supplied":
+        others = [_supplied(each, source) for each in examples]
+    elif kind == "images":
+        others = [
+            replace(
+                c, images=[perturb_image(x, IMAGE_CHANGES[i % 4], i) for x in c.images] or c.images
+            )
+            for i, c in enumerate(cases)
+        ]
+    else:
+        made = rewrite(rewriter(), [step for case in cases for step in case.steps], kind)
+        rejected.update(each.reason for each in made if isinstance(each, Missing))
+        left = iter(made)
+        others = [
+            replace(
+                c, steps=[new if isinstance(new := next(left), str) else old for old in c.steps]
+            )
+            for c in cases
+        ]
+    return [
+        pair for i, other in enumerate(others) for pair in _changed(i, cases[i], other)
+    ], rejected
+
+
+def _error_types(example: Example) -> list[str]:
+    """One for each labelled step: from a list with an entry a step, or one name for them all."""
+    given = listed(example.meta.get("error_types") or example.meta.get("error_type"))
+    size = 0 if example.step_labels is None else len(example.step_labels)
+    if len(given) not in (0, 1, len(example.case.steps)):
+        raise ValueError(
+            f"the response to {example.case.context!r:.60} has {len(example.case.steps)} steps and "
+            f"{len(given)} error types"
+        )
+    return [
+        str(x or "unnamed") for x in (given if len(given) > 1 else (given or [""]) * size)[:size]
+    ]
+
+
+def _steadiness(before: Any, after: Any, groups: Any) -> dict[str, Any]:
+    _, before, after, groups = tables.known(before + after, before, after, groups)
+    parts = vars(crs(before, after)) if len(before) else {}
+    return {
+        "pairs": len(before),
+        "CRS": tables.bootstrap(lambda rows: crs(before[rows], after[rows]), groups),
+        **{name.upper(): parts.get(name, np.nan) for name in ("ccr", "accm", "sccr")},
+    }
+
+
+def _against_labels(name: str, right: Any, values: Any, groups: Any, kinds: Any) -> list[Any]:
+    values, right, groups, kinds = tables.known(values, right, groups, kinds)
+    sensitivity = tables.bootstrap(lambda i: css(right[i], values[i], kinds[i].tolist()), groups)
+    calibration = tables.bootstrap(lambda i: ccs(right[i], values[i]), groups)
+    rows: list[dict[str, Any]] = [
+        {"judge": name, "CSS": sensitivity},
+        {"judge": name, "CCS": calibration},
+    ]
+    if not np.isnan(sensitivity.value):
+        rows[0] |= {f"drop: {k}": x for k, x in css(right, values, kinds.tolist()).drops.items()}
+        parts = ccs(right, values)
+        rows[1] |= {"ECE": parts.ece, "on right": parts.ece_right, "on wrong": parts.ece_wrong}
+    rows[0]["AUROC"] = tables.auroc(right, values, groups)
+    return rows
+
+
+def study(
+    examples: Sequence[Example], pairs: dict[str, list[Pair]], judges: Iterable[Estimator]
+) -> list[Table]:
+    kinds = np.array([kind for each in examples for kind in _error_types(each)])
+    steady = Table(
+        f"Robustness, on {len(examples)} responses",
+        note="A judge that always says the same has a CRS of 1, so read it beside CSS.",
+    )
+    nothing = [np.zeros(len(each.case.steps)) for each in examples]
+    right, _, groups = labelled_steps(examples, nothing)
+    sensitive = Table(f"Sensitivity, on {len(right)} labelled steps, {int(right.sum())} right")
+    calibrated = Table("Calibration, on the same steps")
+
+    def add(name: str, values: Any) -> None:
+        rows = _against_labels(name, right, values, groups, kinds)
+        sensitive.rows.append(rows[0])
+        calibrated.rows.append(rows[1])
+
+    add("always the base rate", np.full(len(right), right.sum() / max(len(right), 1)))
+    for judge in judges:
+        steps = judge.by_step([each.case for each in examples])
+        add(judge.name, labelled_steps(examples, steps)[1])
+        for kind, own in pairs.items():
+            before = np.array([steps[pair.example][pair.step] for pair in own])
+            after = judge._counted(judge.estimate([pair.perturbed for pair in own], False))
+            row = _steadiness(before, after, [examples[pair.example].problem for pair in own])
+            steady.rows.append({"judge": judge.name, "change": kind} | row)
+    return [steady, sensitive, calibrated] if len(right) else [steady]
