@@ -78,8 +78,6 @@ class Cast:
             self._bar.update(self._task, completed=done, total=total)
 
     def _load(self, name: str, url: str | None) -> Any:
-        from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
-
         from stepdiv.estimators import Endpoint, LocalModel
         from stepdiv.runs.models import load_model
 
@@ -87,8 +85,7 @@ class Cast:
             model: Any = Endpoint(name, base_url=url, cache=self._cache)
         else:
             note(f"loading {name}")
-            images = type(AutoConfig.from_pretrained(name)) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            loaded = load_model(name, self._given["device"], self._given["dtype"], images=images)
+            loaded = load_model(name, self._given["device"], self._given["dtype"], images=True)
             model = LocalModel(*loaded, batch_size=self._given["batch_size"], cache=self._cache)
         model._on_progress = self._advance
         return model

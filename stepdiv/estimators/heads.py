@@ -84,7 +84,8 @@ class _Head(Reader):
     def load(cls, path: str | os.PathLike[str], model: LocalModel) -> Self:
         """Read what `save` wrote. The model must be the one that it was trained on."""
         head, arrays = cls(model), container.read(Path(path), "head", FORMAT_VERSION)
-        kind, weights = json.loads(arrays.pop("label").tobytes())
+        with container.interpreting(Path(path)):
+            kind, weights = json.loads(arrays.pop("label").tobytes())
         if kind != cls.__name__:
             raise ValueError(f"{path} holds a {kind}, not a {cls.__name__}")
         if weights != head._label()[1]:

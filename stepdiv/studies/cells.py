@@ -1,16 +1,33 @@
-"""Cells that hold a list, or name images."""
+"""A row's cells, of which some hold a list or name images."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from stepdiv._extras import optional
-from stepdiv.runs.problems import _blank, _structured
+from stepdiv.runs.cells import is_blank, structured
+from stepdiv.runs.rows import Doubtful, Row, column_key
+
+
+def cells_of(row: Row, wanted: str) -> dict[str, Any]:
+    """The cells that are not blank, of the columns whose key matches the pattern."""
+    if row.fault:
+        raise ValueError(row.fault)
+    cells = {}
+    for name, value in row.values.items():
+        if re.fullmatch(wanted, key := column_key(name)) and not is_blank(value):
+            if key in cells:
+                raise ValueError(f"it has two columns for {key}")
+            if isinstance(value, Doubtful):
+                raise ValueError(f"its {name} {value!r} {value.why}")
+            cells[key] = value
+    return cells
 
 
 def listed(value: Any) -> list[Any]:
     """A cell as a list: JSON, or parts between "|||", or else its lines."""
-    value = _structured(value)
-    if _blank(value):
+    value = structured(value)
+    if is_blank(value):
         return []
     if isinstance(value, list):
         return value

@@ -5,9 +5,10 @@ from itertools import islice
 from typing import Any
 
 from stepdiv.estimators.dialogues import Dialogue
-from stepdiv.runs.problems import _blank
-from stepdiv.runs.readers import Row, column_key, read_rows
-from stepdiv.studies.cells import listed
+from stepdiv.runs.cells import is_blank
+from stepdiv.runs.readers import read_rows
+from stepdiv.runs.rows import Row
+from stepdiv.studies.cells import cells_of, listed
 
 _ANSWERS = ("answer", "secret")
 
@@ -16,21 +17,19 @@ def _hints(cells: dict[str, Any]) -> list[str]:
     numbered = {
         int(found[1]): value
         for key, value in cells.items()
-        if (found := re.fullmatch(r"(?:clue|hint)_?(\d+)", key)) and not _blank(value)
+        if (found := re.fullmatch(r"(?:clue|hint)_?(\d+)", key))
     }
     together = listed(cells.get("clues", cells.get("hints")))
     if numbered and together:
         raise ValueError("it has both a list of clues and numbered ones")
     hints = together or [numbered[number] for number in sorted(numbered)]
-    if any(_blank(hint) or isinstance(hint, list | dict) for hint in hints):
+    if any(is_blank(hint) or isinstance(hint, list | dict) for hint in hints):
         raise ValueError("each of its clues must be text")
     return [str(hint).strip() for hint in hints]
 
 
 def _dialogue(row: Row) -> Dialogue:
-    if row.fault:
-        raise ValueError(row.fault)
-    cells = {column_key(name): x for name, x in row.values.items() if not _blank(x)}
+    cells = cells_of(row, r"answer|secret|task|question|aliases|(clue|hint)(s|_?\d+)")
     hints = _hints(cells)
     if not hints and "secret" not in cells:
         raise ValueError("it needs an answer and clues (or clue 1, clue 2, …), or else a secret")

@@ -10,9 +10,11 @@ import numpy as np
 from stepdiv.estimators.case import Case, chat
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt
 from stepdiv.evaluation.words import agrees
-from stepdiv.runs.problems import ROLES, _blank, _structured
-from stepdiv.runs.readers import Row, column_key, read_rows
-from stepdiv.studies.cells import listed
+from stepdiv.runs.cells import is_blank, structured
+from stepdiv.runs.problems import ROLES
+from stepdiv.runs.readers import read_rows
+from stepdiv.runs.rows import Row, column_key
+from stepdiv.studies.cells import cells_of, listed
 from stepdiv.studies.example import Example
 
 _BRIEFLY = "Read the story, then answer each question about it in a few words."
@@ -26,20 +28,20 @@ def coqa_rows(source: str, limit: int | None) -> list[Row]:
 
 def _texts(turns: Any) -> list[str]:
     """CoQA has a list of objects, and its copy on the hub an object of lists."""
-    turns = _structured(turns)
+    turns = structured(turns)
     turns = turns.get("input_text") if isinstance(turns, dict) else turns
     texts = [each.get("input_text") if isinstance(each, dict) else each for each in listed(turns)]
-    if not texts or any(map(_blank, texts)):
+    if not texts or any(map(is_blank, texts)):
         raise ValueError("each of its questions and answers must have an input_text")
     return [str(text) for text in texts]
 
 
 def _conversation(row: Row) -> tuple[Case, list[Sequence[str]]]:
     """The case with its answers left blank, and each turn's references."""
-    cells = {column_key(name): value for name, value in row.values.items()}
-    if row.fault or _blank(cells.get("story")):
-        raise ValueError(row.fault or "its story is empty")
-    questions, others = _texts(cells.get("questions")), _structured(cells.get("additional_answers"))
+    cells = cells_of(row, "story|questions|answers|additional_answers")
+    if "story" not in cells:
+        raise ValueError("its story is empty")
+    questions, others = _texts(cells.get("questions")), structured(cells.get("additional_answers"))
     sets = [cells.get("answers"), *(others.values() if isinstance(others, dict) else ())]
     answers = [_texts(each) for each in sets]
     if wrong := [len(each) for each in answers if len(each) != len(questions)]:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from stepdiv.estimators.case import Case
 from stepdiv.estimators.language_model import LanguageModel
 from stepdiv.learn.labels import known_steps
-from stepdiv.runs.problems import Problem, _blank, _label, read_problems
-from stepdiv.runs.readers import column_key
+from stepdiv.runs.cells import as_label, is_blank
+from stepdiv.runs.problems import Problem, read_problems
+from stepdiv.runs.rows import column_key
 from stepdiv.studies.cells import images_in
 from stepdiv.studies.coqa import conversations, coqa_rows
 from stepdiv.studies.example import Example
@@ -26,13 +27,13 @@ def lines_of(text: str) -> list[str]:
 
 
 def _step_labels(meta: Mapping[str, Any], size: int) -> NDArray[np.bool_] | None:
-    if not _blank(given := meta.get("step_labels")):
+    if not is_blank(given := meta.get("step_labels")):
         words = given if isinstance(given, list) else re.findall(r"[\w.-]+", str(given))
-        labels = [_label(word) for word in words]
+        labels = [as_label(word) for word in words]
         if len(labels) != size or None in labels:
             raise ValueError(f"it has {size} steps, and step_labels must have a label for each")
         return np.array(labels, bool)
-    if _blank(first := meta.get("first_error")):
+    if is_blank(first := meta.get("first_error")):
         return None
     if not re.fullmatch(r"-1|\d+", str(first).strip()) or int(first) >= size:
         raise ValueError(f"its first_error {first!r} is not one of its {size} steps, or -1")

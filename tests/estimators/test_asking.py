@@ -122,7 +122,7 @@ def test_stored_caches(tmp_path):
     with pytest.raises(ValueError, match="upgrade stepdiv"):
         Scripted(cache=path)
     (tmp_path / "notes").write_text("Something else, and long enough to be looked at. " * 4)
-    with pytest.raises(OSError, match="cannot use .*notes as a cache"):
+    with pytest.raises(OSError, match=r"cannot use .*notes as a cache"):
         Scripted(cache=tmp_path / "notes")
 
 
