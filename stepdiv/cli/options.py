@@ -19,7 +19,7 @@ _input, _prompt, _signal, _sampling = map(_in, ("Input", "Prompt", "Signals", "S
 
 File = Annotated[
     str,
-    Argument(help="CSV, JSON, JSON Lines or Parquet, or a Hugging Face data set as NAME[:SUBSET]."),
+    Argument(help="CSV, xlsx, JSON, JSON Lines, Parquet, or a Hub data set as NAME[:SUBSET]."),
 ]
 Model = Annotated[str, Option(help="A transformers model, by name or folder.")]
 Output = Annotated[
@@ -35,7 +35,7 @@ EngineArguments = Annotated[
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
 Dtype = Annotated[str, Option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")]
 Limit = Annotated[int | None, _input("Take only the first rows.", min=1)]
-Split = Annotated[str | None, _input("The data set's split; by default test.")]
+Split = Annotated[str | None, _input("The data set's split (by default test), or a sheet's name.")]
 Column = Annotated[str | None, _input("The column's name, if it is not a usual one.")]
 System = Annotated[str | None, _prompt("A system message.")]
 Instruction = Annotated[str | None, _prompt("Text to put after each question.")]

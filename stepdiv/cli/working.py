@@ -1,36 +1,40 @@
-"""Carries out a job, and tells the user how it goes."""
+"""Carries out a job, and tells the user how it goes. Of several ranks, the first speaks for all."""
 
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 
 import typer
 
 from stepdiv.cli.terminal import note, print_json, progress
 from stepdiv.runs.job import Job
-from stepdiv.runs.loop import Run
+from stepdiv.runs.loop import Loop, Summary
+from stepdiv.runs.ranks import assembled
+from stepdiv.trace.display import printable
+
+
+def _fill(job: Job, output: Path, batch_size: int) -> Summary | None:
+    bar = progress()
+    task = bar.add_task("generating" if job.sampling else "scoring")
+    with assembled() as team, ExitStack() as shown:
+
+        def advance(done: int, total: int) -> None:
+            bar.update(task, completed=done, total=total)
+            if team.rank == 0 and not bar.live.is_started:
+                shown.enter_context(bar)
+
+        try:
+            return Loop(job, batch_size, team, note, advance).fill(output)
+        except KeyboardInterrupt:
+            if team.rank == 0:
+                note(f"stopped; the same command goes on from the batches saved in {output}")
+            raise
 
 
 def carry_out(job: Job, output: Path, batch_size: int, json: bool) -> None:
-    read = job.read()
-    run = Run(output, job.settings())
-    faults, problems = read.faults, run.still_to_do(read.problems)
-    for fault in faults:
-        note(f"skipped {fault}")
-    if problems:
-        note(f"loading {job.setup.model}")
-        work = job.work(job.setup.start())
-        with progress() as bar:
-            task = bar.add_task("generating" if job.sampling else "scoring", total=len(problems))
-            for done, skipped in run.work_through(problems, work, batch_size):
-                bar.advance(task, done)
-                if skipped:
-                    note(f"skipped {skipped}")
-                    faults.append(skipped)
-    if not run.labels:
-        raise ValueError(f"no row of {job.source} could be used; {faults[0]}")
-    right, wrong = run.labels.count(True), run.labels.count(False)
-    if json:
-        counts = {"traces": len(run.labels), "right": right, "wrong": wrong}
-        print_json({"run": str(run.path), **counts, "skipped": faults})
-    else:
-        counts_text = f"{right} right, {wrong} wrong, {len(faults)} skipped"
-        typer.echo(f"{run.path}: {len(run.labels)} traces; {counts_text}")
+    summary = _fill(job, output, batch_size)
+    if summary and json:
+        print_json({"run": str(output), **asdict(summary)})
+    elif summary:
+        counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
+        typer.echo(printable(f"{output}: {summary.traces} traces; {counts}"))

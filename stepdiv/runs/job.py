@@ -1,16 +1,13 @@
 """What a command asks for: which problems, and how their traces are made."""
 
 import functools
-from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from stepdiv._extras import optional
+from stepdiv.runs.batches import Work
 from stepdiv.runs.engine import Engine, Sampling, Setup
-from stepdiv.runs.problems import Problem, Problems, read_problems
-from stepdiv.trace.trace import Trace
-
-Work = Callable[[Sequence[Problem]], list[Trace]]
+from stepdiv.runs.problems import Problems, read_problems
 
 
 @dataclass(frozen=True)

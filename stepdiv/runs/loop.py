@@ -1,84 +1,114 @@
-"""Works through problems batch by batch, saving each, so that a run can stop and go on."""
+"""Works through a job batch by batch, saving each, so that a run can stop and go on."""
 
 import json
-import secrets
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from stepdiv.runs import checkpoint
+from stepdiv.runs.batches import Halving, Work, cut
+from stepdiv.runs.job import Job
 from stepdiv.runs.problems import Problem
-from stepdiv.trace import folder
-from stepdiv.trace.storage import load, save
-from stepdiv.trace.trace import Trace
-
-Work = Callable[[Sequence[Problem]], list[Trace]]
-
-_FINGERPRINT = "row_checksum"
+from stepdiv.runs.ranks import Alone
+from stepdiv.runs.run import Run, difference, opened, stamp, tally
 
 
-def _fingerprint(problem: Problem) -> int:
-    inputs = [problem.meta, problem.response, problem.correct]
-    return zlib.crc32(json.dumps(inputs, sort_keys=True, default=str).encode())
+@dataclass
+class Summary:
+    """Of the whole run, with what earlier commands and other ranks made."""
+
+    traces: int
+    right: int
+    wrong: int
+    skipped: list[str]
 
 
-class Run:
-    """A run folder. It is made when the first batch is saved."""
+@dataclass
+class Loop:
+    job: Job
+    batch_size: int
+    team: Alone
+    note: Callable[[str], None]
+    advance: Callable[[int, int], None]
+    """Is told how many problems all ranks have dealt with, and how many there are."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        self.path, self._settings = path, json.loads(json.dumps(settings))
-        self._done: dict[tuple[Any, int], Any] = {}
-        self.labels: list[bool | None] = []
-        self._shards = 0
-        if path.is_file():
-            raise ValueError(f"{path} is a file, and a run is a folder; choose another name")
-        if not path.exists() or not any(path.glob("[!.]*")):
-            return
-        before = {"engine": "transformers"} | folder.read_manifest(path)
-        for name in before | self._settings:
-            if before.get(name) != self._settings.get(name):
-                raise ValueError(
-                    f"{path} was made with {name}={before.get(name)!r}, and this command has "
-                    f"{name}={self._settings.get(name)!r}; choose another folder"
-                )
-        for shard in folder.shards(path):
-            self._note(load(shard))
+    def fill(self, path: Path) -> Summary | None:
+        """Make the traces that the folder lacks. Only rank 0 gets the summary."""
+        read, settings = self.job.read(), self.job.settings()
+        self._agree(
+            "job",
+            settings
+            | {"checksum of the rows": stamp(read.problems), "batch_size": self.batch_size},
+        )
+        with opened(path, settings, self.team) as run:
+            done, counts = list[bool](), Counter[str]()
+            if self.team.rank == 0:
+                done, counts = self._survey(run, read.problems)
+                for fault in read.faults:
+                    self.note(f"skipped {fault}")
+            done = self.team.from_leader("done", done)
+            reports = self._work_through(run, read.problems, done)
+        if self.team.rank:
+            return None
+        for made, _ in reports:
+            counts.update(made)
+        faults = read.faults + [why for _, why in sorted(x for _, own in reports for x in own)]
+        if not counts["traces"]:
+            raise ValueError(f"no row of {self.job.source} could be used; {faults[0]}")
+        return Summary(counts["traces"], counts["right"], counts["wrong"], faults)
 
-    def _note(self, traces: list[Trace]) -> None:
-        self._done |= {(t.group, t.sample): t.meta.get(_FINGERPRINT) for t in traces}
-        self.labels += [trace.label for trace in traces]
-        self._shards += 1
+    def _agree(self, name: str, ours: dict[str, Any]) -> None:
+        ours = json.loads(json.dumps(ours))
+        if sides := difference(self.team.from_first(name, ours), ours):
+            raise ValueError(
+                f"another rank has {sides[0]}, and rank {self.team.rank} has {sides[1]}; "
+                "every machine needs the same command, file and model"
+            )
 
-    def still_to_do(self, problems: Sequence[Problem]) -> list[Problem]:
-        for problem in problems:
-            problem.meta.pop(_FINGERPRINT, None)
-            problem.meta[_FINGERPRINT] = own = _fingerprint(problem)
-            if self._done.get((problem.group, problem.sample), own) != own:
-                raise ValueError(
-                    f"{problem.place} has changed since {self.path} was made; choose another folder"
-                )
-        return [p for p in problems if (p.group, p.sample) not in self._done]
+    def _survey(self, run: Run, problems: Sequence[Problem]) -> tuple[list[bool], Counter[str]]:
+        def unlimited() -> list[Problem]:
+            more = replace(self.job, limit=None).read().problems if self.job.limit else []
+            stamp(more)
+            return more
 
-    def _add(self, traces: list[Trace]) -> None:
-        if not self._shards:
-            self.path.mkdir(parents=True, exist_ok=True)
-            folder.write_manifest(self.path, self._settings)
-        save(traces, self.path / f"shard-{self._shards:08}-{secrets.token_hex(4)}.safetensors")
-        self._note(traces)
+        if Path(self.job.setup.model).is_dir():  # so there is no need to load it first
+            run.check_files(checkpoint.checksums(self.job.setup))
+        return run.survey(problems, unlimited)
 
-    def work_through(
-        self, problems: Sequence[Problem], work: Work, batch_size: int
-    ) -> Iterator[tuple[int, str | None]]:
-        """Yields how many problems were just dealt with, and the fault if one was skipped."""
-        for start in range(0, len(problems), batch_size):
-            batch = problems[start : start + batch_size]
-            try:
-                traces = work(batch)
-            except (TypeError, ValueError) as error:
-                if len(batch) > 1:  # find the bad row, so that it does not cost the others
-                    yield from self.work_through(batch, work, len(batch) // 2)
-                else:
-                    yield 1, f"{batch[0].place}: {error}"
-            else:
-                self._add(traces)
-                yield len(batch), None
+    def _start(self, run: Run) -> Work:
+        setup = replace(self.job.setup, device=self.team.device(self.job.setup.device))
+        if self.team.rank == 0:
+            ranks = f" on {self.team.size} ranks" if self.team.size > 1 else ""
+            self.note(f"loading {setup.model}{ranks}")
+        engine = setup.start()
+        model = {"dtype": engine.dtype} | checkpoint.checksums(setup)
+        self._agree("model", model)
+        run.bind(model)
+        return self.job.work(engine)
+
+    def _work_through(self, run: Run, problems: Sequence[Problem], done: list[bool]) -> list[Any]:
+        """On rank 0, each rank's tally, and its faults with their places."""
+        batches = cut([place for place, saved in enumerate(done) if not saved], self.batch_size)
+        before, made, faults = sum(done), Counter[str](), []
+
+        def count(more: int = 0) -> None:
+            self.advance(before + self.team.add("dealt with", more), len(problems))
+
+        if self.team.rank < len(batches):
+            halving = Halving(self._start(run), problems, self.batch_size)
+            count()
+            for turn in self.team.turns(len(batches)):
+                for places, result in halving(batches[turn]):
+                    if isinstance(result, str):
+                        self.note(f"skipped {result}")
+                        faults.append([places[0], result])
+                    else:
+                        run.add(places[0], result)
+                        made.update(tally(result))
+                    count(len(places))
+        reports = self.team.gather("report", [made, faults], count)
+        if batches and self.team.rank == 0:
+            count()
+        return reports

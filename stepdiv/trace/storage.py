@@ -31,4 +31,6 @@ def load(path: str | os.PathLike[str]) -> list[Trace]:
     if Path(path).is_dir():
         folder.read_manifest(Path(path))
         return [trace for shard in folder.shards(Path(path)) for trace in load(shard)]
-    return packing.unpack(container.read(Path(path), "traces", FORMAT_VERSION))
+    arrays = container.read(Path(path), "traces", FORMAT_VERSION)
+    with container.interpreting(Path(path)):
+        return packing.unpack(arrays)

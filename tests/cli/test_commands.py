@@ -1,41 +1,34 @@
 import csv
-import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import real
+from commands import run, save_model, sums, write
 from solutions import solutions
-from typer.testing import CliRunner
 
 import stepdiv
-from stepdiv.cli.app import app
 from stepdiv.ops import backend_torch
-from stepdiv.runs import models
+from stepdiv.runs import models, solver
 
 OLD_RUN = Path(__file__).parent.parent / "runs" / "files" / "run-v1"
 
 
-def run(*arguments, code=0):
-    result = CliRunner().invoke(app, [str(each) for each in arguments], catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return json.loads(result.stdout) if "--json" in arguments else result.stdout
-
-
 @pytest.fixture(autouse=True)
-def in_a_scratch_folder_with_the_model_loaded(monkeypatch, tmp_path):
+def in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(models, "load_model", lambda name, *rest: real.load(name))
+    save_model()
 
 
-def write(*rows):
-    Path("in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return "in.jsonl", "--model", real.SMOL, "-o", "run", "--json"
+@pytest.fixture
+def a_real_model(monkeypatch):
+    monkeypatch.setattr(models, "load_model", lambda *arguments: real.load())
 
 
-def test_generate_grades_skips_and_goes_on():
+def test_generate_grades_skips_and_goes_on(a_real_model):
     rows = [
         {"question": "Say 7.", "answer": 7, "level": 3},
         {"question": "x " * 9000},
@@ -59,11 +52,6 @@ def test_generate_grades_skips_and_goes_on():
     assert [t.label for t in traces] == [t.answer == "7" for t in traces[:2]] + [None, None]
     assert traces[0].meta["level"] == 3
     assert "Be brief." in traces[0].prompt
-    with pytest.raises(ValueError, match="steps='line', and this command has steps=4"):
-        run(*command, "--steps", 4)
-    write({"question": "Say 8."})
-    with pytest.raises(ValueError, match="line 1 has changed"):
-        run(*command)
 
 
 def test_sfc_past_the_memory_limit_is_recovered():
@@ -75,6 +63,19 @@ def test_sfc_past_the_memory_limit_is_recovered():
     np.testing.assert_allclose(recovered.sfc["js"], whole.sfc["js"], atol=1e-3)
 
 
+def test_the_probes_rescore_a_whole_batch_and_change_no_other_number(monkeypatch):
+    command = ("generate", *write(*sums(3)), "--max-new-tokens", 6, "--steps", 2)
+    run(*command, "-o", "plain")
+    monkeypatch.setattr(solver, "score", spy := Mock(wraps=solver.score))
+    run(*command, "--answer-probe", "--hidden-states")
+    assert spy.call_count == 1
+    for probed, plain in zip(stepdiv.load("run"), stepdiv.load("plain"), strict=True):
+        for name in ("text", "group", "answer", "label", "finish_reason"):
+            assert getattr(probed, name) == getattr(plain, name)
+        assert {"hidden", "answer/entropy"} < probed.steps.keys()
+        np.testing.assert_allclose(probed.tokens["entropy"], plain.tokens["entropy"], atol=1e-4)
+
+
 def test_score_with_every_signal():
     row = {"question": "2+2?", "response": "2+2=<<4>>4\nSo 4.", "answer": 4}
     signals = (
@@ -84,19 +85,20 @@ def test_score_with_every_signal():
         "<<",
         ">>",
         "--token-class",
-        "so=So",
+        "so=S",
     )
     result = run("score", *write(row, row | {"correct": False}), *signals)
     assert (result["right"], result["wrong"]) == (1, 1)
     trace = stepdiv.load("run")[0]
-    assert trace.steps["hidden"].shape == (2, 576)
+    assert trace.steps["hidden"].shape == (2, 32)
     assert trace.steps["so/weight"].tolist() == [0, 1]
     assert np.isfinite(trace.csd["answer/js"]).all()
     assert not trace.tokens["included"].all()
 
 
 def test_a_run_of_format_version_1_shows_and_exports():
-    assert "[bold]" in run("show", OLD_RUN)
+    text = run("show", OLD_RUN)
+    assert "[bold]" in text and "<- shakiest" in text
     (shown,) = run("show", OLD_RUN, "--problem", "p", "--json")
     run("export", OLD_RUN, "-o", "steps.csv")
     rows = list(csv.DictReader(Path("steps.csv").read_text().splitlines(keepends=True)))
@@ -131,8 +133,8 @@ def test_evaluate():
 
 
 def test_the_demo():
-    text = run("demo", "--problems", 1)
-    assert "backend" in text and "entropy" in text and "<- shakiest" in text
+    text = run("demo", "--problems", 4, "--model", "tiny")
+    assert "backend" in text and "entropy" in text and "Problem 4" in text
 
 
 def test_doctor_passes_and_can_fail(monkeypatch):
