@@ -16,6 +16,10 @@ CURRENCIES = "$€£¥₹"
 _DECORATION = re.compile(
     rf"\\?[{CURRENCIES}%]" + r"|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$"
 )
+_NO_UNIT = re.compile(
+    r"illion|hundred|thousand|dozen|hal[fv]|third|quarter|ths?\b(?<!month)(?<!months)|squared|cubed"
+    r"|\b(?:sqrt|root|sin|cos|tan|log|pi|alpha|beta|theta|[a-c]{3}|[x-z]{3})\b"
+)
 _DATE = re.compile(r"[12]\d{3}-[01]\d-[0-3]\d")
 
 
@@ -29,6 +33,12 @@ def as_number(text: str) -> Fraction | None:
         return None
     above, _, below = bare.replace(",", "").partition("/")
     return Fraction(above) / int(below or 1)
+
+
+def _quantity(text: str) -> Fraction | None:
+    """As `as_number`, with a unit allowed after it: "18 dollars", but not "2 million"."""
+    found = re.fullmatch(r"(.*[\d%]) ([^\W\d]{3,}(?:[ /][^\W\d]+)*)\.?", text)
+    return as_number(found[1] if found and not _NO_UNIT.search(found[2]) else text)
 
 
 def _is_letter(character: str) -> bool:
@@ -74,7 +84,7 @@ class Grader:
     @property
     def needs_math_verify(self) -> bool:
         plain = self.letters or self.reference is None or self._in_words
-        return not plain and as_number(self.reference or "") is None
+        return not plain and _quantity(self.reference or "") is None
 
     def extract(self, text: str) -> str | None:
         """The reference decides only what kind of answer is looked for."""
@@ -89,7 +99,7 @@ class Grader:
             return False
         if self.letters or self._in_words:
             return _words(answer) == _words(self.reference)
-        given, wanted = as_number(answer), as_number(self.reference)
+        given, wanted = _quantity(answer), _quantity(self.reference)
         if given is not None and wanted is not None:
             # Whole numbers must be equal. Others may be rounded, as 0.333333 is for 1/3.
             rounded = wanted.denominator > 1 and abs(given - wanted) * 500_000 <= abs(wanted)

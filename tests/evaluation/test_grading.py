@@ -1,8 +1,11 @@
+from fractions import Fraction
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepdiv.evaluation.grading import Grader, reference_from
+from stepdiv.evaluation.grading import Grader, as_number, reference_from
+from stepdiv.probes import answers
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,23 @@ from stepdiv.evaluation.grading import Grader, reference_from
         ("-xy", "\\boxed{xy}", False),
         ("Paris, France", "The answer is Paris, France. It is big.", True),
         ("yes", "The answer is yes, because.", True),
+        ("Jos\xe9", "The answer is Jose\u0301.", True),
+        ("दिल्ली", "The answer is दिल्ली.", True),
+        ("दिल", "The answer is दाल.", False),
+        ("是", "\\boxed{是}", True),
+        ("-5", "所以答案是-5。", True),
+        ("１８", "18", True),
+        ("₹1,800", "It costs ₹1800.", True),
+        ("-5", "It falls to -€5.", True),
+        ("1500000", "It is 1.5e+06", True),
+        ("0.5", "It is 1e999", False),
+        ("2024-03-04", "The answer is 2024-03-04.", True),
+        ("2024-03-04", "The answer is 2024-04-03.", False),
+        ("18 dollars", "The answer is $18.", True),
+        ("6", "\\boxed{6 months}", True),
+        ("2", "\\boxed{2 million}", False),
+        ("3 fifths", "3", False),
+        ("x+1", "The answer is x+1\r\nDone", True),
     ],
 )
 def test_numbers_formulas_and_words(reference, text, right):
@@ -80,3 +100,49 @@ def test_any_whole_number_however_written(value, form):
     grader = Grader(str(value))
     assert grader.is_right(grader.extract(f"From 3 and 4 we get {form.format(value)}."))
     assert not grader.is_right(grader.extract(f"We get {form.format(value + 1)}."))
+
+
+PIECES = [
+    *("\\boxed{", "{", "}", "\\frac", "\\", "\\(", "\\)", "$", "####", "The answer is ", "A:", "="),
+    *("<think>", "</think>", "\n", "\r", " ", ".", ",", "-", "−", "/", "e", "%", "**", "(", ")"),
+    *("0", "1", "000", "999", "²", "٣", "A", "B", "I", "é", "字", "\0", "\ud83d"),
+]
+noise = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=25).map("".join)
+WORDINGS = ["\\boxed{{{}}}", "The answer is {}.", "**Answer:** {}", "#### {}"]
+
+
+@given(noise)
+def test_any_text_gives_an_answer_or_none(text):
+    for grader in (Grader("B", tuple("ABCD")), Grader("Paris"), Grader("0.5")):
+        answer = grader.extract(text)
+        assert answer is None or answer.strip()
+        assert grader.extract(f"<think>{text.replace('think>', '')}") is None
+    assert Grader("B", tuple("ABCD")).extract(text) in (None, *"ABCD")
+    assert as_number(text) is None or any(map(str.isdecimal, text))
+
+
+@given(noise, st.sampled_from(WORDINGS), st.fractions(-(10**6), 10**6, max_denominator=100))
+def test_a_stated_number_wins_over_what_came_before(before, wording, value):
+    before = before.replace("think>", "").replace("boxed", "")
+    grader = Grader(str(value))
+    answer = grader.extract(f"{before}\n{wording.format(value)}")
+    assert as_number(answer) == value and grader.is_right(answer)
+    assert not Grader(str(value + Fraction(1, 100) + abs(value) / 1000)).is_right(answer)
+
+
+@given(noise, st.sampled_from(WORDINGS), st.sampled_from("ABCD"))
+def test_thinking_never_changes_the_answer(thinking, wording, letter):
+    text = f"<think>{thinking}</think>{wording.format(letter)}"
+    assert answers.final_option(text, "ABCD") == answers.final_words(text) == letter
+
+
+@given(st.decimals(-(10**12), 10**12, places=3), st.sampled_from(["{}", "{:,}", "${:,}", "{:E}"]))
+def test_a_reference_keeps_its_value_however_written(value, form):
+    assert as_number(reference_from(form.format(value))) == Fraction(value)
+
+
+@pytest.mark.parametrize("loop", ["answer: ", "\n", "$", "\\(", "\\boxed{", "1,", " *"])
+def test_a_response_that_loops(loop):
+    text = "The answer is " + loop * 30_000 + "\nThe answer is 7"
+    assert answers.final_expression(text) == answers.final_words(text) == "7"
+    assert answers.final_option(text, "ABCD") is None
