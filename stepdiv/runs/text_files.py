@@ -66,7 +66,7 @@ def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     lines, headers = _lines(path), []
     for delimiter in ",;\t|":
-        lines, ahead = tee(lines)  # type: ignore[assignment]
+        lines, ahead = tee(lines)
         opening = islice(_records(path, ahead, delimiter), LONGEST_TITLE + 1)
         if header := find_header(opening, wanted):
             headers.append((*header, delimiter))
@@ -114,13 +114,24 @@ def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
     return numbered(document) if isinstance(document, list) else iter([_row("line 1", document)])
 
 
+def _through_text(lines: Iterator[str]) -> list[str]:
+    """The next line that is not blank, after those that are."""
+    taken = []
+    for line in lines:
+        taken.append(line)
+        if line.strip():
+            break
+    return taken
+
+
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """Either suffix is given to both a document and JSON Lines."""
     is_document = path.suffix.lower() == ".json"
-    lines, ahead = tee(_lines(path))
-    first, second = islice(chain(filter(str.strip, ahead), ["", ""]), 2)
-    long_row = len(first) > LARGEST_ROW and not (is_document or first.lstrip().startswith("["))
-    if long_row or (second and not _parsed("", first).fault):
+    rest = _lines(path)
+    first, second = _through_text(rest), _through_text(rest)
+    lines, start = chain(first, second, rest), "".join(first[-1:])
+    long_row = len(start) > LARGEST_ROW and not (is_document or start.lstrip().startswith("["))
+    if long_row or ("".join(second).strip() and not _parsed("", start).fault):
         return _json_lines(lines)
     held = list(lines)
     try:
