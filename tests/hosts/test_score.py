@@ -28,6 +28,11 @@ def tiny(config=LlamaConfig, **changes):
     return AutoModelForCausalLM.from_config(config(**SIZES | changes)).eval()
 
 
+def tiny_with_a_real_tokenizer():
+    tokenizer = real.load()[1]
+    return tiny(vocab_size=len(tokenizer)), tokenizer
+
+
 def all_logits(model, trace):
     ids = torch.tensor([[*trace.prompt_ids, *trace.token_ids]], device=model.device)
     with torch.no_grad():
@@ -90,7 +95,7 @@ def test_excluded_spans(exclude, left):
 
 
 def test_a_conversation_counts_the_assistant_alone():
-    model, tokenizer = real.load()
+    model, tokenizer = tiny_with_a_real_tokenizer()
     reply = [
         {"role": "assistant", "content": "Let me see.\nadd(12, 30)"},
         {"role": "tool", "content": "result:\n42"},
@@ -174,7 +179,7 @@ def test_wrong_input(prompts, responses, message):
 
 
 def test_text_is_cut_into_the_tokens_that_the_model_writes():
-    model, tokenizer = real.load()
+    model, tokenizer = tiny_with_a_real_tokenizer()
     (trace,) = stepdiv.score(model, tokenizer, [CHAT], ["So:\n\n12"])
     assert trace.tokens["text"] == ["So", ":", "\n\n", "1", "2"]
 

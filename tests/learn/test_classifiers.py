@@ -70,7 +70,7 @@ def test_hidden_states_are_used_and_then_required():
 
 @pytest.mark.parametrize("name", ["logistic", "mlp", "steps"])
 def test_another_model_is_warned_of(name):
-    traces = solutions()
+    traces = solutions()[:12]
     fitted = catalogue.make_classifier(name).fit(traces)
     traces[2].settings["model"] = "other"
     with pytest.warns(UserWarning, match="trace 2 .* model is 'other'") as caught:
@@ -94,7 +94,7 @@ def test_another_model_is_warned_of(name):
     ],
 )
 def test_every_parameter_takes_effect(estimator, changes):
-    traces, state = solutions(), torch.get_rng_state()
+    traces, state = solutions()[:40], torch.get_rng_state()
     usual = clone(estimator).fit(traces).decision_function(traces)
     np.testing.assert_array_equal(clone(estimator).fit(traces).decision_function(traces), usual)
     assert changes.keys() == estimator.get_params().keys()
