@@ -2,6 +2,7 @@ import json
 
 import datasets
 import pandas
+import pyarrow.parquet
 import pytest
 
 from stepdiv.runs.problems import read_problems
@@ -39,7 +40,10 @@ def assert_rows(found):
         ("a.tsv", 'question\tanswer\tlevel\n2 + 2, é?\t4\t1\n"a\nb"\t080\t2'),
         ("a.json", json.dumps(ROWS, indent=1)),
         ("a.json", json.dumps({"data": ROWS})),
+        ("a.json", json.dumps({"version": "1.0", "tags": ["x"], "data": ROWS})),
         ("a.json", lines(*ROWS)),
+        ("a.jsonl", json.dumps(ROWS, indent=1).encode("utf-16")),
+        ("a.jsonl", lines(*ROWS).replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.jsonl", "\n" + lines(*ROWS) + "\n\n"),
         ("a.parquet", pandas.DataFrame(ROWS).to_parquet()),
     ],
@@ -136,6 +140,9 @@ def test_one_bad_line_costs_no_other(tmp_path):
         ("a.jsonl", '{"question": "q", "response": {"text": "a"}}', "is an object"),
         ("a.jsonl", '{"question": "q", "choices": ["5", "0"], "answer": 0}', "give a letter"),
         ("a.json", "[{]", "not JSON"),
+        ("a.parquet", "x", "not a Parquet file"),
+        ("a.jsonl", '{"question": "a", "Question": "b"}', "differ only in letter case"),
+        ("a.tsv", "prompt\tresponse\n[{'role': 'user', 'cont...\tx", "messages are cut short"),
         ("a.doc", "x", "must end in"),
     ],
 )
@@ -144,7 +151,13 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
         read(tmp_path, name, content, scoring=True)
 
 
-@pytest.mark.parametrize("answer", ["1250,5", "1.250,5", "(120)", "120-", "#DIV/0!"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("1250,5", "1.250,5", "0,125", "2,50 €", "1.250.000", "(120)", "($1,200.50)", "120-"),
+        *("#DIV/0!", "04-Mar", "1.23457E+11"),
+    ],
+)
 def test_a_spreadsheets_unclear_number_is_reported(tmp_path, answer):
     found = read(tmp_path, "a.csv", f"question;answer\na;1,000\nb;{answer}")
     assert [problem.grader.is_right("1000") for problem in found.problems] == [True]
@@ -170,3 +183,53 @@ def test_a_named_column_wins_and_a_true_label_is_no_step(tmp_path):
     assert (problem.correct, "first_error" in problem.meta) == (True, False)
     (problem,) = read(tmp_path, "a.jsonl", lines(row), True, response="answer").problems
     assert (problem.response, problem.grader.reference) == ("5", None)
+
+
+def test_thousands_are_unclear_among_decimal_commas(tmp_path):
+    content = "question;answer\na;1.250\nb;1,125\nc;1,000\nd;$1,2$"
+    assert read(tmp_path, "a.csv", content).faults == []
+    faults = read(tmp_path, "a.csv", content + "\ne;2,5").faults
+    assert [fault[:6] for fault in faults] == ["line 2", "line 3", "line 6"]
+
+
+def test_lists_as_pandas_writes_them(tmp_path):
+    chat = [{"role": "user", "content": "It's \\pi,\nno?"}]
+    rows = [{"prompt": chat, "steps": ["a", "b"], "answer": ["5"], "label": x} for x in (1, None)]
+    found = read(tmp_path, "a.csv", pandas.DataFrame(rows).to_csv(), True).problems
+    assert [problem.meta.get("first_error") for problem in found] == [1, None]
+    assert (found[0].question, found[0].response) == (chat, ["a", "b"])
+    assert found[0].grader.reference == "5"
+    (problem,) = read(tmp_path, "a.csv", "question,steps\nq,['a' 'b']", True).problems
+    assert problem.response == "['a' 'b']"
+
+
+def test_a_question_that_looks_like_json_stays_as_typed(tmp_path):
+    (problem,) = read(tmp_path, "a.tsv", 'question\tx\n["b","a"]\t1').problems
+    assert problem.question == '["b","a"]'
+
+
+def test_a_cell_that_says_problem_is_no_header(tmp_path):
+    found = read(tmp_path, "a.csv", ",question,kind,#,%\n0,a,sum,1,2\n1,b,problem,3,4")
+    assert [(p.question, p.meta["#"], p.meta["%"]) for p in found.problems] == [
+        ("a", "1", "2"),
+        ("b", "3", "4"),
+    ]
+
+
+def test_accents_encoded_two_ways_are_one_question(tmp_path):
+    found = read(tmp_path, "a.csv", "question\ncaf\xe9\ncafe\u0301").problems
+    assert [(problem.group, problem.sample) for problem in found] == [("1", 0), ("1", 1)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}, {"row_group_size": 1}],
+)
+@pytest.mark.parametrize("string", [pyarrow.string(), pyarrow.large_string()])
+def test_chats_in_parquet(tmp_path, string, options):
+    chats = [[{"role": "user", "content": content}] for content in "ab"]
+    kind = pyarrow.list_(pyarrow.struct({"role": string, "content": string}))
+    others = {"a.b": pyarrow.nulls(2, string), "c": pyarrow.array("xy", pyarrow.string_view())}
+    table = pyarrow.table({"prompt": pyarrow.array(chats, kind), **others})
+    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", **options)
+    assert [p.question for p in read_problems(str(path), {}, scoring=False).problems] == chats
