@@ -42,8 +42,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install "$(TORCH)" -e .
 	touch $@
 
+# Only a quarter of what is installed is ever imported, so it is byte-compiled then.
 .venv/.test: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install "$(TORCH)" -e ".[test]"
+	$(BIN)/python -m pip install --no-compile "$(TORCH)" -e ".[test]"
 	touch .venv/.built $@
 
 .venv/.bench: .venv/.test

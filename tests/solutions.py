@@ -1,7 +1,7 @@
 """Traces of made-up solutions, in which the model is less sure of the digits of a wrong one."""
 
-import copy
 import functools
+import pickle
 
 import numpy as np
 import torch
@@ -27,11 +27,11 @@ def _made(count, seed):
         trace.group, trace.label, trace.finish_reason = f"{seed}-{i}", right, "stop"
         trace.meta = {"first_error": first_error, "level": i % 2}
         traces.append(trace)
-    return traces
+    return pickle.dumps(traces)
 
 
 def solutions(count=120, seed=0):
-    return copy.deepcopy(_made(count, seed))
+    return pickle.loads(_made(count, seed))
 
 
 def labels(traces):

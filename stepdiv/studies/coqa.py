@@ -11,7 +11,7 @@ from stepdiv.estimators.case import Case, chat
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt
 from stepdiv.evaluation.words import agrees
 from stepdiv.runs.cells import is_blank, structured
-from stepdiv.runs.problems import ROLES
+from stepdiv.runs.columns import ROLES
 from stepdiv.runs.readers import read_rows
 from stepdiv.runs.rows import Row, column_key
 from stepdiv.studies.cells import cells_of, listed
