@@ -172,8 +172,6 @@ def step_curves(
 
 
 def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
-    from stepdiv.report import matrix
-
     if isinstance(source, Divergences):
         values = getattr(source, measure).detach().cpu().numpy()
         if values.ndim != 2 or len(set(values.shape)) > 1 or not values.size:
@@ -184,8 +182,10 @@ def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
     if not source.n_steps:
         raise ValueError("this trace has no steps")
     if model is None:
-        return matrix.stored(source, measure)
-    return matrix.recomputed(model, source, measure)
+        return steps.stored_matrix(source, measure)
+    from stepdiv.report.matrix import recomputed  # this imports transformers
+
+    return recomputed(model, source, measure)
 
 
 def divergence_matrix(

@@ -17,7 +17,7 @@ from stepdiv.trace.trace import Trace
 _INTERNAL = ("row_checksum",)
 
 
-def rounded(values: Any, digits: int = 4) -> Any:
+def _rounded(values: Any, digits: int) -> Any:
     """As lists for JSON, which has no NaN or infinity."""
     numbers = np.asarray(values, np.float64)
     return np.where(np.isfinite(numbers), numbers.round(digits).astype(object), None).tolist()
@@ -88,12 +88,12 @@ def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any
     return {
         "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
         "pieces": pieces.text,
-        "entropy": rounded(pieces.entropy, 2),
-        "logprob": rounded(pieces.logprob, 2),
+        "entropy": _rounded(pieces.entropy, 2),
+        "logprob": _rounded(pieces.logprob, 2),
         "merged": {i: count for i, count in enumerate(pieces.tokens) if count > 1},
         "excluded": [i for i, included in enumerate(pieces.included) if not included],
         "starts": np.searchsorted(pieces.step, np.arange(trace.n_steps + 1)).tolist(),
         "thinking": np.flatnonzero(trace.steps.get("thinking", ())).tolist(),
-        "curves": {name: rounded(values, 3) for name, values in curves.items() if len(values)},
+        "curves": {name: _rounded(values, 3) for name, values in curves.items() if len(values)},
         "suspect": _suspect(trace, confidence.first_error.get(position)),
     }

@@ -1,4 +1,4 @@
-"""The divergence of every step from every other. A trace keeps only CSD and SFC of it."""
+"""Computes every step's divergence from every other, of which a trace keeps only CSD and SFC."""
 
 from typing import Any
 
@@ -16,18 +16,6 @@ from stepdiv.trace.trace import Trace
 
 _SAME_ENTROPY = 0.1
 """Half precision moves the tokens' entropies by a smaller share than this, another model more."""
-
-
-def stored(trace: Trace, measure: str) -> Floats:
-    """[S, S], with NaN wherever neither CSD nor SFC gives the pair."""
-    mirror = {"kl": "reverse_kl", "reverse_kl": "kl"}.get(measure, measure)
-    sign = -1 if measure == "entropy_diff" else 1
-    matrix, i = np.full((trace.n_steps,) * 2, np.nan), np.arange(trace.n_steps - 1)
-    np.fill_diagonal(matrix, float(measure == "cosine"))
-    for table, j in ((trace.sfc, -1), (trace.csd, i + 1)):
-        if measure in table:
-            matrix[i, j], matrix[j, i] = table[measure], sign * table[mirror]
-    return matrix
 
 
 def _check_same(trace: Trace, entropies: Tensor) -> None:

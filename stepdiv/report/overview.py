@@ -67,6 +67,8 @@ def overview(
     ]
     if left_out := sum(not usable(trace) for trace in traces):
         notes.append(f"Empty or broken, and left out of the figures: {left_out:,} of the traces.")
+    if unranked := sum(t.label is not None and usable(t) for t in traces) - len(graded.which):
+        notes.append(f"Labelled, but with no confidence to be ranked by: {unranked:,} traces.")
     return {
         "headlines": _headlines(traces, graded),
         "trajectories": _trajectories(traces),

@@ -5,6 +5,7 @@ import dataclasses
 import gzip
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
@@ -37,7 +38,7 @@ def _asset(name: str) -> str:
 def _plain(value: Any) -> Any:
     if isinstance(value, Chart | Series):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return listing.rounded(value)
+    return [float(f"{x:.7g}") if math.isfinite(x) else None for x in value.tolist()]
 
 
 def _json(value: Any) -> str:

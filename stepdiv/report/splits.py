@@ -107,7 +107,7 @@ def auroc(graded: Graded, split: Split) -> Chart:
     for ranking, shift in zip(graded.rankings, (-0.1, 0.1), strict=True):
         rows = [graded.auroc(ranking, among) for among in parts]
         series.append(_points(ranking.name, ranking.pen, rows, parts, shift))
-    caption = "Within each part, with 95% intervals. A part of one class has none."
+    caption = "Within each part that has both classes, with a 95% interval if there are enough."
     return _chart(split, "AUROC", series, caption)
 
 

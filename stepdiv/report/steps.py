@@ -92,3 +92,15 @@ def of_one_trace(trace: Trace, columns: Sequence[str]) -> Chart:
     if not series:
         raise Undefined(f"this trace has no value of {' or '.join(map(repr, columns))}")
     return Chart("", "step", "", series, x_range=(-0.5, trace.n_steps - 0.5))
+
+
+def stored_matrix(trace: Trace, measure: str) -> Floats:
+    """[S, S], with NaN wherever neither CSD nor SFC gives the pair."""
+    mirror = {"kl": "reverse_kl", "reverse_kl": "kl"}.get(measure, measure)
+    sign = -1 if measure == "entropy_diff" else 1
+    matrix, i = np.full((trace.n_steps,) * 2, np.nan), np.arange(trace.n_steps - 1)
+    np.fill_diagonal(matrix, float(measure == "cosine"))
+    for table, j in ((trace.sfc, -1), (trace.csd, i + 1)):
+        if measure in table:
+            matrix[i, j], matrix[j, i] = table[measure], sign * table[mirror]
+    return matrix

@@ -20,6 +20,8 @@ from stepdiv.trace.trace import Trace
 
 _UNIT = (0.0, 1.0)
 _BINS = 10
+_FEWEST_TO_RESAMPLE = 5
+"""Problems of each class. With fewer, a bootstrap interval is far too narrow."""
 
 
 @dataclass
@@ -54,10 +56,10 @@ class Graded:
             raise Undefined(f"every labelled answer is {LABELS[bool(self.right[0])][0]}")
 
     def auroc(self, ranking: Ranking, among: NDArray[np.bool_]) -> tuple[float, float, float]:
-        """With its 95% interval. NaN for one class, as is the interval if one has one problem."""
+        """With its 95% interval. NaN for one class, as is the interval for too few problems."""
         right, values, problems = self.right[among], ranking.values[among], self.problems[among]
         fewest = min(len(set(problems[right])), len(set(problems[~right])))
-        if fewest < 2:
+        if fewest < _FEWEST_TO_RESAMPLE:
             return metrics.auroc(right, values) if fewest else np.nan, np.nan, np.nan
         interval = metrics.auroc_interval(right, values, problems.tolist())
         return metrics.auroc(right, values), *interval

@@ -33,11 +33,11 @@ function runsOf(values) {
   return runs;
 }
 
-const stroke = (pen, d) =>
+const stroke = (pen, d, width = LINE) =>
   svg("path", {
     d,
     class: "line",
-    "stroke-width": LINE,
+    "stroke-width": width,
     "stroke-dasharray": DATA.dashes[pen].map((x) => x * LINE).join(" ") || null,
   });
 
@@ -46,42 +46,61 @@ const dot = (pen, cx, cy, r) =>
 
 const inked = (pen) => ({ style: { color: `var(--${pen})` } });
 
-function drawSeries({ pen, x, y, low, high, mark }, X, Y, dotted) {
+function drawSeries({ pen, x, y, low, high, mark }, X, Y, ofSteps) {
+  const [dotted, crowded] = [ofSteps && x.length <= 40, ofSteps && x.length > 100];
   const at = (values) => (i) => `${X(x[i]).toFixed(1)},${Y(values[i]).toFixed(1)}`;
   const [runs, bands] = [runsOf(y), runsOf(low ?? [])];
   const dots = (which, r) => which.map((i) => dot(pen, X(x[i]), Y(y[i]), r));
   if (mark === "points") {
-    const d = bands.flat().map((i) => `M${at(low)(i)}L${at(high)(i)}`).join("");
+    const d = bands
+      .flat()
+      .map((i) => `M${at(low)(i)}L${at(high)(i)}`)
+      .join("");
     return svg("g", inked(pen), svg("path", { d, class: "whisker" }), dots(runs.flat(), 3.5));
   }
-  const outline = (run) => `M${run.map(at(low)).join("L")}L${run.map(at(high)).reverse().join("L")}Z`;
+  const outline = (run) =>
+    `M${run.map(at(low)).join("L")}L${run.map(at(high)).reverse().join("L")}Z`;
   return svg(
     "g",
     inked(pen),
     svg("path", { d: bands.map(outline).join(""), class: "band" }),
-    stroke(pen, runs.map((run) => `M${run.map(at(y)).join("L")}`).join("")),
+    stroke(pen, runs.map((run) => `M${run.map(at(y)).join("L")}`).join(""), crowded ? 0.6 : LINE),
     dots(runs.filter((run) => dotted || run.length === 1).flat(), 2.5),
   );
 }
 
 function legendOf(chart) {
   const sample = ({ pen, mark }) =>
-    svg("svg", { width: 18, height: 10, ...inked(pen) },
-      mark === "points" ? dot(pen, 9, 5, 3.5) : stroke(pen, "M0,5H18"));
+    svg(
+      "svg",
+      { width: 18, height: 10, ...inked(pen) },
+      mark === "points" ? dot(pen, 9, 5, 3.5) : stroke(pen, "M0,5H18"),
+    );
   const entries = chart.series.filter((series) => series.name);
-  return el("div", { class: "legend" }, entries.map((s) => el("span", {}, sample(s), el("bdi", {}, s.name))));
+  return el(
+    "div",
+    { class: "legend" },
+    entries.map((s) => el("span", {}, sample(s), el("bdi", {}, s.name))),
+  );
 }
 
 /** What each series holds nearest to x, in words. */
 function readings(chart, x) {
   const category = chart.categories?.[Math.round(x)];
-  const lines = chart.series.filter((series) => series.name).map((s) => {
-    const i = s.x.reduce((best, v, j) => (Math.abs(v - x) < Math.abs(s.x[best] - x) ? j : best), 0);
-    const interval = s.low?.[i] == null || s.high[i] === s.y[i] && s.mark === "line"
-      ? "" : ` (${fixed(s.low[i], 3)} to ${fixed(s.high[i], 3)})`;
-    const where = category ? "" : ` at ${fixed(s.x[i])}`;
-    return `${s.name}: ${fixed(s.y[i], 3)}${interval}${where}${s.notes[i] ? `, ${s.notes[i]}` : ""}`;
-  });
+  const lines = chart.series
+    .filter((series) => series.name)
+    .map((s) => {
+      const i = s.x.reduce(
+        (best, v, j) => (Math.abs(v - x) < Math.abs(s.x[best] - x) ? j : best),
+        0,
+      );
+      const interval =
+        s.low?.[i] == null || (s.high[i] === s.y[i] && s.mark === "line")
+          ? ""
+          : ` (${fixed(s.low[i], 3)} to ${fixed(s.high[i], 3)})`;
+      const where = category ? "" : ` at ${fixed(s.x[i])}`;
+      return `${s.name}: ${fixed(s.y[i], 3)}${interval}${where}${s.notes[i] ? `, ${s.notes[i]}` : ""}`;
+    });
   return category ? [category, ...lines] : lines;
 }
 
@@ -93,20 +112,29 @@ function xTicksOf(chart, range, width) {
   const room = Math.max(3, Math.floor(staggered ? 1.9 * fits : fits));
   return chart.categories.map((name, i) => {
     const letters = [...name];
-    return [i, letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name, staggered ? i % 2 : 0];
+    return [
+      i,
+      letters.length > room ? `${letters.slice(0, room - 1).join("")}…` : name,
+      staggered ? i % 2 : 0,
+    ];
   });
 }
 
 /** The plot, and the maps from an x to its pixel and from a pointer's event to an x. */
 function drawPlot(chart, width, height) {
   const [left, right, top, bottom] = [chart.y_label ? 48 : 36, width - 10, 8, height - 32];
-  const xRange = chart.x_range ?? rangeOf(chart.series.map((s) => s.x), 0);
+  const xRange =
+    chart.x_range ??
+    rangeOf(
+      chart.series.map((s) => s.x),
+      0,
+    );
   const heights = chart.series.flatMap((s) => [s.y, s.low ?? [], s.high ?? []]);
   const yRange = chart.y_range ?? rangeOf(heights, 0.08);
   const X = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);
-  const Y = (y) => bottom - ((clamp(y, ...yRange) - yRange[0]) / (yRange[1] - yRange[0])) * (bottom - top);
+  const Y = (y) =>
+    bottom - ((clamp(y, ...yRange) - yRange[0]) / (yRange[1] - yRange[0])) * (bottom - top);
   const xTicks = xTicksOf(chart, xRange, right - left);
-  const dotted = chart.ofSteps && xRange[1] < 40;
   const plot = svg(
     "svg",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": chart.title, class: "plot" },
@@ -118,7 +146,7 @@ function drawPlot(chart, width, height) {
     svg("path", { d: `M${left},${bottom}H${right}`, class: "axis" }),
     svg("text", { x: (left + right) / 2, y: height - 3 }, !xTicks[1]?.[2] && chart.x_label),
     svg("text", { transform: `translate(10,${(top + bottom) / 2})rotate(-90)` }, chart.y_label),
-    chart.series.map((series) => drawSeries(series, X, Y, dotted)),
+    chart.series.map((series) => drawSeries(series, X, Y, chart.ofSteps)),
   );
   const xOf = (event) => {
     const box = plot.getBoundingClientRect();
@@ -130,7 +158,9 @@ function drawPlot(chart, width, height) {
 
 /** Fills a grid with a figure for each chart, drawn at the width that the grid gives it. */
 function drawCharts(grid, charts, height) {
-  const figures = charts.map((chart) => el("figure", {}, el("h3", {}, chart.title), legendOf(chart)));
+  const figures = charts.map((chart) =>
+    el("figure", {}, el("h3", {}, chart.title), legendOf(chart)),
+  );
   refill(grid, figures);
   const width = Math.max(160, figures[0]?.firstChild.clientWidth ?? 0);
   return charts.map((chart, i) => {

@@ -26,9 +26,15 @@ function groupsOf({ curves }) {
   const scalar = $("scalar").value.startsWith(CONFIDENCE) ? "entropy" : $("scalar").value;
   const between = (table) => ({
     title: DATA.tables[table],
-    columns: [{ key: `${table}/${measure}`, name: DATA.measures[measure], heading: table.toUpperCase() }],
+    columns: [
+      { key: `${table}/${measure}`, name: DATA.measures[measure], heading: table.toUpperCase() },
+    ],
   });
-  const named = (key) => ({ key, name: key.replace(CONFIDENCE, ""), heading: key.replace(CONFIDENCE, "") });
+  const named = (key) => ({
+    key,
+    name: key.replace(CONFIDENCE, ""),
+    heading: key.replace(CONFIDENCE, ""),
+  });
   const confidences = Object.keys(curves).filter((key) => key.startsWith(CONFIDENCE));
   const groups = [
     { title: `Step ${scalar}`, columns: [named(scalar)] },
@@ -52,7 +58,11 @@ function pieceOf(detail, at, excluded, closes) {
   const kind = excluded.has(at) ? "excluded" : entropy == null ? "broken" : null;
   const classes = [kind, !text && "special", closes && /^[^\n]*\n\s*$/.test(text) && "closing"];
   const style = kind ? {} : shadeOf(entropy);
-  return el("span", { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style }, text);
+  return el(
+    "span",
+    { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style },
+    text,
+  );
 }
 
 function describePiece(event) {
@@ -60,12 +70,15 @@ function describePiece(event) {
   if (at === undefined) return hideTip();
   const { pieces, entropy, logprob, merged } = opened.detail;
   const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
-  showTip(event, [
-    pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
-    `entropy ${fixed(entropy[at])} · probability ${fixed(probability)}`,
-    merged[at] && `${merged[at]} tokens: their highest entropy and joint probability`,
-    event.target.classList.contains("excluded") && "excluded: the model did not choose it",
-  ].filter(Boolean));
+  showTip(
+    event,
+    [
+      pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
+      `entropy ${fixed(entropy[at])} · probability ${fixed(probability)}`,
+      merged[at] && `${merged[at]} tokens: their highest entropy and joint probability`,
+      event.target.classList.contains("excluded") && "excluded: the model did not choose it",
+    ].filter(Boolean),
+  );
 }
 
 function stepsOf(i, detail, columns) {
@@ -95,7 +108,8 @@ function pointAt(step, scroll = false) {
   if (!opened?.rows[step]) return;
   opened.rows[opened.step]?.classList.remove("current");
   opened.rows[(opened.step = step)].classList.add("current");
-  for (const { cursor, X, top, bottom } of opened.plots) cursor.setAttribute("d", `M${X(step)},${top}V${bottom}`);
+  for (const { cursor, X, top, bottom } of opened.plots)
+    cursor.setAttribute("d", `M${X(step)},${top}V${bottom}`);
   if (scroll) {
     const [pane, curves] = [$("detail"), $("curves")];
     const covered = getComputedStyle(curves).position === "sticky" ? curves.offsetHeight : 0;
@@ -112,20 +126,36 @@ function drawCurves(groups, { starts, suspect }) {
     y_range: range ?? rangeOf([columns[0].values, [0]], 0.1),
     ofSteps: true,
     series: columns.map(({ name, values }, n) => {
-      return { name, pen: DATA.stepPens[n % DATA.stepPens.length], x: [...values.keys()], y: values };
+      return {
+        name,
+        pen: DATA.stepPens[n % DATA.stepPens.length],
+        x: [...values.keys()],
+        y: values,
+      };
     }),
   }));
   return drawCharts($("curves"), charts, 112).map((drawn, n) => {
     const { plot, X, xOf, top, bottom } = drawn;
     if (suspect) {
       const width = clamp(X(1) - X(0), 3, 22);
-      plot.prepend(svg("rect", { x: X(suspect.step) - width / 2, y: top, width, height: bottom - top, class: "suspect" }));
+      plot.prepend(
+        svg("rect", {
+          x: X(suspect.step) - width / 2,
+          y: top,
+          width,
+          height: bottom - top,
+          class: "suspect",
+        }),
+      );
     }
     const stepOf = (event) => Math.round(xOf(event));
     const onpointermove = (event) => {
       const step = stepOf(event);
       pointAt(step);
-      showTip(event, [`step ${step}`, ...charts[n].series.map((s) => `${s.name}: ${fixed(s.y[step], 3)}`)]);
+      showTip(event, [
+        `step ${step}`,
+        ...charts[n].series.map((s) => `${s.name}: ${fixed(s.y[step], 3)}`),
+      ]);
     };
     const cursor = svg("path", { class: "cursor" });
     filled(plot, { onpointermove, onclick: (event) => pointAt(stepOf(event), true) }, [cursor]);
@@ -134,7 +164,9 @@ function drawCurves(groups, { starts, suspect }) {
 }
 
 function factsOf(i) {
-  const meta = DATA.meta.filter(([name]) => name !== "question").map(([name, values]) => [name, values[i]]);
+  const meta = DATA.meta
+    .filter(([name]) => name !== "question")
+    .map(([name, values]) => [name, values[i]]);
   const facts = [
     ["answer", field("answer", i) ?? "none"],
     ...meta.filter(([name]) => name === "reference"),
@@ -143,14 +175,17 @@ function factsOf(i) {
     ["tokens", field("tokens", i)],
     ...meta.filter(([name]) => name !== "reference"),
   ];
-  const short = (value) => (typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(4) : value);
-  const fact = ([name, value]) => el("div", {}, el("dt", {}, name), el("dd", { dir: "auto", title: value }, short(value)));
+  const short = (value) =>
+    typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(4) : value;
+  const fact = ([name, value]) =>
+    el("div", {}, el("dt", {}, name), el("dd", { dir: "auto", title: value }, short(value)));
   return el("dl", { class: "facts" }, facts.filter(([, value]) => value != null).map(fact));
 }
 
 function shadeKey() {
   const levels = Array.from({ length: DATA.darkestAt + 1 }, (_, x) =>
-    el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`));
+    el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`),
+  );
   return el("span", { class: "key" }, "token entropy, in nats ", levels);
 }
 
@@ -159,18 +194,39 @@ function drawTrace(i, detail) {
   const columns = groups.flatMap((group) => group.columns);
   const rows = stepsOf(i, detail, columns);
   const headings = columns.map(({ heading }) => el("span", { title: heading }, heading));
-  const prompt = detail.prompt && el("details", {}, el("summary", {}, "the whole prompt"), el("p", { class: "text", dir: "auto" }, detail.prompt));
+  const prompt =
+    detail.prompt &&
+    el(
+      "details",
+      {},
+      el("summary", {}, "the whole prompt"),
+      el("p", { class: "text", dir: "auto" }, detail.prompt),
+    );
   refill(
     $("detail"),
-    el("h2", {}, el("bdi", {}, nameOf(i)), el("span", { class: `tag ${labelOf(i)}` }, `${MARKS[labelOf(i)]} ${labelOf(i)}`),
-      field("flags", i) && el("span", { class: "tag unlabelled" }, field("flags", i))),
+    el(
+      "h2",
+      {},
+      el("bdi", {}, nameOf(i)),
+      el("span", { class: `tag ${labelOf(i)}` }, `${MARKS[labelOf(i)]} ${labelOf(i)}`),
+      field("flags", i) && el("span", { class: "tag unlabelled" }, field("flags", i)),
+    ),
     el("p", { class: "question", dir: "auto" }, questionOf(i)),
     factsOf(i),
     prompt,
     el("div", { id: "curves" }),
     rows.length
-      ? el("div", { id: "steps", style: { "--columns": Math.max(1, columns.length) }, onpointermove: describePiece, onpointerleave: hideTip },
-          el("div", { class: "step headings" }, el("span", {}, "step"), shadeKey(), headings), rows)
+      ? el(
+          "div",
+          {
+            id: "steps",
+            style: { "--columns": Math.max(1, columns.length) },
+            onpointermove: describePiece,
+            onpointerleave: hideTip,
+          },
+          el("div", { class: "step headings" }, el("span", {}, "step"), shadeKey(), headings),
+          rows,
+        )
       : el("p", { class: "text quiet", dir: "auto" }, DATA.texts[i] || "This trace has no tokens."),
   );
   opened = { detail, rows, step: -1, plots: drawCurves(rows.length > 1 ? groups : [], detail) };
@@ -183,7 +239,14 @@ async function openTrace(i) {
   if (detail) drawTrace(i, detail);
   else {
     opened = null;
-    refill($("detail"), el("p", { class: "quiet" }, SIZE ? "No trace matches. Press x to clear the filters." : "This run has no traces."));
+    refill(
+      $("detail"),
+      el(
+        "p",
+        { class: "quiet" },
+        SIZE ? "No trace matches. Press x to clear the filters." : "This run has no traces.",
+      ),
+    );
   }
   if ($("detail").dataset.trace !== `${i}`) {
     $("detail").scrollTop = 0;

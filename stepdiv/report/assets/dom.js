@@ -27,7 +27,10 @@ function refill(node, ...children) {
 
 /** Fills a select from [value, name] pairs. */
 const offer = (select, pairs) =>
-  refill(select, pairs.map(([value, name]) => el("option", { value }, name)));
+  refill(
+    select,
+    pairs.map(([value, name]) => el("option", { value }, name)),
+  );
 
 const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
 const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
@@ -39,7 +42,10 @@ function fixed(x, digits = 2) {
 }
 
 function showTip(event, lines) {
-  const tip = refill($("tip"), lines.map((line) => el("div", {}, line)));
+  const tip = refill(
+    $("tip"),
+    lines.map((line) => el("div", {}, line)),
+  );
   tip.hidden = false;
   const below = event.clientY + 18;
   const top = below + tip.offsetHeight > innerHeight ? event.clientY - tip.offsetHeight - 8 : below;

@@ -19,11 +19,16 @@ function nameOf(i) {
 
 function meter(value, [low, high], digits) {
   const share = value == null ? 0 : clamp((value - low) / (high - low), 0, 1);
-  return el("span", { class: "meter", style: { "--share": `${100 * share}%` } }, fixed(value, digits));
+  return el(
+    "span",
+    { class: "meter", style: { "--share": `${100 * share}%` } },
+    fixed(value, digits),
+  );
 }
 
 function rowOf(i, place) {
-  const sortedBy = !HEADINGS.includes(query.sort) && `${query.sort}: ${COLUMNS.get(query.sort)[i] ?? "–"}`;
+  const sortedBy =
+    !HEADINGS.includes(query.sort) && `${query.sort}: ${COLUMNS.get(query.sort)[i] ?? "–"}`;
   const remarks = [field("gate", i), field("flags", i), sortedBy].filter(Boolean);
   return el(
     "div",
@@ -37,7 +42,11 @@ function rowOf(i, place) {
       style: { top: `${place * ROW}px`, height: `${ROW}px` },
       onclick: () => choose(i),
     },
-    el("span", { class: `mark ${labelOf(i)}`, role: "img", "aria-label": labelOf(i) }, MARKS[labelOf(i)]),
+    el(
+      "span",
+      { class: `mark ${labelOf(i)}`, role: "img", "aria-label": labelOf(i) },
+      MARKS[labelOf(i)],
+    ),
     el(
       "div",
       {},
@@ -53,7 +62,10 @@ function rowOf(i, place) {
 function drawRows() {
   const first = Math.max(0, Math.floor($("list").scrollTop / ROW) - 5);
   const some = shown.slice(first, first + Math.ceil($("list").clientHeight / ROW) + 10);
-  refill($("rows"), some.map((i, n) => rowOf(i, first + n)));
+  refill(
+    $("rows"),
+    some.map((i, n) => rowOf(i, first + n)),
+  );
 }
 
 function choose(i) {
@@ -62,7 +74,7 @@ function choose(i) {
   list.scrollTop = clamp(list.scrollTop, top + ROW - list.clientHeight, top);
   list.setAttribute("aria-activedescendant", chosen == null ? "" : `trace-${chosen}`);
   drawRows();
-  openTrace(chosen);
+  if ($("detail").dataset.trace !== `${chosen}`) openTrace(chosen);
 }
 
 function move(by) {
@@ -74,9 +86,11 @@ function sortBy(column) {
 }
 
 function drawControls() {
-  for (const button of $("labels").children) button.setAttribute("aria-pressed", button.value === query.label);
+  for (const button of $("labels").children)
+    button.setAttribute("aria-pressed", button.value === query.label);
   const arrow = query.descending ? "↓" : "↑";
-  for (const button of $("headings").children) button.dataset.arrow = button.value === query.sort ? arrow : "";
+  for (const button of $("headings").children)
+    button.dataset.arrow = button.value === query.sort ? arrow : "";
   $("sort").value = query.sort;
   $("reverse").textContent = arrow;
   const chip = (filter) => {
@@ -85,9 +99,15 @@ function drawControls() {
     return el("button", { class: "chip", title: "Remove this filter", onclick }, text);
   };
   refill($("chips"), query.filters.map(chip));
-  const [right, wrong] = ["right", "wrong"].map((name) => shown.filter((i) => labelOf(i) === name).length);
-  const labelled = right + wrong ? `: ${right.toLocaleString("en")} right, ${wrong.toLocaleString("en")} wrong` : "";
-  $("count").textContent = `${shown.length.toLocaleString("en")} of ${counted(SIZE, "trace")}${labelled}`;
+  const [right, wrong] = ["right", "wrong"].map(
+    (name) => shown.filter((i) => labelOf(i) === name).length,
+  );
+  const labelled =
+    right + wrong
+      ? `: ${right.toLocaleString("en")} right, ${wrong.toLocaleString("en")} wrong`
+      : "";
+  $("count").textContent =
+    `${shown.length.toLocaleString("en")} of ${counted(SIZE, "trace")}${labelled}`;
 }
 
 /** Changes the query, and opens the trace at `wanted` or else the first that is left. */
@@ -106,26 +126,50 @@ function clearFilters(wanted) {
 }
 
 function suggestValues() {
-  const values = [...new Set(COLUMNS.get($("column").value))].filter((x) => x != null && `${x}`.length < 80);
-  offer($("values"), values.slice(0, 200).sort(compare).map((value) => [value, ""]));
+  const values = [...new Set(COLUMNS.get($("column").value))].filter(
+    (x) => x != null && `${x}`.length < 80,
+  );
+  offer(
+    $("values"),
+    values
+      .slice(0, 200)
+      .sort(compare)
+      .map((value) => [value, ""]),
+  );
 }
 
 function addFilter() {
-  const filter = { column: $("column").value, relation: $("relation").value, value: $("value").value.trim() };
+  const filter = {
+    column: $("column").value,
+    relation: $("relation").value,
+    value: $("value").value.trim(),
+  };
   $("value").value = "";
   ask({ filters: [...query.filters, filter] });
 }
 
 function setUpList() {
-  const labels = Object.keys(MARKS).filter((name) => DATA.texts.some((_, i) => labelOf(i) === name));
+  const labels = Object.keys(MARKS).filter((name) =>
+    DATA.texts.some((_, i) => labelOf(i) === name),
+  );
   const button = (name) => el("button", { value: name, onclick: () => ask({ label: name }) }, name);
   refill($("labels"), ["all", ...labels].map(button));
   const heading = (name) =>
-    el("button", { value: name, "aria-label": `Sort by ${name}`, onclick: () => sortBy(name) },
-      name === "label" ? "✓" : name);
+    el(
+      "button",
+      { value: name, "aria-label": `Sort by ${name}`, onclick: () => sortBy(name) },
+      name === "label" ? "✓" : name,
+    );
   refill($("headings"), HEADINGS.map(heading));
-  for (const id of ["sort", "column"]) offer($(id), [...COLUMNS.keys()].map((name) => [name, name]));
-  offer($("relation"), Object.keys(RELATIONS).map((name) => [name, name]));
+  for (const id of ["sort", "column"])
+    offer(
+      $(id),
+      [...COLUMNS.keys()].map((name) => [name, name]),
+    );
+  offer(
+    $("relation"),
+    Object.keys(RELATIONS).map((name) => [name, name]),
+  );
   if (META.has(DATA.splits[0].column)) $("column").value = DATA.splits[0].column;
   [$("least").placeholder, $("most").placeholder] = CONFIDENCE_RANGE.map((x) => fixed(x));
   for (const id of ["search", "least", "most"]) $(id).oninput = () => ask();

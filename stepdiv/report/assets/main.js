@@ -12,7 +12,8 @@ function nextMeasure() {
 }
 
 const only = (label) => () => ask({ label });
-const toStep = (by) => () => opened && pointAt(clamp(opened.step + by, 0, opened.rows.length - 1), true);
+const toStep = (by) => () =>
+  opened && pointAt(clamp(opened.step + by, 0, opened.rows.length - 1), true);
 const toTrace = (by) => () => {
   document.querySelector("main").scrollIntoView({ block: "nearest" });
   move(by);
@@ -45,7 +46,8 @@ const LIST_KEYS = {
 };
 
 function actionFor({ key, target }) {
-  if (!target.matches("input, select")) return (target === $("list") && LIST_KEYS[key]) || KEYS[key];
+  if (!target.matches("input, select"))
+    return (target === $("list") && LIST_KEYS[key]) || KEYS[key];
   if (key === "Enter" && target === $("value")) return addFilter;
   const leaves = key === "Escape" || (key === "Enter" && target.matches("input"));
   return leaves ? () => $("list").focus() : null;

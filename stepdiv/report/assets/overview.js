@@ -25,9 +25,15 @@ function setUpOverview() {
   refill($("headlines"), DATA.headlines.map(headline));
   $("notes").textContent = DATA.notes.join(" ");
   const scalars = Object.keys(DATA.trajectories).filter((name) => !/^(csd|sfc)\//.test(name));
-  offer($("scalar"), (scalars.length ? scalars : ["entropy"]).map((name) => [name, name]));
+  offer(
+    $("scalar"),
+    (scalars.length ? scalars : ["entropy"]).map((name) => [name, name]),
+  );
   offer($("measure"), Object.entries(DATA.measures));
-  offer($("split"), DATA.splits.map(({ column }, i) => [i, column]));
+  offer(
+    $("split"),
+    DATA.splits.map(({ column }, i) => [i, column]),
+  );
   $("split").parentNode.hidden = DATA.splits.length < 2;
   $("split").onchange = drawOverview;
   $("fold").onclick = foldOverview;

@@ -13,7 +13,8 @@ const questionOf = (i) => String(META.get("question")?.[i] || DATA.prompts[i]);
 const folded = (value) => String(value ?? "").toLowerCase();
 
 /** Numbers in meta may be text, as they are in a CSV. */
-const numberOf = (value) => (/^\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i.test(value) ? Number(value) : NaN);
+const numberOf = (value) =>
+  /^\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i.test(value) ? Number(value) : NaN;
 
 const collator = new Intl.Collator("en", { numeric: true });
 
