@@ -20,7 +20,7 @@ _INTERNAL = ("row_checksum",)
 def _rounded(values: Any, digits: int) -> Any:
     """As lists for JSON, which has no NaN or infinity."""
     numbers = np.asarray(values, np.float64)
-    return np.where(np.isfinite(numbers), numbers.round(digits).astype(object), None).tolist()
+    return [x if math.isfinite(x) else None for x in numbers.round(digits).tolist()]
 
 
 def _cell(value: Any) -> Any:

@@ -33,8 +33,10 @@ class Split:
 
 def _quarters(values: Floats) -> Parts:
     known = np.isfinite(values)
-    cuts = np.quantile(values[known], [0.25, 0.5, 0.75]) if known.any() else []
-    which, parts = np.searchsorted(cuts, values), {}
+    if not known.any():
+        return {}
+    which = np.searchsorted(np.quantile(values[known], [0.25, 0.5, 0.75]), values)
+    parts: Parts = {}
     for i in np.unique(which[known]):
         among = known & (which == i)
         ends = dict.fromkeys(f"{x:.5g}" for x in (values[among].min(), values[among].max()))

@@ -83,7 +83,7 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
 
 
 def of_one_trace(trace: Trace, columns: Sequence[str]) -> Chart:
-    series = []
+    series: list[Series] = []
     for column in columns:
         values = step_column(trace, column)
         if np.isfinite(values).any():

@@ -155,12 +155,16 @@ def test_text_stays_text_and_odd_traces_open(chromium, tmp_path):
         for i, (name, trace) in enumerate(odd.items(), 1):
             go_to(page, i)
             assert "".join(texts(page, "#steps .text")) == trace.text
-            shown[name] = texts(page, "h2 .tag, #curves h3, [data-at], .broken, .excluded")
+            shown[name] = texts(page, "h2 .tag, #curves h3, [data-at]")
             assert "NaN" not in page.inner_html("#curves") + page.inner_html("#rows")
         assert "empty" in shown["bare"] and "empty, cut off" in shown["empty"]
-        assert "broken" in shown["broken"]
-        assert "SFC missing" in shown["no sfc"] and "SFC: to the last step" not in shown["no sfc"]
+        assert "broken, cut off" in shown["broken"]
+        assert "cut off, SFC missing" in shown["no sfc"]
+        assert "SFC: to the last step" not in shown["no sfc"]
         assert {awkward.FAMILY, "e\u0301"} < set(shown["scripts"])
+        assert texts(page, ".excluded") == list("2>>")
+        go_to(page, 1 + list(odd).index("broken"))
+        assert texts(page, ".suspect .broken") == ["b"]
         go_to(page, 1 + list(odd).index("scripts"))
         assert texts(page, "#steps .text:dir(rtl)") == [awkward.HEBREW]
 
