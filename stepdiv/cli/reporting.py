@@ -18,7 +18,7 @@ def report(
     ] = None,
     confidence: Annotated[
         str | None,
-        Option(help='Or from a signal, such as "mean entropy", or a numeric meta column.'),
+        Option(help='Or from a signal ("mean entropy"), a stored estimator or a meta column.'),
     ] = None,
     by: Annotated[
         list[str] | None,

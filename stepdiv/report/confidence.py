@@ -15,6 +15,7 @@ from stepdiv.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
 from stepdiv.learn.classifier import CorrectnessClassifier
 from stepdiv.learn.features import MissingSignal
 from stepdiv.learn.gate import Gate
+from stepdiv.learn.groups import OF_WHOLE
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.steps import StepClassifier
@@ -62,7 +63,21 @@ def as_number(value: Any) -> float:
     return math.nan
 
 
+def _of_stored(traces: Sequence[Trace], name: str) -> Confidence:
+    column = OF_WHOLE + name
+    values = [t.steps[column][0] if usable(t) and column in t.steps else np.nan for t in traces]
+    account = (
+        f"Confidence is the probability that the estimator “{name}” gave each whole response. If "
+        "it was trained on any of these problems, the figures flatter it."
+    )
+    return Confidence(name, account, np.array(values, np.float64), is_probability=True)
+
+
 def _of_signal(traces: Sequence[Trace], name: str) -> Confidence:
+    columns = {column for trace in traces for column in trace.steps}
+    stored = sorted(x.removeprefix(OF_WHOLE) for x in columns if x.startswith(OF_WHOLE))
+    if name in stored:
+        return _of_stored(traces, name)
     if name in SINGLE_SIGNALS:
         values = [SINGLE_SIGNALS[name](t) if usable(t) else math.nan for t in traces]
         negated = ", negated so that higher is surer" * ("entropy" in name or name == "length")
@@ -71,8 +86,8 @@ def _of_signal(traces: Sequence[Trace], name: str) -> Confidence:
     values = [as_number(trace.meta.get(name)) for trace in traces]
     if np.isnan(values).all():
         raise ValueError(
-            f"the confidence must be one of {list(SINGLE_SIGNALS)} or a meta column of numbers, "
-            f"got {name!r}"
+            f"the confidence must be one of {[*SINGLE_SIGNALS, *stored]} or a meta column of "
+            f"numbers, got {name!r}"
         )
     account = f"Confidence is the meta column “{name}”, taken as a score: higher is surer."
     return Confidence(name, account, np.array(values))
@@ -144,9 +159,10 @@ def confidence_of(traces: Iterable[Trace], source: Any = None) -> Confidence:
     """
     Args:
         traces: The traces to judge.
-        source: A fitted classifier or gate; the name of a signal, such as "mean entropy", or of a
-            meta column; or a score for each trace. By default a classifier is cross-validated by
-            problem, and where the labels are too few the mean log-probability is used.
+        source: A fitted classifier or gate; the name of a signal, such as "mean entropy", of an
+            estimator whose confidences the traces hold, or of a meta column; or a score for each
+            trace. By default a classifier is cross-validated by problem, and where the labels are
+            too few the mean log-probability is used.
     """
     listed = as_traces(traces)
     if source is None:

@@ -68,6 +68,14 @@ def test_only_a_probability_has_a_reliability_curve(source, ax):
         plot.reliability(solutions()[:12], source, ax=ax)
 
 
+def test_an_estimators_stored_probability(ax):
+    traces = solutions()[:3]
+    for trace, value in zip(traces, (0.25, 0.75), strict=False):
+        trace.steps["whole_confidence/p_true"] = np.full(trace.n_steps, value, np.float32)
+    np.testing.assert_equal(plot.confidence_of(traces, "p_true").values, [0.25, 0.75, np.nan])
+    assert plot.reliability(traces, "p_true", ax=ax).lines[1].get_xdata() == [0.25, 0.75]
+
+
 def test_curves_by_hand(ax):
     traces, confidence = solutions()[:6], [0.95, 0.95, 0.65, 0.62, 0.1, np.nan]
     for trace, label in zip(traces, [True, False, True, True, False, True], strict=True):
