@@ -82,7 +82,9 @@ class Cast:
         from stepdiv.runs.models import load_model
 
         if url:
-            model: Any = Endpoint(name, base_url=url, cache=self._cache)
+            model: Any = Endpoint(
+                name, base_url=url, workers=self._given["batch_size"], cache=self._cache
+            )
         else:
             note(f"loading {name}")
             loaded = load_model(name, self._given["device"], self._given["dtype"], images=True)
