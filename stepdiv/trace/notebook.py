@@ -38,7 +38,8 @@ def _span(text: str, entropy: float, included: bool) -> str:
 
 def _shaded_steps(trace: "Trace") -> tuple[dict[int, str], int]:
     """Each shown step's text, and the number of tokens left out."""
-    pieces, steps = pieces_of(trace), defaultdict(str)
+    pieces = pieces_of(trace)
+    steps: dict[int, str] = defaultdict(str)
     for i, step in enumerate(pieces.step[:MOST_PIECES]):
         steps[step] += _span(pieces.text[i], pieces.entropy[i], pieces.included[i])
     return steps, sum(pieces.tokens[MOST_PIECES:])

@@ -73,7 +73,7 @@ def test_an_estimators_stored_probability(ax):
     for trace, value in zip(traces, (0.25, 0.75), strict=False):
         trace.steps["whole_confidence/p_true"] = np.full(trace.n_steps, value, np.float32)
     np.testing.assert_equal(plot.confidence_of(traces, "p_true").values, [0.25, 0.75, np.nan])
-    assert plot.reliability(traces, "p_true", ax=ax).lines[1].get_xdata() == [0.25, 0.75]
+    assert plot.reliability(traces, "p_true", ax=ax).lines[1].get_xdata().tolist() == [0.25, 0.75]
 
 
 def test_curves_by_hand(ax):
