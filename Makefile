@@ -7,6 +7,9 @@ NATIVE := $(wildcard csrc/*.h csrc/*/*)
 # Without these, page faults make the peers look up to three times slower than they are.
 FAIR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 
+# The test environment is installed without bytecode, so imports must be able to cache theirs.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench bench-quick bench-gpu clean
 
 demo: .venv/.built

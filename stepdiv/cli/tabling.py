@@ -8,6 +8,7 @@ from typing import Any
 
 from stepdiv.cli.terminal import _plain, out, print_json, print_table
 from stepdiv.trace.container import replacing
+from stepdiv.trace.display import printable
 
 
 def _text(value: Any) -> Any:
@@ -37,7 +38,7 @@ def show(tables: Sequence[Any], as_json: bool, path: Path | None = None) -> None
         return
     for table in tables:
         headings = list(dict.fromkeys(name for row in table.rows for name in row))
-        out.print(table.title, style="bold")
+        out.print(printable(table.title), style="bold")
         print_table(headings, [[_text(row.get(name)) for name in headings] for row in table.rows])
         if table.note:
             out.print(table.note + "\n")
