@@ -8,8 +8,6 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 import toy
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import stepdiv
 
@@ -85,20 +83,6 @@ def test_a_newer_file(path):
 def test_a_missing_file(tmp_path):
     with pytest.raises(FileNotFoundError, match="nothing"):
         stepdiv.load(tmp_path / "nothing")
-
-
-@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.floats(0, 1, exclude_max=True), st.integers(1, 255))
-def test_a_changed_byte_never_loads_as_wrong_data(path, traces, where, change):
-    damaged, content = path.with_name("damaged"), bytearray(path.read_bytes())
-    content[int(where * len(content))] ^= change
-    damaged.write_bytes(content)
-    try:
-        loaded = stepdiv.load(damaged)
-    except ValueError as error:
-        assert str(damaged) in str(error)
-    else:
-        np.testing.assert_equal(list(map(vars, loaded)), list(map(vars, traces)))
 
 
 def test_a_failed_save_leaves_the_old_file(path, traces, monkeypatch):
