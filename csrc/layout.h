@@ -29,6 +29,16 @@ enum Stat : int {
 
 enum Measure : int { kKl, kReverseKl, kJs, kHellinger, kCosine, kEntropyDiff, kMeasures };
 
+// What a forward pass saves of a row for the backward one, and of each side of a pair of rows.
+// The means are under p and of d = z - max z. A broken row or pair has NaN throughout.
+struct SavedRow {
+  float max, count, sum, mean, variance;
+};
+
+struct SavedSide {
+  float max, sum, squares, kl, hellinger, cosine;
+};
+
 // A slot's state is one int32 for each of these.
 enum Field : int { kStep, kRuleState, kTokensInStep, kWaiting, kToken, kFlags, kParity, kFields };
 

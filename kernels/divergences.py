@@ -26,6 +26,7 @@ from stepdiv.kernels.partials import (
 from stepdiv.ops import layout
 
 JS_CEILING = tl.constexpr(layout.JS_CEILING)
+SIDE_WORDS = tl.constexpr(layout.SAVED_SIDE_WORDS)
 
 
 @triton.jit
@@ -95,7 +96,12 @@ def slice_divergences(
 
 @triton.jit(do_not_specialize=["slices"])
 def finish_divergences(
-    slices: tl.tensor, p_partials: tl.tensor, q_partials: tl.tensor, sums: tl.tensor, out: tl.tensor
+    slices: tl.tensor,
+    p_partials: tl.tensor,
+    q_partials: tl.tensor,
+    sums: tl.tensor,
+    out: tl.tensor,
+    saved: tl.tensor,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
     mine = r * slices * WORDS
@@ -116,3 +122,8 @@ def finish_divergences(
     rows = tl.num_programs(0).to(tl.int64)
     for i in tl.static_range(6):
         tl.store(out + i * rows + r, tl.where(whole, measures[i], entropy_diff))
+    if saved is not None:
+        words = (p_whole[0], p_whole[2], pp, measures[0], measures[3], measures[4])
+        words += (q_whole[0], q_whole[2], qq, measures[1], measures[3], measures[4])
+        for j in tl.static_range(2 * SIDE_WORDS):
+            tl.store(saved + r * 2 * SIDE_WORDS + j, tl.where(whole, words[j], entropy_diff))

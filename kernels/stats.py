@@ -9,9 +9,13 @@ from stepdiv.kernels.partials import (
     TILE,
     WORDS,
     find_row,
+    merge_slices,
     reduce_slice,
     write_stats,
 )
+from stepdiv.ops import layout
+
+ROW_WORDS = tl.constexpr(layout.SAVED_ROW_WORDS)
 
 
 @triton.jit(do_not_specialize=["tiles", "k"])
@@ -49,6 +53,7 @@ def finish_stats(
     partials: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
+    saved: tl.tensor,
     K: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
@@ -59,3 +64,8 @@ def finish_stats(
     mine = partials + r * slices * (WORDS + k)
     rows = tl.num_programs(0).to(tl.int64)
     write_stats(mine, slices, k, scale, row, step, width, token, out + r, rows, K)
+    if saved is not None:
+        top, n, e, mean, spread, _ = merge_slices(mine, slices, k, scale * LOG2_E)
+        words = (top, n, e, mean * scale, tl.maximum(spread / e * scale * scale, 0.0))
+        for i in tl.static_range(ROW_WORDS):
+            tl.store(saved + r * ROW_WORDS + i, tl.where(e == e, words[i], e))

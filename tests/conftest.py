@@ -46,12 +46,36 @@ TARGETS += ["torch-gpu"] * GPU
 def cuda_kernels(tmp_path_factory):
     """Without a GPU, the same source runs on the host."""
     if not GPU:
-        sys.modules["stepdiv._cuda"] = cuda_on_host.build(tmp_path_factory.mktemp("cuda"))
+        own = tmp_path_factory.getbasetemp()
+        shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+        sys.modules["stepdiv._cuda"] = cuda_on_host.load(shared)
         stepdiv._cuda = sys.modules["stepdiv._cuda"]
         sys.modules.pop("stepdiv.ops.backend_cuda", None)
         dispatch._choose.cache_clear()
     elif not importlib.util.find_spec("stepdiv._cuda"):
         pytest.skip("stepdiv was installed without nvcc")
+
+
+@pytest.fixture(scope="session")
+def quick_interpreter():
+    """
+    Triton's interpreter patches the whole language again at every call of a helper, which is most
+    of its time. Once a launch for each module does the same.
+    """
+    from triton.runtime import interpreter
+
+    patch, run, patched = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch(*arguments, **options):
+        patched.clear()
+        return run(*arguments, **options)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch
 
 
 @pytest.fixture(params=TARGETS)
@@ -61,6 +85,8 @@ def on(request):
         _cpu.use_instruction_set(variant)
     if backend == "cuda":
         request.getfixturevalue("cuda_kernels")
+    if backend == "triton" and not GPU:
+        request.getfixturevalue("quick_interpreter")
     on_gpu = GPU and (backend in ("triton", "cuda") or variant == "gpu")
     yield Target(backend, "cuda" if on_gpu else "cpu")
     _cpu.use_instruction_set(_cpu.instruction_sets()[0])

@@ -14,11 +14,15 @@ INLINE Floats load_bf16(const char* from) {
   return (Floats)((Bits)_mm256_cvtepu16_epi32(load_halves(from)) << 16);
 }
 INLINE Floats load_fp16(const char* from) { return _mm256_cvtph_ps(load_halves(from)); }
+INLINE void store_fp16(char* to, Floats value) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
 INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm256_movemask_ps((Floats)(a > b)); }
 
 #include "block_kernels.h"
+#include "gradient_kernels.h"
 
 }  // namespace
 STEPDIV_END_TARGET

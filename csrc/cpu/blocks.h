@@ -38,6 +38,23 @@ struct PairSums {
   float js, squares, pq, pp, qq;
 };
 
+// With u = x - max - mean, an unmasked entry's gradient is 2^(rate·(x - max)) · (a + b·u + c·u²) + level.
+struct StatsSlope {
+  float max, rate, mean, a, b, c, level;
+};
+
+// One side of a pair, whose √p is norm · exp((x - max) / 2). gradients.cpp derives the weights.
+struct SideSlope {
+  float max, norm, log_ratio, pivot;
+  float kl, reverse_kl, js, hellinger, cross, square, entropy;
+  bool only_kls;
+};
+
+// Where the first pass leaves a side's block, padded to whole runs. Either may be null.
+struct SideTerms {
+  float *terms, *p;
+};
+
 struct BlockKernels {
   const char* name;
   // Also writes e, padded to kBlock, if `exps` is set, and prefetches `sums` if that is.
@@ -54,6 +71,14 @@ struct BlockKernels {
   // The factors turn the roots into √p and √q.
   PairSums (*pair_sums)(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
                         float factor_q);
+  // `out` is padded to whole runs, here and in pair_gradient.
+  void (*stats_gradient)(Span x, const StatsSlope& slope, float* out);
+  // Writes each side's terms and probabilities, and the sum of its terms to `totals`.
+  void (*pair_terms)(Span p, Span q, const SideSlope* slopes, const SideTerms* out, float* totals);
+  // out = terms - total · p
+  void (*pair_gradient)(SideTerms side, int64_t length, float total, float* out);
+  // Rounds to the nearest value of `dtype`, and writes exactly `length` entries.
+  void (*narrow)(const float* values, int64_t length, int dtype, char* out);
 };
 
 extern const BlockKernels kBaseline;

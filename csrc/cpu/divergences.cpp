@@ -16,7 +16,7 @@ struct Side {
   double entropy() const { return std::log(e) - ed / e; }
 };
 
-void compare_rows(const Row& p, const Row& q, double* out) {
+void compare_rows(const Row& p, const Row& q, double* out, SavedSide* saved) {
   const BlockKernels& kernels = *p.runtime.kernels;
   const int64_t count = p.blocks();
   float* roots_p = scratch<float, Roots>(2 * count * kBlock);
@@ -43,6 +43,7 @@ void compare_rows(const Row& p, const Row& q, double* out) {
   }
   if (!sides[0].any || !sides[1].any || std::isnan(sides[0].ed + sides[1].ed)) {
     std::fill(out, out + kMeasures, NAN);
+    if (saved) saved[0] = saved[1] = {NAN, NAN, NAN, NAN, NAN, NAN};
     return;
   }
 
@@ -64,14 +65,18 @@ void compare_rows(const Row& p, const Row& q, double* out) {
   out[kHellinger] = std::min(std::sqrt(squares / 2), 1.0);
   out[kCosine] = std::min(pq / std::sqrt(pp * qq), 1.0);
   out[kEntropyDiff] = sides[1].entropy() - sides[0].entropy();
+  for (int i = 0; saved && i < 2; ++i) {
+    saved[i] = {float(sides[i].max), float(sides[i].e), float(i ? qq : pp), float(out[i ? kReverseKl : kKl]),
+                float(out[kHellinger]), float(out[kCosine])};
+  }
 }
 
 }  // namespace
 
-void divergences(const Runtime& runtime, const Rows& p, const Rows& q, float* out) {
+void divergences(const Runtime& runtime, const Rows& p, const Rows& q, float* out, SavedSide* saved) {
   each_row(runtime, p.count, p.width, [&](int64_t r, const Runtime& on) {
     double measures[kMeasures];
-    compare_rows(Row(on, p, r), Row(on, q, r), measures);
+    compare_rows(Row(on, p, r), Row(on, q, r), measures, saved ? saved + 2 * r : nullptr);
     for (int i = 0; i < kMeasures; ++i) out[i * p.count + r] = measures[i];
   });
 }

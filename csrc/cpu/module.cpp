@@ -48,15 +48,30 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("use_thread_pool", [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
 
-  module.def("token_stats", [](py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads) {
+  module.def("token_stats", [](py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads,
+                               Address saved) {
     const Rows rows = unpack_rows(logits);
     py::gil_scoped_release release;
-    token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out));
-  });
-  module.def("divergences", [](py::tuple p, py::tuple q, Address out, int threads) {
+    token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out),
+                pointer<SavedRow>(saved));
+  }, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("saved") = 0);
+  module.def("divergences", [](py::tuple p, py::tuple q, Address out, int threads, Address saved) {
     const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
     py::gil_scoped_release release;
-    divergences(runtime(threads), p_rows, q_rows, pointer<float>(out));
+    divergences(runtime(threads), p_rows, q_rows, pointer<float>(out), pointer<SavedSide>(saved));
+  }, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("saved") = 0);
+  module.def("stats_backward", [](py::tuple logits, Address saved, Address weights, Address tokens, int64_t count,
+                                  double scale, py::tuple out, int threads) {
+    const Rows rows = unpack_rows(logits), out_rows = unpack_rows(out);
+    py::gil_scoped_release release;
+    stats_backward(runtime(threads), rows, pointer<const SavedRow>(saved), pointer<const float>(weights),
+                   pointer<const int64_t>(tokens), count, scale, out_rows);
+  });
+  module.def("divergences_backward", [](py::tuple p, py::tuple q, Address saved, Address weights, py::tuple p_out,
+                                        py::tuple q_out, int threads) {
+    const Rows logits[2] = {unpack_rows(p), unpack_rows(q)}, out[2] = {unpack_rows(p_out), unpack_rows(q_out)};
+    py::gil_scoped_release release;
+    divergences_backward(runtime(threads), logits, pointer<const SavedSide>(saved), pointer<const float>(weights), out);
   });
   module.def("advance", [](py::tuple state, py::tuple batch, int threads) {
     const TrackerState unpacked_state = unpack_state(state);

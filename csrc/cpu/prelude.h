@@ -26,4 +26,5 @@
 #endif
 
 #define STEPDIV_BLOCK_KERNELS(name) \
-  { name, stats, spread, above, accumulate, widen, pair_stats, pair_sums }
+  { name, stats, spread, above, accumulate, widen, pair_stats, pair_sums, stats_gradient, pair_terms, \
+    pair_gradient, narrow }

@@ -77,6 +77,12 @@ struct Row {
 
   Span block(int64_t b) const { return span(b * kBlock, kBlock); }
 
+  float entry(int64_t i) const {
+    float value;
+    runtime.kernels->widen(span(i, 1), &value);
+    return value;
+  }
+
   template <typename Body>
   void each_block(Body body) const {
     // One stretch a thread: each block prefetches the next, and a row is over too soon to balance.

@@ -33,16 +33,10 @@ const float* top_entries(const Row& row, const BlockStats* blocks, int64_t k) {
   return values;
 }
 
-float entry(const Row& row, int64_t i) {
-  float value;
-  row.runtime.kernels->widen(row.span(i, 1), &value);
-  return value;
-}
-
 }  // namespace
 
 RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps,
-                     const float* sums, float* stats) {
+                     const float* sums, float* stats, SavedRow* saved) {
   const BlockKernels& kernels = *row.runtime.kernels;
   const int64_t count = row.blocks();
   const float rate = scale * kLog2E;
@@ -69,6 +63,7 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
   }
   if (n == 0 || std::isnan(d)) {
     std::fill(stats, stats + kStats, NAN);
+    if (saved) *saved = {NAN, NAN, NAN, NAN, NAN};
     return {shares, true};
   }
   for (int64_t b = 0; b < count; ++b) shares[b] /= e;
@@ -95,7 +90,7 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
 
   double logprob = token == kPadding ? 0 : NAN;
   if (token >= 0 && token < row.width) {
-    const float x = entry(row, token);
+    const float x = row.entry(token);
     logprob = x <= kMasked ? -INFINITY : (x - max) * scale - log_sum;
   }
 
@@ -107,14 +102,16 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
   stats[kMargin] = (1 - std::exp((second - max) * scale)) / e;
   stats[kLogprob] = logprob;
   stats[kTopKConfidence] = log_sum - (k > 1 ? top_sum / kept * scale : 0);
+  if (saved) *saved = {float(max), float(n), float(e), float(mean * scale), stats[kVarentropy]};
   return {shares, false};
 }
 
 void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, double scale,
-                 int64_t k, float* out) {
+                 int64_t k, float* out, SavedRow* saved) {
   each_row(runtime, logits.count, logits.width, [&](int64_t r, const Runtime& on) {
     float stats[kStats];
-    reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale, k, nullptr, nullptr, stats);
+    reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale, k, nullptr, nullptr, stats,
+               saved ? saved + r : nullptr);
     for (int i = 0; i < kStats; ++i) out[i * logits.count + r] = stats[i];
   });
 }

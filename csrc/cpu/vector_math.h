@@ -116,19 +116,23 @@ INLINE void gather(Span x, int64_t length, Item minus_infinity, char* to) {
   for (int64_t i = x.length; i < length; ++i) __builtin_memcpy(to + i * kSize, &minus_infinity, kSize);
 }
 
+// The span as whole, contiguous runs of its dtype: where it is if it can be, or else in one of the buffers.
+INLINE const char* whole_runs(Span x, float* floats, char* halves) {
+  const int64_t length = padded(x.length);
+  if (x.stride == 1 && x.length == length) return x.data;
+  char* to = x.dtype == kFloat32 ? reinterpret_cast<char*>(floats) : halves;
+  if (x.dtype == kFloat32) gather<float>(x, length, -kInfinity, to);
+  else gather<uint16_t>(x, length, x.dtype == kBfloat16 ? 0xff80 : 0xfc00, to);
+  return to;
+}
+
 // `buffer` holds kBlock floats. Whole runs of contiguous float32 are read where they are.
 Staged stage(Span x, float* buffer) {
   Staged block;
   block.values = buffer;
   block.length = padded(x.length);
   alignas(64) char halves[kBlock * 2];
-  const char* from = x.data;
-  if (x.stride != 1 || x.length != block.length) {
-    char* to = x.dtype == kFloat32 ? reinterpret_cast<char*>(buffer) : halves;
-    if (x.dtype == kFloat32) gather<float>(x, block.length, -kInfinity, to);
-    else gather<uint16_t>(x, block.length, x.dtype == kBfloat16 ? 0xff80 : 0xfc00, to);
-    from = to;
-  }
+  const char* from = whole_runs(x, buffer, halves);
   if (x.dtype == kFloat32) {
     block.values = reinterpret_cast<const float*>(from);
     scan<kFloat32, false>(from, buffer, block);

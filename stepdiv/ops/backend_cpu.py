@@ -17,6 +17,8 @@ except ImportError as error:
 NAME = "cpu"
 SLICED = False
 
+_NO_ROWS = (0,) * 7
+
 _parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
 native.use_thread_pool(ctypes.cast(_parallel_for, ctypes.c_void_p).value or 0)
 
@@ -25,17 +27,41 @@ def refusal(device: torch.device) -> str | None:
     return None if device.type == "cpu" else f"it takes CPU tensors, got one on {device}"
 
 
-def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+def token_stats(
+    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+) -> Tensor:
     out = logits.new_floats(len(STATS), logits.size)
-    threads = torch.get_num_threads()
-    native.token_stats(logits.addresses(), address(tokens), scale, k, out.data_ptr(), threads)
+    arguments = (logits.addresses(), address(tokens), scale, k, out.data_ptr())
+    if saved is None:
+        native.token_stats(*arguments, torch.get_num_threads())
+    else:
+        native.token_stats(*arguments, torch.get_num_threads(), saved.data_ptr())
     return out
 
 
-def divergences(p: Rows, q: Rows) -> Tensor:
+def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
     out = p.new_floats(len(MEASURES), p.size)
-    native.divergences(p.addresses(), q.addresses(), out.data_ptr(), torch.get_num_threads())
+    arguments = (p.addresses(), q.addresses(), out.data_ptr(), torch.get_num_threads())
+    if saved is None:
+        native.divergences(*arguments)
+    else:
+        native.divergences(*arguments, saved.data_ptr())
     return out
+
+
+def stats_backward(
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+) -> None:
+    given = (saved.data_ptr(), weights.data_ptr(), tokens.data_ptr(), tokens.shape[1], scale)
+    native.stats_backward(logits.addresses(), *given, out.addresses(), torch.get_num_threads())
+
+
+def divergences_backward(
+    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+) -> None:
+    given = (p.addresses(), q.addresses(), saved.data_ptr(), weights.data_ptr())
+    p_to, q_to = (_NO_ROWS if out is None else out.addresses() for out in (p_out, q_out))
+    native.divergences_backward(*given, p_to, q_to, torch.get_num_threads())
 
 
 def advance(state: TrackerState, batch: Batch) -> None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepdiv.ops import backend_torch
 from stepdiv.ops.layout import MEASURES, PARTIAL_WORDS, STATS
 from stepdiv.ops.rows import Rows, address
 from stepdiv.ops.slicing import split
@@ -19,6 +20,10 @@ except ModuleNotFoundError as error:
 NAME = "cuda"
 SLICED = True
 
+# There are no backward kernels in csrc/cuda. These two need nothing saved.
+stats_backward = backend_torch.stats_backward
+divergences_backward = backend_torch.divergences_backward
+
 
 def refusal(device: torch.device) -> str | None:
     if device.type != native.device_type():
@@ -31,7 +36,9 @@ def _on(device: torch.device, slices: int, tiles: int) -> tuple[int, int, int, i
     return device.index or 0, stream, slices, tiles
 
 
-def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+def token_stats(
+    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+) -> Tensor:
     out = logits.new_floats(len(STATS), logits.size)
     if logits.size:
         # Selecting the top k reads a slice again and again, so slices are then kept small.
@@ -42,7 +49,7 @@ def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Te
     return out
 
 
-def divergences(p: Rows, q: Rows) -> Tensor:
+def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
     out = p.new_floats(len(MEASURES), p.size)
     if p.size:
         slices, tiles = split(p.size, p.width, out.device)

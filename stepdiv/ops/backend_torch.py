@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepdiv.ops import layout
+from stepdiv.ops.pairwise import exchanged
 from stepdiv.ops.rows import Rows
 from stepdiv.ops.state import Batch, TrackerState
 
@@ -28,7 +29,7 @@ class _Softmax:
     """
 
     def __init__(self, logits: Tensor, scale: float = 1.0) -> None:
-        x = logits.float().contiguous()
+        x = self.logits = logits.float().contiguous()
         self.live = ~(x <= layout.MASKED)
         self.max = x.amax(1)
         self.broken = ~self.max.isfinite() | (self.max <= layout.MASKED)
@@ -93,7 +94,9 @@ def _chunks(rows: Rows) -> Iterator[tuple[int, int]]:
     return ((start, start + step) for start in range(0, max(rows.size, 1), step))
 
 
-def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+def token_stats(
+    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+) -> Tensor:
     parts = []
     for start, stop in _chunks(logits):
         drawn = None if tokens is None else tokens[start:stop]
@@ -101,9 +104,69 @@ def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Te
     return torch.cat(parts, 1)
 
 
-def divergences(p: Rows, q: Rows) -> Tensor:
+def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
     pairs = ((_Softmax(p.take(*chunk)), _Softmax(q.take(*chunk))) for chunk in _chunks(p))
     return torch.cat([_measures(*pair) for pair in pairs], 1)
+
+
+def _stats_gradient(s: _Softmax, weights: Tensor, tokens: Tensor) -> Tensor:
+    logsumexp, entropy, spread, certainty = weights[:, : layout.DENSE_STATS, None].unbind(1)
+    at = tokens.clamp(0, s.p.shape[1] - 1)
+    constant = torch.where(tokens == at, ~s.live.gather(1, at), tokens == layout.PADDING)
+    spikes = weights[:, layout.DENSE_STATS :].masked_fill(constant, 0)
+    unused = (weights[:, : layout.DENSE_STATS] == 0).all(1) & (spikes == 0).all(1)
+    broken = s.broken | ((tokens != at) & (spikes != 0)).any(1)
+
+    u = (s.log_p + s.entropy[:, None]).where(s.p > 0, 0)
+    varentropy = (s.p * u * u).sum(1, True)
+    of_p = logsumexp + certainty - spikes.sum(1, True) - spread * varentropy
+    gradient = s.p * ((spread * u + 2 * spread - entropy) * u + of_p)
+    gradient = (gradient - certainty / s.live.sum(1, True)).scatter_add_(1, at, spikes)
+    return gradient.masked_fill_(broken[:, None], nan).masked_fill_(unused[:, None] | ~s.live, 0)
+
+
+def _side_gradient(own: _Softmax, other: _Softmax, measures: Tensor, weights: Tensor) -> Tensor:
+    """By the logits of `own`, which is the p of the [len(MEASURES), rows] measures and weights."""
+    flat = measures.isinf()
+    flat[layout.MEASURES.index("hellinger")] = measures[layout.MEASURES.index("hellinger")] == 0
+    kl, _, _, hellinger, cosine, _ = measures.masked_fill(flat, 1)[:, :, None]
+    w_kl, w_reverse, w_js, w_hellinger, w_cosine, w_entropy = weights.masked_fill(flat, 0)[
+        ..., None
+    ]
+    p, q = own.p, other.p
+    pp, qq = (p * p).sum(1, True), (q * q).sum(1, True)
+    pivot = other.max[:, None] + (other.log_sum - own.log_sum)[:, None] - kl
+    terms = p * w_kl * (own.shifted - (other.logits.clamp(min=layout.MASKED) - pivot))
+    terms += w_reverse * (p - q) + w_js / 2 * torch.xlogy(p, (2 * p / (p + q)).nan_to_num(1))
+    terms += w_hellinger / (4 * hellinger) * p.sqrt() * (p.sqrt() - q.sqrt())
+    terms += w_cosine * p * (q / (pp * qq).sqrt() - cosine * p / pp) + p * w_entropy * own.shifted
+    gradient = (terms - p * terms.sum(1, True)).masked_fill_(
+        (own.broken | other.broken)[:, None], nan
+    )
+    return gradient.masked_fill_((weights == 0).all(0)[:, None] | ~own.live, 0)
+
+
+def stats_backward(
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+) -> None:
+    for start, stop in _chunks(logits):
+        softmax = _Softmax(logits.take(start, stop), scale)
+        out.put(
+            start, stop, scale * _stats_gradient(softmax, weights[start:stop], tokens[start:stop])
+        )
+
+
+def divergences_backward(
+    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+) -> None:
+    for start, stop in _chunks(p):
+        first, second = _Softmax(p.take(start, stop)), _Softmax(q.take(start, stop))
+        measures, given = _measures(first, second), weights[start:stop].T
+        if p_out is not None:
+            p_out.put(start, stop, _side_gradient(first, second, measures, given))
+        if q_out is not None:
+            gradient = _side_gradient(second, first, exchanged(measures), exchanged(given))
+            q_out.put(start, stop, gradient)
 
 
 def advance(state: TrackerState, batch: Batch) -> None:

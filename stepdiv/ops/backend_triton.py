@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from stepdiv.kernels import gradients
 from stepdiv.kernels.advance import advance as advance_kernel
 from stepdiv.kernels.divergences import finish_divergences, slice_divergences
 from stepdiv.kernels.stats import finish_stats, slice_stats
@@ -64,17 +65,19 @@ def _partials(rows: Rows, slices: int, tiles: int, scale: float, k: int) -> Tens
     return out
 
 
-def token_stats(logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+def token_stats(
+    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+) -> Tensor:
     out = logits.new_floats(len(STATS), logits.size)
     if logits.size:
         slices, tiles = split(logits.size, logits.width, out.device)
         partials = _partials(logits, slices, tiles, scale, k)
         arguments = (*_source(logits), logits.width, slices, scale, k, partials, tokens, out)
-        _launch(finish_stats, (logits.size,), out, _FOR_ROWS, *arguments, _room(k))
+        _launch(finish_stats, (logits.size,), out, _FOR_ROWS, *arguments, saved, _room(k))
     return out
 
 
-def divergences(p: Rows, q: Rows) -> Tensor:
+def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
     out = p.new_floats(len(MEASURES), p.size)
     if p.size:
         slices, tiles = split(p.size, p.width, out.device)
@@ -90,8 +93,40 @@ def divergences(p: Rows, q: Rows) -> Tensor:
             *arguments,
             wide,
         )
-        _launch(finish_divergences, (p.size,), out, _FOR_ROWS, slices, *partials, sums, out)
+        _launch(finish_divergences, (p.size,), out, _FOR_ROWS, slices, *partials, sums, out, saved)
     return out
+
+
+def _target(rows: Rows | None) -> tuple[Any, ...]:
+    return (None, None, 0) if rows is None else (rows.base, rows.picks, rows.base.stride(0))
+
+
+def stats_backward(
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+) -> None:
+    if logits.size:
+        slices, tiles = split(logits.size, logits.width, saved.device)
+        arguments = (*_source(logits), *_target(out), logits.width, tiles, scale, saved, weights)
+        wide = _aligned(logits.base) and _aligned(out.base)
+        kernel, grid = gradients.stats_backward, (logits.size, slices)
+        _launch(kernel, grid, saved, _ROOMY, *arguments, tokens, tokens.shape[1], wide)
+
+
+def divergences_backward(
+    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+) -> None:
+    if p_out and q_out and (p.base.stride(1), q.base.stride(1)) != (1, 1):
+        # With strides between entries, both sides at once need more registers than there are.
+        divergences_backward(p, q, saved, weights, p_out, None)
+        divergences_backward(p, q, saved, weights, None, q_out)
+    elif p.size:
+        slices, tiles = split(p.size, p.width, saved.device)
+        arguments = (*_source(p), *_source(q), *_target(p_out), *_target(q_out), p.width, tiles)
+        arguments += (saved, weights, p.new_floats(p.size, slices, 2))
+        wide = all(_aligned(rows.base) for rows in (p, q, p_out, q_out) if rows is not None)
+        kernel, grid = gradients.divergences_backward, (p.size, slices)
+        for write in (False, True):
+            _launch(kernel, grid, saved, _ROOMY, *arguments, write, wide)
 
 
 def advance(state: TrackerState, batch: Batch) -> None:

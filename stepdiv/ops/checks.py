@@ -1,6 +1,7 @@
 """Every check of an op's arguments. The kernels trust what has passed here."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,11 +32,12 @@ def check_logits(logits: Tensor, name: str = "logits") -> None:
             f"{name} must have shape [..., V] with a vocabulary width V of at least 1, "
             f"got {list(logits.shape)}"
         )
-    if logits.requires_grad and torch.is_grad_enabled():
-        raise RuntimeError(
-            f"{name} requires grad, and stepdiv's ops have no gradients; "
-            f"pass {name}.detach() or call under torch.no_grad()"
-        )
+
+
+def check_row_list(logits: Tensor) -> None:
+    check_logits(logits)
+    if logits.ndim < 2:
+        raise ValueError(f"logits must have shape [..., S, V], got {list(logits.shape)}")
 
 
 def check_pair(p: Tensor, q: Tensor) -> None:
@@ -113,3 +115,29 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     if values.device == device:
         return values
     return values.to(device, non_blocking=device.type == "cuda")
+
+
+def stats_options(
+    logits: Tensor, tokens: Any, temperature: float, k: int
+) -> tuple[Tensor | None, float, int]:
+    """The tokens, scale and k that a backend takes."""
+    scale, shape = inverse_temperature(temperature), logits.shape
+    k = min(whole_number(k, "confidence_k"), shape[-1])
+    if tokens is not None:
+        tokens = one_per_row(tokens, "tokens", shape[:-1], torch.int64)
+        tokens = tokens.cpu() if logits.is_cpu else tokens
+        check_token_ids(tokens, shape[-1])
+        tokens = moved(tokens, logits.device).contiguous()
+    return tokens, scale, k
+
+
+def check_floats(
+    tensors: Sequence[Tensor | None], count: int, shape: tuple[int, ...], device: torch.device
+) -> None:
+    """What a backward op is given about the forward one."""
+    kinds = {(each.dtype, each.shape, each.device) for each in tensors if each is not None}
+    if len(tensors) != count or not kinds <= {(torch.float32, shape, device)}:
+        raise ValueError(
+            f"the backward pass needs {count} float32 tensors of shape {list(shape)} on {device}, "
+            f"got {len(tensors)}: {kinds}"
+        )

@@ -13,7 +13,7 @@ from stepdiv.ops.state import Batch, TrackerState
 
 BACKENDS = ("cpu", "triton", "cuda", "torch")
 _PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
-_WITH_MEMORY = (Tensor, torch.nn.Parameter)
+WITH_MEMORY = (Tensor, torch.nn.Parameter)
 
 
 class Backend(Protocol):
@@ -24,11 +24,37 @@ class Backend(Protocol):
     def refusal(self, device: torch.device) -> str | None:
         """Why tensors on `device` cannot be taken, if they cannot."""
 
-    def token_stats(self, logits: Rows, tokens: Tensor | None, scale: float, k: int) -> Tensor:
-        """The [len(STATS), rows] statistics of `scale` times the logits."""
+    def token_stats(
+        self, logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+    ) -> Tensor:
+        """
+        The [len(STATS), rows] statistics of `scale` times the logits.
 
-    def divergences(self, p: Rows, q: Rows) -> Tensor:
-        """The [len(MEASURES), rows] divergences."""
+        `saved` has SAVED_ROW_WORDS floats a row, for whatever this backend's backward pass needs.
+        """
+
+    def divergences(self, p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
+        """The [len(MEASURES), rows] divergences. `saved` has SAVED_SIDE_WORDS floats a side."""
+
+    def stats_backward(
+        self, logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+    ) -> None:
+        """
+        Write the gradient of a weighted sum of statistics to `out`, whose rows are contiguous.
+
+        `tokens` is [rows, n]. `weights` is [rows, DENSE_STATS + n], the last for their logprobs.
+        """
+
+    def divergences_backward(
+        self,
+        p: Rows,
+        q: Rows,
+        saved: Tensor,
+        weights: Tensor,
+        p_out: Rows | None,
+        q_out: Rows | None,
+    ) -> None:
+        """The same for the divergences, with [rows, len(MEASURES)] weights."""
 
     def advance(self, state: TrackerState, batch: Batch) -> None:
         """Commit the batch's tokens to their steps, and observe its logits."""
@@ -36,7 +62,7 @@ class Backend(Protocol):
 
 def _try(name: str, device: torch.device, kind: type, k: int) -> Backend | str:
     """The backend, or why it cannot be used."""
-    if name != "torch" and kind not in _WITH_MEMORY:
+    if name != "torch" and kind not in WITH_MEMORY:
         return f"it needs a plain tensor, got a {kind.__name__}"
     try:
         backend = cast(Backend, importlib.import_module(f"stepdiv.ops.backend_{name}"))
@@ -65,3 +91,11 @@ def _choose(name: str, device: torch.device, kind: type, k: int) -> Backend:
 def choose(name: str, logits: Tensor, k: int = 0) -> Backend:
     """The backend of that name, or with "auto" the first choice among those that take `logits`."""
     return _choose(name, logits.device, type(logits), k)
+
+
+def choose_for_device(name: str, logits: Tensor, k: int = 0) -> Backend:
+    """
+    As `choose`, below the dispatcher, where every tensor has memory. A backward pass must get the
+    forward one's backend, though a subclass may come back from autograd as a plain tensor.
+    """
+    return _choose(name, logits.device, Tensor, k)

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from stepdiv.ops import checks
+from stepdiv.ops import checks, library
 from stepdiv.ops.dispatch import choose
 from stepdiv.ops.layout import MEASURES
+from stepdiv.ops.pairwise import compare_all
+from stepdiv.ops.registration import watched
 from stepdiv.ops.rows import as_rows
 
 
@@ -37,12 +38,15 @@ def divergences(p_logits: Tensor, q_logits: Tensor, *, backend: str = "auto") ->
     """
     Compare softmax(p_logits) with softmax(q_logits), row by row.
 
-    Both are [..., V], and may differ in dtype and strides. The results are [...].
+    Both are [..., V], and may differ in dtype and strides. The results are [...], and have
+    gradients by both.
 
     >>> divergences(torch.tensor([0.0, -200.0]), torch.tensor([-200.0, 0.0])).js
     tensor(0.6931)
     """
     checks.check_pair(p_logits, q_logits)
+    if watched(q_logits if q_logits.requires_grad else p_logits):
+        return Divergences(*library.divergences(p_logits, q_logits, backend)[:-1])
     # A tensor subclass on either side has the last word on the backend.
     chosen = choose(backend, p_logits if type(q_logits) is Tensor else q_logits)
     measures = chosen.divergences(as_rows(p_logits), as_rows(q_logits))
@@ -57,18 +61,7 @@ def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergence
 
     The results are [..., S, S], with row i as p and row j as q at [i, j].
     """
-    checks.check_logits(logits)
-    if logits.ndim < 2:
-        raise ValueError(f"logits must have shape [..., S, V], got {list(logits.shape)}")
-    leading, size, device = logits.shape[:-2], logits.shape[-2], logits.device
-    # Only pairs with i <= j are computed; the rest mirror them.
-    i, j = torch.triu_indices(size, size, device=device)
-    starts = torch.arange(leading.numel(), device=device)[:, None] * size
-    rows = as_rows(logits)
-    p, q = rows.select((starts + i).flatten()), rows.select((starts + j).flatten())
-    upper = choose(backend, logits).divergences(p, q).view(len(MEASURES), len(starts), len(i))
-    kl, reverse_kl, js, hellinger, cosine, entropy_diff = upper
-    out = upper.new_empty((len(MEASURES), len(starts), size, size))
-    out[:, :, j, i] = torch.stack([reverse_kl, kl, js, hellinger, cosine, -entropy_diff])
-    out[:, :, i, j] = upper
-    return Divergences(*out.view(len(MEASURES), *leading, size, size).unbind())
+    checks.check_row_list(logits)
+    if watched(logits):
+        return Divergences(*library.pairwise_divergences(logits, backend))
+    return Divergences(*compare_all(choose(backend, logits), logits).unbind())

@@ -27,11 +27,15 @@ class Rows(NamedTuple):
         """Some of the rows as a tensor, which may be a copy."""
         return self.base[start:stop] if self.picks is None else self.base[self.picks[start:stop]]
 
+    def put(self, start: int, stop: int, values: Tensor) -> None:
+        where = slice(start, stop) if self.picks is None else self.picks[start:stop]
+        self.base[where] = values.to(self.base.dtype)
+
     def select(self, which: Tensor) -> "Rows":
         return Rows(self.base, which if self.picks is None else self.picks[which])
 
     def new_floats(self, *shape: int) -> Tensor:
-        return self.base.new_empty(*shape, dtype=torch.float32)
+        return self.base.new_empty(size=shape, dtype=torch.float32)  # quicker to parse by name
 
     def addresses(self) -> tuple[int, ...]:
         """The fields of `Rows` in csrc/layout.h."""

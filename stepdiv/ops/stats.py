@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepdiv.ops import checks
+from stepdiv.ops import checks, library
 from stepdiv.ops.dispatch import choose
 from stepdiv.ops.layout import STATS
+from stepdiv.ops.registration import watched
 from stepdiv.ops.rows import as_rows
 
 
@@ -39,18 +40,26 @@ class TokenStats:
 
 def _reduce(
     logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
-) -> Tensor:
+) -> Tensor | tuple[Tensor, ...]:
+    """The statistics in the order of STATS."""
     checks.check_logits(logits)
-    scale = checks.inverse_temperature(temperature)
-    shape = logits.shape
-    k = min(checks.whole_number(k, "confidence_k"), shape[-1])
-    if tokens is not None:
-        tokens = checks.one_per_row(tokens, "tokens", shape[:-1], torch.int64)
-        tokens = tokens.cpu() if logits.is_cpu else tokens
-        checks.check_token_ids(tokens, shape[-1])
-        tokens = checks.moved(tokens, logits.device).contiguous()
+    if watched(logits):
+        return _as_op(logits, tokens, temperature, k, backend)
+    tokens, scale, k = checks.stats_options(logits, tokens, temperature, k)
     stats = choose(backend, logits, k).token_stats(as_rows(logits), tokens, scale, k)
-    return stats if len(shape) == 2 else stats.view(len(STATS), *shape[:-1])
+    return stats if logits.ndim == 2 else stats.view(len(STATS), *logits.shape[:-1])
+
+
+def _as_op(
+    logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
+) -> tuple[Tensor, ...]:
+    # The op checks the rest. These are what its schema would convert, or refuse less clearly.
+    checks.inverse_temperature(temperature)
+    if tokens is not None:
+        leading = logits.shape[:-1]
+        tokens = checks.one_per_row(tokens, "tokens", leading, torch.int64).view(leading)
+    k = checks.whole_number(k, "confidence_k")
+    return library.token_stats(logits, tokens, float(temperature), k, backend)
 
 
 def token_stats(
@@ -65,6 +74,7 @@ def token_stats(
     Every statistic of each row of logits, from one pass over it.
 
     Entries at or below −65,504 are masked. A row with a NaN, a +inf or no unmasked entry gives NaN.
+    Every result has a gradient.
 
     Args:
         logits: [..., V] in float32, bfloat16 or float16, with any strides.
@@ -76,7 +86,8 @@ def token_stats(
     >>> token_stats(torch.tensor([0.75, 0.25]).log()).self_certainty
     tensor(0.1438)
     """
-    stats = _reduce(logits, tokens, temperature, confidence_k, backend).unbind()
+    stats = _reduce(logits, tokens, temperature, confidence_k, backend)
+    stats = stats if isinstance(stats, tuple) else stats.unbind()
     logprob, top_k = None if tokens is None else stats[6], stats[7] if confidence_k else None
     return TokenStats(stats[0], stats[1], stats[2], stats[3], stats[4], stats[5], logprob, top_k)
 

@@ -1,7 +1,7 @@
 """
 Compiles the Triton kernels for a GPU that need not be present, and prints what came out as JSON.
 
-    python tests/kernels/compile_ahead.py 80
+    python tests/kernels/compile_ahead.py 80 [all]
 
 The backend's own launches are replayed, so Triton specialises them as it would on the card.
 """
@@ -62,6 +62,38 @@ def advance(k, late, scores, tokens=True, rows=False):
     backend_triton.advance(state, Batch(2, scores, *optional, records, 0, 0, late))
 
 
+def stats_backward(rows, out_picks=None):
+    saved = torch.zeros(rows.size, layout.SAVED_ROW_WORDS)
+    tokens = torch.zeros(rows.size, 1, dtype=torch.int64)
+    backend_triton.stats_backward(
+        rows,
+        saved,
+        saved,
+        tokens,
+        0.1 * (1 + rows.size % 20),
+        Rows(rows.base.contiguous(), out_picks),
+    )
+
+
+def divergences_backward(p, q, wanted=(True, True)):
+    saved = torch.zeros(p.size, 2, layout.SAVED_SIDE_WORDS)
+    outs = [
+        Rows(x.base.contiguous()) if want else None for x, want in zip((p, q), wanted, strict=True)
+    ]
+    backend_triton.divergences_backward(p, q, saved, saved, *outs)
+
+
+def every_backward_variant():
+    global case
+    for case, width in (("aligned", WIDTH), ("ragged", 50_257)):  # noqa: B007
+        for dtype in layout.DTYPES:
+            plain, picked = Rows(logits(4, dtype, width)), Rows(logits(4, dtype, width), picks)
+            stats_backward(plain), stats_backward(picked, picks)
+            divergences_backward(plain, plain), divergences_backward(picked, plain, (True, False))
+    column_major = Rows(logits(50_257, width=4).T)
+    stats_backward(column_major), divergences_backward(plain, column_major)
+
+
 target = GPUTarget("cuda", int(sys.argv[1]), 32)
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -76,13 +108,15 @@ picks = torch.zeros(4, dtype=torch.int64)
 case = "sweep"
 for batch in range(1, 301):
     backend_triton.token_stats(Rows(logits(batch)), None, 0.1 * (1 + batch % 20), 0)
+    stats_backward(Rows(logits(batch)))
 
 case = "aligned"
-backend_triton.token_stats(Rows(logits(4, torch.bfloat16)), picks, 1.0, 0)
+backend_triton.token_stats(Rows(logits(4, torch.bfloat16)), picks, 1.0, 0, torch.zeros(4))
 backend_triton.token_stats(Rows(logits(4, torch.float16), picks), picks, 1.0, 20)
 backend_triton.token_stats(Rows(logits(4)), picks, 1.0, 200)
-backend_triton.divergences(Rows(logits(4)), Rows(logits(4)))
+backend_triton.divergences(Rows(logits(4)), Rows(logits(4)), torch.zeros(4))
 backend_triton.divergences(Rows(logits(4, torch.bfloat16), picks), Rows(logits(4, torch.bfloat16)))
+divergences_backward(Rows(logits(4, torch.bfloat16), picks), Rows(logits(4)), (False, True))
 advance(0, False, logits(2, torch.bfloat16))
 advance(20, True, logits(2), rows=True)
 advance(0, True, logits(2), tokens=False)
@@ -94,5 +128,9 @@ backend_triton.token_stats(Rows(logits(4, width=1)), picks, 1.0, 1)
 advance(200, False, logits(2, torch.float16, 50_257))
 backend_triton.divergences(Rows(logits(4, width=50_257)), Rows(logits(50_257, width=4).T))
 backend_triton.divergences(*[Rows(logits(4, width=50_257))] * 2)
+divergences_backward(*[Rows(logits(4, width=50_257))] * 2)
+
+if sys.argv[2:] == ["all"]:
+    every_backward_variant()
 
 print(json.dumps([describe(*entry) for entry in compiled.values()]))

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
+EVERY_VARIANT = [pytest.param(f"{number} all", marks=pytest.mark.slow) for number in (80, 90)]
 
-@pytest.fixture(scope="module", params=["80", "90"], ids=lambda number: f"sm_{number}")
+
+@pytest.fixture(scope="module", params=["80", "90", *EVERY_VARIANT], ids="sm_{}".format)
 def binaries(request):
     script = Path(__file__).with_name("compile_ahead.py")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-P", script, request.param]
+    command = [sys.executable, "-P", script, *request.param.split()]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
@@ -22,6 +24,8 @@ def test_every_kernel_compiles_without_spills(binaries):
         "slice_divergences",
         "finish_divergences",
         "advance",
+        "stats_backward",
+        "divergences_backward",
     }
     assert [binary for binary in binaries if binary["stack"]] == []
 
@@ -35,4 +39,4 @@ def test_aligned_logits_are_read_16_bytes_at_a_time(binaries):
 
 def test_batches_and_temperatures_share_one_compile(binaries):
     swept = [binary["kernel"] for binary in binaries if binary["case"] == "sweep"]
-    assert swept == ["slice_stats", "finish_stats"]
+    assert swept == ["slice_stats", "finish_stats", "stats_backward"]

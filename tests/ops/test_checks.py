@@ -21,7 +21,6 @@ X = torch.zeros(2, 5)
         ({"logits": X.to_sparse()}, "dense"),
         ({"logits": X[0, 0]}, r"shape \[..., V\]"),
         ({"logits": X[:, :0]}, "at least 1"),
-        ({"logits": X.clone().requires_grad_()}, "detach"),
         ({"tokens": torch.tensor([0, 5])}, "id 5 .* width of 5"),
         ({"tokens": torch.tensor([-1, 0])}, "id -1"),
         ({"tokens": torch.tensor([0.0, 1.0])}, "must hold integers"),
@@ -32,9 +31,10 @@ X = torch.zeros(2, 5)
         ({"logits": X.to("meta"), "backend": "cpu"}, "takes CPU tensors"),
     ],
 )
-def test_wrong_arguments(arguments, message):
+@pytest.mark.parametrize("logits", [X, X.clone().requires_grad_()], ids=["plain", "recorded"])
+def test_wrong_arguments(logits, arguments, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
-        stepdiv.token_stats(**{"logits": X} | arguments)
+        stepdiv.token_stats(**{"logits": logits} | arguments)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +46,9 @@ def test_rows_that_do_not_pair(q, message):
         stepdiv.divergences(X, q)
 
 
-def test_a_gradient_is_refused_only_where_it_would_be_recorded():
+def test_a_parameter_is_a_plain_tensor_while_gradients_are_off():
     with torch.no_grad():
-        assert_close(stepdiv.entropy(torch.nn.Parameter(X)), [1.609438] * 2)
+        assert_close(stepdiv.entropy(torch.nn.Parameter(X), backend="cpu"), [1.609438] * 2)
 
 
 def test_kernels_guard_the_token_ids_that_a_gpu_cannot_check(on):
@@ -67,11 +67,13 @@ def test_auto_prefers_native_kernels_and_keeps_fake_tensors_from_them():
 
 @pytest.mark.parametrize("threads", [2, 3, 8])
 def test_cpu_bits_do_not_depend_on_threads_or_batch(threads):
-    p, q = peaked_logits(5, 70_000), peaked_logits(5, 70_000, seed=1)
+    p, q = peaked_logits(5, 70_000).requires_grad_(), peaked_logits(5, 70_000, seed=1)
 
     def results(rows):
         stats, measures = stepdiv.token_stats(p[rows]), stepdiv.divergences(p[rows], q[rows])
-        return torch.stack([stats.entropy, stats.varentropy, measures.kl, measures.js])
+        values = [stats.entropy, stats.varentropy, measures.kl, measures.js]
+        slopes = [torch.autograd.grad(x.sum(), p, retain_graph=True)[0][rows] for x in values]
+        return torch.cat([torch.stack(values)[..., None], torch.stack(slopes)], -1)
 
     before = torch.get_num_threads()
     try:

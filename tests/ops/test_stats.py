@@ -26,7 +26,7 @@ def test_real_widths(on, width, k):
 
 
 def test_enough_rows_that_none_is_split(on):
-    check_stats(on(peaked_logits(32 if on.interpreted else 2500, 8200)), on, k=1)
+    check_stats(on(peaked_logits(32 if on.device == "cpu" else 2500, 8200)), on, k=1)
 
 
 @pytest.mark.parametrize("temperature", [1e-6, 0.05, 0.7, 3, 1e4])
