@@ -1,4 +1,7 @@
-"""Writes each run to bench/results/, under the name of its processor or card."""
+"""
+Writes each run to bench/results/, under the name of its processor or card. The ops that the run
+left out keep their earlier cases.
+"""
 
 import importlib.metadata
 import json
@@ -50,6 +53,9 @@ def pytest_terminal_summary(terminalreporter, config):
         if config.getoption("--record"):
             name = re.sub(r"\W+", "-", results["machine"]["device"].lower()).strip("-")
             path = Path(__file__).parent / "results" / f"{name}.json"
+            earlier = json.loads(path.read_text())["cases"] if path.exists() else []
+            measured = {case["op"] for case in cases}
+            results["cases"] = [case for case in earlier if case["op"] not in measured] + cases
             rounded = json.loads(
                 json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}")
             )

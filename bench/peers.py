@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Peer = Callable[..., dict[str, Any]]
+Peer = Callable[..., dict[str, Any] | Tensor]
 
 
 def stats(logits: Tensor) -> dict[str, Tensor]:
@@ -43,6 +43,33 @@ def divergences(p_logits: Tensor, q_logits: Tensor) -> dict[str, Tensor]:
         "hellinger": ((p.sqrt() - q.sqrt()).square().sum(-1) / 2).sqrt(),
         "cosine": (p * q).sum(-1) / (p.norm(dim=-1) * q.norm(dim=-1)),
     }
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """In float32, or in float64 for the reference."""
+    return logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(-1)
+
+
+def stats_loss(logits: Tensor, tokens: Tensor) -> Tensor:
+    log_p = _log_softmax(logits)
+    logsumexp = logits.to(log_p.dtype).logsumexp(-1)
+    self_certainty = -log_p.mean(-1) - math.log(logits.shape[-1])
+    logprob = log_p.gather(-1, tokens[:, None])[:, 0]
+    return logsumexp - (log_p.exp() * log_p).sum(-1) + self_certainty + logprob
+
+
+def kl_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    log_p, log_q = _log_softmax(teacher), _log_softmax(student)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def divergences_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    log_p, log_q = _log_softmax(teacher), _log_softmax(student)
+    p, q = log_p.exp(), log_q.exp()
+    log_m = ((p + q) / 2).log()
+    both_kls = ((p - q) * (log_p - log_q)).sum(-1)
+    js = (p * (log_p - log_m) + q * (log_q - log_m)).sum(-1) / 2
+    return both_kls + js + ((p.sqrt() - q.sqrt()).square().sum(-1) / 2).sqrt()
 
 
 def plain(formula: Peer) -> dict[str, Peer]:

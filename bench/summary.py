@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 KERNELS = ("token_stats", "Tracker.update", "divergences")
+BACKWARD = tuple(f"{loss} and backward" for loss in ("token_stats", "divergences", "kl"))
 DECODING_ROWS = (1, 8, 64)
 
 
@@ -58,7 +59,7 @@ def _mean_us(results: dict[str, Any], op: str, dtype: str) -> dict[str, float]:
 
 def _ratios(results: dict[str, Any]) -> str:
     rows = []
-    for op in KERNELS:
+    for op in KERNELS + BACKWARD:
         for dtype in ("fp32", "bf16"):
             if means := _mean_us(results, op, dtype):
                 (ours, us), *others = means.items()
@@ -70,7 +71,7 @@ def _ratios(results: dict[str, Any]) -> str:
 
 def as_markdown(results: dict[str, Any]) -> str:
     parts = [json.dumps(results["machine"])]
-    parts += [_kernel(op, cases) for op in KERNELS if (cases := _cases(results, op=op))]
+    parts += [_kernel(op, cases) for op in KERNELS + BACKWARD if (cases := _cases(results, op=op))]
     parts.append(_ratios(results))
     for case in _cases(results, op="generate"):
         rows = [
