@@ -1,5 +1,7 @@
 """What `record` and `StepDivProcessor` must both do, on real models."""
 
+import functools
+
 import pytest
 import real
 import torch
@@ -9,6 +11,12 @@ from transformers import Gemma2Config, Gemma2ForCausalLM, TextIteratorStreamer, 
 from transformers.generation import utils
 
 import stepdiv
+
+
+@functools.cache
+def unwatched(**sampling):
+    torch.manual_seed(0)
+    return real.load()[0].generate(**inputs(), **sampling, max_new_tokens=8)
 
 
 def recorded(model, tokenizer, **arguments):
@@ -41,9 +49,9 @@ def run(request):
 
 
 def test_a_padded_batch(run):
-    model, tokenizer = real.load()
+    tokenizer = real.load()[1]
     traces, output = run(**inputs())
-    assert torch.equal(output.sequences, model.generate(**inputs(), max_new_tokens=8))
+    assert torch.equal(output.sequences, unwatched())
     assert_match(traces, output, tokenizer)
     assert min(trace.n_steps for trace in traces) > 1
     assert [tokenizer.decode(trace.prompt_ids) for trace in traces] == real.PROMPTS
@@ -51,20 +59,18 @@ def test_a_padded_batch(run):
 
 
 def test_sampling_is_unchanged(run):
-    model, tokenizer = real.load()
+    tokenizer = real.load()[1]
     sampling = {"do_sample": True, "temperature": 0.5, "top_k": 5, "num_return_sequences": 2}
     torch.manual_seed(0)
     traces, output = run(**inputs(), **sampling)
-    torch.manual_seed(0)
-    assert torch.equal(output.sequences, model.generate(**inputs(), **sampling, max_new_tokens=8))
+    assert torch.equal(output.sequences, unwatched(**sampling))
     assert_match(traces, output, tokenizer)
     assert [tokenizer.decode(trace.prompt_ids) for trace in traces[::2]] == real.PROMPTS
 
 
 @pytest.mark.parametrize("deferred", [False, True])
 def test_several_end_ids(run, monkeypatch, deferred):
-    model, tokenizer = real.load()
-    free = model.generate(**inputs(), max_new_tokens=8)[:, -8:].tolist()
+    tokenizer, free = real.load()[1], unwatched()[:, -8:].tolist()
     ends = [free[0][0], next(i for i in free[1][2:] if i not in free[1][:2])]
     if deferred:  # as on MPS, and on CUDA when compiled: the loop runs once too often
         if not hasattr(utils, "DeferredStopCheck"):
@@ -88,9 +94,8 @@ def test_several_end_ids(run, monkeypatch, deferred):
 
 @pytest.mark.parametrize("limit", [8, 3])
 def test_stop_strings(run, limit):
-    model, tokenizer = real.load()
-    free = model.generate(**inputs(), max_new_tokens=3)[0, -3:]
-    stop = tokenizer.decode(free[1:])
+    tokenizer = real.load()[1]
+    stop = tokenizer.decode(unwatched()[0, -7:-5])
     traces, output = run(**inputs(), stop_strings=[stop], max_new_tokens=limit)
     assert_match(traces, output, tokenizer, [3, limit])
     assert [trace.finish_reason for trace in traces] == ["stop", "length"]

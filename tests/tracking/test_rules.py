@@ -96,6 +96,30 @@ def test_any_tokens_split_as_defined(pieces, rule):
     assert trace.steps["text"] == split_by_the_definition(pieces, rule[1])
 
 
+@given(st.lists(st.sampled_from([*"a.?! \n$", " B", "12"]), min_size=1, max_size=30))
+def test_any_tokens_split_into_sentences_as_defined(pieces):
+    # A token's own leading space can end the sentence before it.
+    parted = [part for piece in pieces for part in re.findall(r" |[^ ]+", piece)]
+    expected = split_by_the_definition(parted, r"(\n|[.?!]\s)")
+    trace = track(encode(*pieces), steps="sentence")
+    assert [text.strip() for text in trace.steps["text"]] == [text.strip() for text in expected]
+
+
+@given(st.text("a1\n é", min_size=1, max_size=20), st.integers(1, 5))
+def test_a_count_gives_steps_of_that_many_tokens_but_for_the_last(text, count):
+    *whole, last = track(encode(text), steps=count).steps["length"]
+    assert set(whole) <= {count} and 1 <= last <= 2 * count
+
+
+@given(st.lists(st.tuples(st.sampled_from("a$\n"), st.booleans()), min_size=1, max_size=20))
+def test_no_step_is_made_of_excluded_tokens_or_of_symbols(tokens):
+    pieces, include = zip(*tokens, strict=True)
+    trace = track(encode(*pieces), include=list(include))
+    counting = [at for at, token in enumerate(tokens) if token == ("a", True)]
+    assert trace.n_steps == max(1, len(set(trace.tokens["step"][counting])))
+    assert all(include[start] for start in trace.steps["start"][1:])
+
+
 @given(st.lists(st.integers(0, 299), min_size=1, max_size=30))
 def test_any_ids_keep_the_tokenizers_text(ids):
     trace = track(ids, eos_token_id=[])

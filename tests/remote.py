@@ -1,0 +1,54 @@
+"""A stand-in for an accelerator, on which every wait and every copy to the host can be seen."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Remote(torch.Tensor):
+    """Holds real values, and claims to be on another device, so that every read can be seen."""
+
+    @staticmethod
+    def __new__(cls, held):
+        made = cls._make_wrapper_subclass(
+            cls, held.shape, held.stride(), held.storage_offset(), dtype=held.dtype, device="meta"
+        )
+        made.held = held
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise AssertionError("used outside Accelerator")
+
+
+class Accelerator(TorchDispatchMode):
+    """Plays a device on "meta", and lists what makes the host wait and what is copied to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.downloads = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), func.overloadpacket.__name__
+        remote = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Remote)]
+        stays = bool(remote)
+        if kwargs.get("device") is not None:
+            stays, kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
+        if name == "copy_":
+            stays = isinstance(args[0], Remote)
+        masks = name.startswith("index") and any(t.dtype == torch.bool for t in remote[1:])
+        if remote and (
+            masks or name in ("_local_scalar_dense", "nonzero", "equal", "masked_select")
+        ):
+            self.waits.append(name)
+        if remote and not stays and name in ("copy_", "_to_copy"):
+            self.downloads.append(remote[-1].numel())
+            if not (kwargs.get("non_blocking") or args[2:] == (True,)):
+                self.waits.append(name)
+        held = torch.utils._pytree.tree_map_only(Remote, lambda t: t.held, (args, kwargs))
+        result = func(*held[0], **held[1])
+        if name.endswith("_"):
+            return args[0]
+        if not stays:
+            return result
+        return torch.utils._pytree.tree_map_only(torch.Tensor, Remote, result)
