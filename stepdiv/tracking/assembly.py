@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.ops.layout import MEASURES, STATS
 from stepdiv.trace.trace import Columns, Trace
-from stepdiv.tracking.log import Records
+from stepdiv.tracking.log import RECORD, Records
 from stepdiv.tracking.rules import has_letter
 from stepdiv.tracking.scheme import Scheme
 from stepdiv.tracking.vocabulary import (
@@ -19,6 +19,26 @@ from stepdiv.tracking.vocabulary import (
     text_of,
     token_texts,
 )
+
+
+class Numbers(NamedTuple):
+    """All that a sequence leaves the device with. CSD and SFC are [measures, S − 1, classes]."""
+
+    records: Records
+    csd: NDArray[np.float32]
+    sfc: NDArray[np.float32] | None
+
+    def packed(self) -> list[bytes | None]:
+        """For the way to another process of the same program."""
+        return [None if array is None else array.tobytes() for array in self]
+
+    @classmethod
+    def unpacked(cls, packed: Sequence[Any], scheme: Scheme) -> Self:
+        def table(data: bytes) -> NDArray[np.float32]:
+            return np.frombuffer(data, np.float32).reshape(len(MEASURES), -1, scheme.sums)
+
+        records, csd, sfc = packed
+        return cls(np.frombuffer(records, RECORD), table(csd), None if sfc is None else table(sfc))
 
 
 def included_of(records: Records) -> NDArray[np.bool_]:
@@ -76,10 +96,8 @@ def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Column
     }
 
 
-def assemble(
-    scheme: Scheme, records: Records, csd: NDArray[Any], sfc: NDArray[Any] | None, wants_sfc: bool
-) -> Trace:
-    """`csd` and `sfc` are [measures, S − 1, classes]."""
+def assemble(scheme: Scheme, numbers: Numbers, wants_sfc: bool) -> Trace:
+    records, csd, sfc = numbers
     ids, included = records["token"].astype(np.int64), included_of(records)
     step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
     texts = token_texts(scheme.tokenizer, scheme.vocabulary, ids.tolist())

@@ -52,6 +52,10 @@ class Engine:
         self._collected = np.pad(self._collected, (0, self.capacity - len(self._collected)))
         self._counts.watch(self._step_counts())
 
+    def reserve_steps(self) -> None:
+        with torch.inference_mode(False):
+            self.distributions.reserve(self.capacity, like=self._state.sums[0, 0])
+
     def launch(
         self,
         size: int,

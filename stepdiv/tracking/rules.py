@@ -48,7 +48,7 @@ def has_letter(piece: str) -> bool:
     return piece not in (OPEN_THINKING, CLOSE_THINKING) and any(map(_is_letter, piece))
 
 
-def _bytewise(text: str) -> str:
+def bytewise(text: str) -> str:
     """Delimiters are matched byte by byte, since tokens may split their characters."""
     return text.encode(errors="surrogateescape").decode("ascii", "surrogateescape")
 
@@ -74,12 +74,12 @@ class Delimited:
 
     @functools.cached_property
     def _patterns(self) -> tuple[str, ...]:
-        return tuple(map(_bytewise, self.delimiters))
+        return tuple(map(bytewise, self.delimiters))
 
     def simplify(self, character: str) -> str:
         """One stand-in for all the characters that this rule cannot tell apart."""
         if any(character in delimiter for delimiter in (*self.delimiters, *self._patterns)):
-            return _bytewise(character)
+            return bytewise(character)
         if character.isspace():
             return {"paragraph": "", "sentence": " "}.get(self.name or "", _SPACE)
         if _continues_character(character):
@@ -155,16 +155,14 @@ class Span:
     def shapes(self, vocabulary: Vocabulary) -> list[str]:
         if not self.markers:
             return [""] * len(vocabulary.pieces)
-        texts = list(vocabulary.pieces)
-        for name, token in vocabulary.names.items():
-            texts[token] = name  # markers are often special tokens, which spell nothing
-        others = re.compile(f"[^{re.escape(_bytewise(''.join(self.markers)))}]+")
-        return [others.sub(_SYMBOL, _bytewise(text)) for text in texts]
+        texts = vocabulary.with_special_tokens()  # which markers often are
+        others = re.compile(f"[^{re.escape(bytewise(''.join(self.markers)))}]+")
+        return [others.sub(_SYMBOL, bytewise(text)) for text in texts]
 
     def move(self, state: tuple[bool, str], token: str) -> tuple[bool, str]:
         inside, seen = state
         for character in token:
-            rest = _unfinished(seen + character, (_bytewise(self.markers[inside]),))
+            rest = _unfinished(seen + character, (bytewise(self.markers[inside]),))
             inside, seen = (not inside, "") if rest is None else (inside, rest)
         return inside, seen
 

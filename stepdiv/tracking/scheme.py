@@ -45,6 +45,8 @@ class Scheme:
         self.tokenizer, self.vocabulary = tokenizer, vocabulary_of(tokenizer)
         self.rule = automaton_of(rule, span, self.vocabulary)
         self.classes = parse_classes(classes, self.vocabulary)
+        self.sums = 1 + len(self.classes)
+        """How many distributions a step has: that of all its tokens, and one for each class."""
         self.end_ids = _end_ids(tokenizer.eos_token_id if eos_token_id is None else eos_token_id)
         self.settings: dict[str, Any] = {
             "model": None,

@@ -10,7 +10,7 @@ from torch import Tensor
 from stepdiv.ops import checks, dispatch
 from stepdiv.ops.layout import MEASURES
 from stepdiv.trace.trace import Trace
-from stepdiv.tracking.assembly import assemble, last_step_joins
+from stepdiv.tracking.assembly import Numbers, assemble, last_step_joins
 from stepdiv.tracking.classes import TokenClasses
 from stepdiv.tracking.courier import Courier, OnStep, Step
 from stepdiv.tracking.distributions import StepDistributions
@@ -133,10 +133,14 @@ class Tracker:
 
         This is the one call that waits for the device.
         """
+        return [assemble(self._scheme, numbers, self._sfc) for numbers in self._drain(rows)]
+
+    def _drain(self, rows: Iterable[int] | int | None) -> list[Numbers]:
+        """The part of `finish` that needs the device."""
         wanted = None if rows is None else _host_slots(rows)
         engine = self._engine
         if engine is None:
-            return [self._trace(-1, np.zeros(0, RECORD)) for _ in wanted or ()]
+            return [self._numbers(-1, np.zeros(0, RECORD)) for _ in wanted or ()]
         in_range = range(engine.capacity)
         engine.settle(
             [slot for slot in (in_range if wanted is None else wanted) if slot in in_range]
@@ -153,13 +157,26 @@ class Tracker:
         for slot, each in zip(slots, records, strict=True):
             self._check_records(engine, slot, each)
         self._report_last_steps(engine, slots)
-        traces = [self._trace(slot, each) for slot, each in zip(slots, records, strict=True)]
+        numbers = [self._numbers(slot, each) for slot, each in zip(slots, records, strict=True)]
         self._open.difference_update(slots)
         if wanted is None:
             self._engine = None
         else:
             engine.clear([slot for slot in slots if slot in in_range])
-        return traces
+        return numbers
+
+    def _discard(self, slots: list[int]) -> None:
+        assert self._engine is not None
+        self._engine.settle(slots)
+        self._engine.clear(slots)
+        self._open.difference_update(slots)
+
+    def _reserve(self, row: Tensor) -> None:
+        """Take now the memory that `max_rows` sequences may need, of logits like this [1, V]."""
+        self._advance(row, None, late=True)
+        self._discard([0])
+        assert self._engine is not None
+        self._engine.reserve_steps()
 
     def _advance(
         self,
@@ -261,14 +278,13 @@ class Tracker:
                 f"row {slot}: {error}. That row was dropped: finish() again gives the rest"
             ) from None
 
-    def _trace(self, slot: int, records: Records) -> Trace:
+    def _numbers(self, slot: int, records: Records) -> Numbers:
         if self._engine is None or len(records) == 0:
-            none = np.zeros((len(MEASURES), 0, 1 + len(self._scheme.classes)), np.float32)
-            return assemble(self._scheme, records, none, none, self._sfc)
+            none = np.zeros((len(MEASURES), 0, self._scheme.sums), np.float32)
+            return Numbers(records, none, none)
         joins = last_step_joins(records, self._scheme.vocabulary, self._given.pop(slot, ()))
         csd, sfc = self._engine.divergences(slot, joins)
-        on_host = None if sfc is None else sfc.cpu().numpy()
-        return assemble(self._scheme, records, csd.cpu().numpy(), on_host, self._sfc)
+        return Numbers(records, csd.cpu().numpy(), None if sfc is None else sfc.cpu().numpy())
 
 
 def _host_slots(rows: Any, skip: int | None = None) -> list[int]:

@@ -36,6 +36,13 @@ class Vocabulary:
         self.names |= tokenizer.get_added_vocab()
         self.derived: dict[Any, Any] = {}
 
+    def with_special_tokens(self) -> list[str]:
+        """The pieces, with each special token spelled out."""
+        texts = list(self.pieces)
+        for name, token in self.names.items():
+            texts[token] = name
+        return texts
+
     def piece(self, token: int) -> str:
         """The head may be wider than the tokenizer. Its extra tokens spell nothing."""
         return self.pieces[token] if 0 <= token < len(self.pieces) else ""
