@@ -5,6 +5,7 @@ Columns of one name, dtype and row shape are laid end to end, so a file holds a 
 however many traces it has.
 """
 
+import functools
 import json
 import math
 import operator
@@ -57,8 +58,13 @@ def _array_name(table: str, name: str, dtype: str, row_shape: Sequence[int]) -> 
     return f"{table}.{name}:{dtype}{list(row_shape)}".lstrip(".")
 
 
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which numpy works out anew, in Python, each time
+
+
 def pack(traces: Sequence[Trace]) -> Arrays:
-    pieces: dict[str, list[NDArray[Any]]] = defaultdict(list)
+    pieces: dict[tuple[Any, ...], list[NDArray[Any]]] = defaultdict(list)
     layouts: dict[tuple[Any, ...], int] = {}
     entries = []
     for i, trace in enumerate(traces):
@@ -75,14 +81,14 @@ def pack(traces: Sequence[Trace]) -> Arrays:
                     f"traces[{i}].{table}[{name!r}] cannot be saved: a column must have a string "
                     "for its name, and be an array of numbers or a list of strings"
                 )
-            layout.append((table, name, array.dtype.name, array.shape[1:]))
-            pieces[_array_name(*layout[-1])].append(array.ravel())
+            layout.append((table, name, _dtype_name(array.dtype), array.shape[1:]))
+            pieces[layout[-1]].append(array.ravel())
             contents.append(len(array))
         entry = {key: as_json(getattr(trace, key), f"traces[{i}].{key}") for key in _PLAIN_FIELDS}
         entry["layout"] = layouts.setdefault(tuple(layout), len(layouts))
         entries.append(entry | {"columns": contents})
     index = json.dumps({"layouts": list(layouts), "traces": entries}, separators=(",", ":"))
-    arrays = {name: np.concatenate(parts) for name, parts in pieces.items()}
+    arrays = {_array_name(*column): np.concatenate(parts) for column, parts in pieces.items()}
     return arrays | {"index": np.frombuffer(index.encode(), np.uint8)}
 
 
