@@ -151,6 +151,3 @@ def read_problems(
     if not found.problems:
         raise ValueError(f"no row of {source} can be used; {found.faults[0]}")
     return found
-
-
-_blank, _structured, _label = is_blank, cells.structured, cells.as_label
