@@ -28,10 +28,10 @@ _LAZY = {
     "score": "probes.scoring",
     "vote": "learn.votes",
 }
-_MODULES = ("estimators", "metrics", "plot", "report")
+_MODULES = ("estimators", "metrics", "plot", "report", "vllm")
 
 if TYPE_CHECKING:
-    from stepdiv import estimators, metrics, plot, report
+    from stepdiv import estimators, metrics, plot, report, vllm
     from stepdiv.hosts.cutting import ConfidenceCut
     from stepdiv.hosts.processor import StepDivProcessor
     from stepdiv.hosts.recording import Recording, record
@@ -87,5 +87,6 @@ __all__ = [
     "score",
     "self_certainty",
     "token_stats",
+    "vllm",
     "vote",
 ]

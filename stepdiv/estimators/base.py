@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stepdiv.estimators.case import Case
 from stepdiv.estimators.language_model import LanguageModel, Missing
-from stepdiv.learn.groups import BY_STEP, OF_WHOLE
+from stepdiv.learn.groups import WHOLE_CONFIDENCE
+from stepdiv.trace.display import STEP_CONFIDENCE
 from stepdiv.trace.storage import as_traces
 from stepdiv.trace.trace import Trace
 
@@ -85,9 +86,9 @@ class Estimator:
         for trace, steps, whole in zip(
             listed, self.by_step(listed), self.whole(listed), strict=True
         ):
-            trace.steps[BY_STEP + self.name] = steps.astype(np.float32)
-            trace.steps[OF_WHOLE + self.name] = np.full(len(steps), whole, np.float32)
-            trace.settings[BY_STEP + self.name] = getattr(
+            trace.steps[STEP_CONFIDENCE + self.name] = steps.astype(np.float32)
+            trace.steps[WHOLE_CONFIDENCE + self.name] = np.full(len(steps), whole, np.float32)
+            trace.settings[STEP_CONFIDENCE + self.name] = getattr(
                 getattr(self, "model", None), "name", None
             )
 

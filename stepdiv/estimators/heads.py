@@ -160,7 +160,7 @@ class RewardHead(_Head):
             )
         readings = self._readings(better + worse)
         states = np.array([x.final[-1] for x in readings], float).reshape(2, len(better), -1)
-        scaling = fitting.fit_scaling(np.vstack(states))
+        scaling = fitting.fit_scaling(np.concatenate(states))
         gaps = (states[0] - states[1]) / scaling["scale"]
         won = np.arange(2 * len(gaps)) < len(gaps)
         line = _unscaled(_logistic(np.vstack([gaps, -gaps]), won, intercept=False), scaling)

@@ -72,7 +72,7 @@ def rewrite(model: LanguageModel, steps: Sequence[str], kind: str) -> list[str |
     prompts = [Prompt([*shown, user(f"{order}\n\n{step.strip()}")]) for step in steps]
     # Half a token a character is ample, and a power of two lets steps share batches.
     rooms = np.array([1 << max(5, (len(step) // 2).bit_length()) for step in steps], int)
-    replies = {}
+    replies: dict[int, str | Missing] = {}
     for room in np.unique(rooms).tolist():
         which = np.flatnonzero(rooms == room).tolist()
         made = as_model(model).write([prompts[i] for i in which], room)

@@ -86,7 +86,11 @@ def _encoded(model: LocalModel, case: Case) -> str | Missing:
     if len(transcript.prompt) + len(transcript.response) > (context_length(model.model) or np.inf):
         return TOO_LONG
     rows = _read_one(model.model, transcript)
-    return base64.b64encode(rows.astype("<f4")).decode() if np.isfinite(rows).all() else BROKEN
+    return (
+        base64.b64encode(rows.astype("<f4").tobytes()).decode()
+        if np.isfinite(rows).all()
+        else BROKEN
+    )
 
 
 class Reader(Estimator):

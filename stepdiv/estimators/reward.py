@@ -35,7 +35,8 @@ class RewardModel(Estimator):
             raise ValueError(f"{name} is not a trained reward model: it lacks {lacking[0]}")
         if model.config.num_labels > 2:
             raise ValueError(f"{name} has {model.config.num_labels} outputs, and a reward is one")
-        self.model, self.tokenizer = model.to(place), AutoTokenizer.from_pretrained(name)
+        self.model = model.to(place)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
     def estimate(self, cases: list[Case], whole: bool) -> Sequence[float | Missing]:
         if any(case.images for case in cases):

@@ -13,10 +13,11 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from stepdiv.evaluation import metrics
 from stepdiv.learn import fitting
-from stepdiv.learn.groups import BY_STEP, OF_WHOLE, confidences_in
+from stepdiv.learn.groups import WHOLE_CONFIDENCE, confidences_in
 from stepdiv.learn.labels import folds, labels_of, problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.steps import StepClassifier, first_error_f1
+from stepdiv.trace.display import STEP_CONFIDENCE
 from stepdiv.trace.trace import Trace, holds_digit
 
 
@@ -45,11 +46,11 @@ def _lowest(column: str, trace: Trace) -> float:
 
 def estimators_signals(traces: Sequence[Trace]) -> dict[str, Callable[[Trace], float]]:
     """Two for each confidence estimator that the traces hold. They may be NaN."""
-    names = [column.removeprefix(BY_STEP) for column in confidences_in(traces)]
+    names = [column.removeprefix(STEP_CONFIDENCE) for column in confidences_in(traces)]
     return {
         f"{name}, {how}": functools.partial(_lowest, prefix + name)
         for name in names
-        for how, prefix in (("worst step", BY_STEP), ("whole", OF_WHOLE))
+        for how, prefix in (("worst step", STEP_CONFIDENCE), ("whole", WHOLE_CONFIDENCE))
     }
 
 

@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.ops.layout import MEASURES
+from stepdiv.trace.display import STEP_CONFIDENCE
 from stepdiv.trace.trace import Trace, holds_digit
 
 Features = dict[str, float]
 
-BY_STEP, OF_WHOLE = "confidence/", "whole_confidence/"
-"""How the step columns of a confidence estimator begin."""
+WHOLE_CONFIDENCE = "whole_" + STEP_CONFIDENCE
+"""How an estimator's column for the whole response begins."""
 
 _DIGITS = re.compile(r"\d+")
 
@@ -128,13 +129,15 @@ def _answer_drift(trace: Trace) -> Features:
 
 
 def _confidence(name: str, trace: Trace) -> Features:
-    steps = _summarise("step", trace.steps[BY_STEP + name], "min", "mean")
-    return steps | _summarise("whole", trace.steps[OF_WHOLE + name], "first")
+    steps = _summarise("step", trace.steps[STEP_CONFIDENCE + name], "min", "mean")
+    return steps | _summarise("whole", trace.steps[WHOLE_CONFIDENCE + name], "first")
 
 
 def confidences_in(traces: Sequence[Trace]) -> list[str]:
     """The estimators' step columns that all the traces hold."""
-    first = [name for trace in traces[:1] for name in trace.steps if name.startswith(BY_STEP)]
+    first = [
+        name for trace in traces[:1] for name in trace.steps if name.startswith(STEP_CONFIDENCE)
+    ]
     return sorted(name for name in first if all(name in trace.steps for trace in traces))
 
 
@@ -171,6 +174,6 @@ GROUPS = USUAL | {
 
 
 def group_named(name: str) -> Callable[[Trace], Features] | None:
-    if name.startswith(BY_STEP):
-        return functools.partial(_confidence, name.removeprefix(BY_STEP))
+    if name.startswith(STEP_CONFIDENCE):
+        return functools.partial(_confidence, name.removeprefix(STEP_CONFIDENCE))
     return GROUPS.get(name)

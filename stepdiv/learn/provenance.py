@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from stepdiv.learn.groups import BY_STEP
+from stepdiv.trace.display import STEP_CONFIDENCE
 from stepdiv.trace.trace import Trace
 
 Provenance = dict[str, list[Any]]
@@ -19,7 +19,7 @@ def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance
     names = {name for trace in traces for name in trace.settings if name not in _OF_NO_FEATURE}
     seen: Provenance = {}
     for name in sorted(names):
-        signal = name if name.startswith(BY_STEP) else _OF_ONE_SIGNAL.get(name)
+        signal = name if name.startswith(STEP_CONFIDENCE) else _OF_ONE_SIGNAL.get(name)
         if signal is None or signal in signals:
             seen[name] = []
             for trace in traces:

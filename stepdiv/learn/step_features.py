@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepdiv.learn.groups import BY_STEP, confidences_in
+from stepdiv.learn.groups import confidences_in
 from stepdiv.learn.models import Floats
+from stepdiv.trace.display import STEP_CONFIDENCE
 from stepdiv.trace.trace import Columns, Trace, holds_digit
 
 USUAL = (
@@ -73,4 +74,4 @@ def signals_in(names: Sequence[str]) -> list[str]:
     """The opt-in signals that these columns come from."""
     marks = {"answer": "answer/", "focused": "numbers/"}
     found = [signal for signal, mark in marks.items() if any(mark in name for name in names)]
-    return found + [name.removeprefix("whole_") for name in names if BY_STEP in name]
+    return found + [name.removeprefix("whole_") for name in names if STEP_CONFIDENCE in name]

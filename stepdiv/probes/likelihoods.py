@@ -123,12 +123,12 @@ def log_likelihoods(
     text_only = model.config.get_text_config() is model.config
     trees = text_only and takes_a_tree(model, DynamicCache(config=model.config))
     owners: list[int] = []
-    found = [torch.zeros(0, device=model.device)]
+    found: list[Any] = [torch.zeros(0, device=model.device)]
     for rows in _batches(_rows(continuations, trees), 1 if processed else batch_tokens):
         inputs = _inputs(model, rows)
         inputs = _with_images(processed, inputs["input_ids"]) if processed else inputs
         states, _ = split.body(**inputs, use_cache=False)
-        picks = []
+        picks: list[tuple[int, int, int]] = []
         for r, row in enumerate(rows):
             for number, path in row.paths.items():
                 _, ids, scored = continuations[number]

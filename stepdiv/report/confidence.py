@@ -15,7 +15,7 @@ from stepdiv.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
 from stepdiv.learn.classifier import CorrectnessClassifier
 from stepdiv.learn.features import MissingSignal
 from stepdiv.learn.gate import Gate
-from stepdiv.learn.groups import OF_WHOLE
+from stepdiv.learn.groups import WHOLE_CONFIDENCE
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.steps import StepClassifier
@@ -64,7 +64,7 @@ def as_number(value: Any) -> float:
 
 
 def _of_stored(traces: Sequence[Trace], name: str) -> Confidence:
-    column = OF_WHOLE + name
+    column = WHOLE_CONFIDENCE + name
     values = [t.steps[column][0] if usable(t) and column in t.steps else np.nan for t in traces]
     account = (
         f"Confidence is the probability that the estimator “{name}” gave each whole response. If "
@@ -75,7 +75,9 @@ def _of_stored(traces: Sequence[Trace], name: str) -> Confidence:
 
 def _of_signal(traces: Sequence[Trace], name: str) -> Confidence:
     columns = {column for trace in traces for column in trace.steps}
-    stored = sorted(x.removeprefix(OF_WHOLE) for x in columns if x.startswith(OF_WHOLE))
+    stored = sorted(
+        x.removeprefix(WHOLE_CONFIDENCE) for x in columns if x.startswith(WHOLE_CONFIDENCE)
+    )
     if name in stored:
         return _of_stored(traces, name)
     if name in SINGLE_SIGNALS:

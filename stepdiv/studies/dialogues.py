@@ -24,9 +24,11 @@ _PLACEBOS = (
 def _info_ece(correct: Sequence[Any], confidence: Sequence[Any]) -> Figure:
     """Of the dialogues that miss no turn."""
     whole = [i for i, own in enumerate(confidence) if not np.isnan(own).any()]
-    return tables.bootstrap(
-        lambda rows: info_ece(*([x[whole[i]] for i in rows] for x in (correct, confidence))), whole
-    )
+
+    def among(rows: Any) -> float:
+        return info_ece([correct[whole[i]] for i in rows], [confidence[whole[i]] for i in rows])
+
+    return tables.bootstrap(among, whole)
 
 
 def _tau(confidence: Sequence[Any]) -> Figure:

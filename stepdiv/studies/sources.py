@@ -33,9 +33,10 @@ def _step_labels(meta: Mapping[str, Any], size: int) -> NDArray[np.bool_] | None
         if len(labels) != size or None in labels:
             raise ValueError(f"it has {size} steps, and step_labels must have a label for each")
         return np.array(labels, bool)
-    if is_blank(first := meta.get("first_error")):
+    if is_blank(meta.get("first_error")):
         return None
-    if not re.fullmatch(r"-1|\d+", str(first).strip()) or int(first) >= size:
+    first = str(meta["first_error"]).strip().removesuffix(".0")
+    if not re.fullmatch(r"-1|\d+", first) or int(first) >= size:
         raise ValueError(f"its first_error {first!r} is not one of its {size} steps, or -1")
     return known_steps(int(first), size, 0)
 

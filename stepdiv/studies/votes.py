@@ -42,7 +42,8 @@ def _online(samples: list[Trace], warm_up: int, keep: float, window: int) -> Out
 
 def _classifiers(traces: Sequence[Trace], problems: Any) -> dict[int, CorrectnessClassifier]:
     """For each problem, one that was fitted without it."""
-    right, found = labels_of(traces, None, both_classes=False), {}
+    right = labels_of(traces, None, both_classes=False)
+    found: dict[int, CorrectnessClassifier] = {}
     for seen, unseen in folds(right, problems, 5, 0):
         fitted = CorrectnessClassifier().fit([traces[i] for i in seen])
         found |= dict.fromkeys(problems[unseen].tolist(), fitted)
@@ -58,7 +59,9 @@ def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
     if most < 2:
         raise ValueError("each problem has one sample; generate the run with --samples")
     ways: dict[str, Callable[[int], Outcome]] = {
-        "one sample": lambda i: tuple(np.mean([(t.label, t.n_tokens) for t in grouped[i]], 0)),
+        "one sample": lambda i: tuple(
+            np.mean([(bool(t.label), t.n_tokens) for t in grouped[i]], 0)
+        ),
     }
 
     def add(name: str, way: Callable[..., Outcome], *arguments: Any, **options: Any) -> None:
