@@ -37,6 +37,7 @@ struct SavedRow {
 
 struct SavedSide {
   float max, sum, squares, kl, hellinger, cosine;
+  float kl_to_mean;  // KL(own ‖ m), which only the CPU needs
 };
 
 // A slot's state is one int32 for each of these.

@@ -157,12 +157,13 @@ void pair_stats(Span p, Span q, float* roots_p, float* roots_q, SideStats* out) 
   else sum_pair<true>(blocks, ahead, roots, out);
 }
 
-PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
-                   float factor_q) {
-  Floats js{}, squares{}, pq{}, pp{}, qq{};
+template <bool with_skew>
+INLINE PairSums sum_roots(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
+                          float factor_q) {
+  Floats js{}, squares{}, pq{}, pp{}, qq{}, skew{};
   for (int64_t run = 0; run < length; run += kRun) {
     // Again two loops, each of which keeps its constants and sums in registers.
-    Floats ratios[kRun / kLanes], differences[kRun / kLanes];
+    Floats ratios[kRun / kLanes], differences[kRun / kLanes], leads[kRun / kLanes];
     Floats js_run{}, squares_run{}, pq_run{}, pp_run{}, qq_run{};
     for (int64_t j = 0; j < kRun / kLanes; ++j) {
       // The tiny addend keeps 0/0 out of the ratio, and vanishes when it is squared.
@@ -171,6 +172,7 @@ PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, f
       const Floats p = a * a, q = b * b;
       ratios[j] = smaller(a, b) / larger(a, b);
       differences[j] = (a - b) * (a - b);
+      if (with_skew) leads[j] = only(a > b, p) - only(a < b, q);
       pq_run += p * q, pp_run += p * p, qq_run += q * q;
     }
     for (int64_t i = 0; i < kRun / kLanes; i += kAbreast) {
@@ -183,8 +185,24 @@ PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, f
         }
       }
       ABREAST(j) js_run += differences[i + j] * (above[j] / below[j]), squares_run += differences[i + j];
+      if (with_skew) ABREAST(j) differences[i + j] *= above[j] / below[j];
     }
+    // An entry's skew is the larger side's p·ln(p/m) less its share of js, and negative if that side is q.
+    Floats skew_run{};
+    for (int64_t i = 0; with_skew && i < kRun / kLanes; i += kAbreast) {
+      Floats logs[kAbreast];
+      ABREAST(j) logs[j] = ratios[i + j];
+      log_over_mean(logs);
+      ABREAST(j) skew_run += leads[i + j] * logs[j] - (Floats)((Bits)differences[i + j] | ((Bits)leads[i + j] & 1u << 31));
+    }
+    skew += skew_run;
     js += js_run, squares += squares_run, pq += pq_run, pp += pp_run, qq += qq_run;
   }
-  return {total(js), total(squares), total(pq), total(pp), total(qq)};
+  return {total(js), total(squares), total(pq), total(pp), total(qq), total(skew)};
+}
+
+PairSums pair_sums(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
+                   float factor_q, bool with_skew) {
+  return with_skew ? sum_roots<true>(roots_p, roots_q, length, factor_p, factor_q)
+                   : sum_roots<false>(roots_p, roots_q, length, factor_p, factor_q);
 }

@@ -36,6 +36,7 @@ struct SideStats {
 
 struct PairSums {
   float js, squares, pq, pp, qq;
+  float skew;  // KL(p ‖ m) - js, if it was asked for
 };
 
 // With u = x - max - mean, an unmasked entry's gradient is 2^(rate·(x - max)) · (a + b·u + c·u²) + level.
@@ -47,6 +48,7 @@ struct StatsSlope {
 struct SideSlope {
   float max, norm, log_ratio, pivot;
   float kl, reverse_kl, js, hellinger, cross, square, entropy;
+  float total;  // what the terms should sum to, leaving out the entropy's; p times this is taken off
   bool only_kls;
 };
 
@@ -70,7 +72,7 @@ struct BlockKernels {
   void (*pair_stats)(Span p, Span q, float* roots_p, float* roots_q, SideStats* out);
   // The factors turn the roots into √p and √q.
   PairSums (*pair_sums)(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
-                        float factor_q);
+                        float factor_q, bool with_skew);
   // `out` is padded to whole runs, here and in pair_gradient.
   void (*stats_gradient)(Span x, const StatsSlope& slope, float* out);
   // Writes each side's terms and probabilities, and the sum of its terms to `totals`.

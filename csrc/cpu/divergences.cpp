@@ -43,7 +43,7 @@ void compare_rows(const Row& p, const Row& q, double* out, SavedSide* saved) {
   }
   if (!sides[0].any || !sides[1].any || std::isnan(sides[0].ed + sides[1].ed)) {
     std::fill(out, out + kMeasures, NAN);
-    if (saved) saved[0] = saved[1] = {NAN, NAN, NAN, NAN, NAN, NAN};
+    if (saved) saved[0] = saved[1] = {NAN, NAN, NAN, NAN, NAN, NAN, NAN};
     return;
   }
 
@@ -51,11 +51,13 @@ void compare_rows(const Row& p, const Row& q, double* out, SavedSide* saved) {
   const double norm_p = std::sqrt(sides[0].e), norm_q = std::sqrt(sides[1].e);
   p.each_block([&](int64_t b) {
     sums[b] = kernels.pair_sums(roots_p + b * kBlock, roots_q + b * kBlock, p.block(b).length,
-                                factors[2 * b] / norm_p, factors[2 * b + 1] / norm_q);
+                                factors[2 * b] / norm_p, factors[2 * b + 1] / norm_q, saved != nullptr);
   });
-  double js = 0, squares = 0, pq = 0, pp = 0, qq = 0;
-  for (int64_t b = 0; b < count; ++b)
-    js += sums[b].js, squares += sums[b].squares, pq += sums[b].pq, pp += sums[b].pp, qq += sums[b].qq;
+  double js = 0, squares = 0, pq = 0, pp = 0, qq = 0, skew = 0;
+  for (int64_t b = 0; b < count; ++b) {
+    js += sums[b].js, squares += sums[b].squares, skew += sums[b].skew;
+    pq += sums[b].pq, pp += sums[b].pp, qq += sums[b].qq;
+  }
 
   for (int i = 0; i < 2; ++i) {
     const double kl = gaps[i] / sides[i].e - std::log(sides[i].e / sides[1 - i].e);
@@ -67,7 +69,7 @@ void compare_rows(const Row& p, const Row& q, double* out, SavedSide* saved) {
   out[kEntropyDiff] = sides[1].entropy() - sides[0].entropy();
   for (int i = 0; saved && i < 2; ++i) {
     saved[i] = {float(sides[i].max), float(sides[i].e), float(i ? qq : pp), float(out[i ? kReverseKl : kKl]),
-                float(out[kHellinger]), float(out[kCosine])};
+                float(out[kHellinger]), float(out[kCosine]), float(i ? js - skew : js + skew)};
   }
 }
 

@@ -49,22 +49,14 @@ void stats_gradient(Span span, const StatsSlope& slope, float* out) {
   }
 }
 
-// Writes ln 2 - ln(1 + r) for a run, within 3e-7, where r is the smaller probability over the larger.
-// That is ln(p/m) for the larger.
-INLINE void log_over_mean(const float (&roots)[2][kRun], float* out) {
-  constexpr float kTerms[] = {-0.0551451197f, 0.13467444f, -0.225897959f, 0.328242189f, -0.499471783f, 0.999981138f};
+// Writes ln(p/m) of the larger side for a run, and exactly 0 where the sides are equal.
+INLINE void logs_of_run(const float (&roots)[2][kRun], float* out) {
   for (int64_t i = 0; i < kRun; i += kAbreast * kLanes) {
-    Floats r[kAbreast], sum[kAbreast];
-    ABREAST(j) {
-      const Floats a = load(roots[0] + i + j * kLanes), b = load(roots[1] + i + j * kLanes);
-      r[j] = smaller(a, b) / (larger(a, b) + 0x1p-100f);
-      r[j] *= r[j];
-      sum[j] = splat(0.0107644883f);
-    }
-    STEPDIV_PRAGMA(GCC unroll 8) for (const float term : kTerms) {
-      ABREAST(j) sum[j] = sum[j] * r[j] + term;
-    }
-    ABREAST(j) store(out + i + j * kLanes, float(1 / kLog2E) - sum[j] * r[j]);
+    Floats a[kAbreast], b[kAbreast], logs[kAbreast];
+    ABREAST(j) a[j] = load(roots[0] + i + j * kLanes), b[j] = load(roots[1] + i + j * kLanes);
+    ABREAST(j) logs[j] = smaller(a[j], b[j]) / (larger(a[j], b[j]) + 0x1p-100f);
+    log_over_mean(logs);
+    ABREAST(j) store(out + i + j * kLanes, only(a[j] != b[j], logs[j]));
   }
 }
 
@@ -82,8 +74,8 @@ Floats side_terms(const float* own, const float* other, const float* own_roots, 
     Floats term = p * s.kl * (d - (larger(y, masked) - s.pivot)) + apart * (s.reverse_kl * (a + b));
     if (all) {
       const Floats gap = only(a < b, d - (y - other_max) - s.log_ratio);
-      term += p * s.js * (load(logs + i) + gap) + p * s.entropy * d;
-      term += p * (s.cross * q - s.square * p) + s.hellinger * a * apart;
+      const Floats of_p = s.js * (load(logs + i) + gap) + (s.cross * q - (s.square * p + s.total));
+      term += p * of_p + p * s.entropy * d + s.hellinger * a * apart;
     }
     store(terms + i, term);
     if (ps) store(ps + i, p);
@@ -103,7 +95,7 @@ void pair_terms(Span p, Span q, const SideSlope* slopes, const SideTerms* out, f
                                 ahead[side], run, roots[side]);
       for (int64_t i = 0; i < kRun; i += kLanes) store(roots[side] + i, load(roots[side] + i) * slopes[side].norm);
     }
-    if (slopes->js != 0) log_over_mean(roots, logs);
+    if (slopes->js != 0) logs_of_run(roots, logs);
     for (int side = 0; side < 2; ++side) {
       if (!out[side].terms) continue;
       sums[side] += (slopes->only_kls ? side_terms<false> : side_terms<true>)(

@@ -103,6 +103,7 @@ SideSlope side_slope(const SavedSide* saved, const float* weights, int side) {
       float(cosine / std::sqrt(double(own.squares) * other.squares)),
       float(cosine * own.cosine / own.squares),
       side ? -weights[kEntropyDiff] : weights[kEntropyDiff],
+      weights[kJs] / 2 * own.kl_to_mean + (own.hellinger == 0 ? 0 : weights[kHellinger] / 4 * own.hellinger),
       all_zero(weights + kJs, kMeasures - kJs),
   };
 }
@@ -129,8 +130,9 @@ struct Pair {
   }
 };
 
-// The terms of the KLs sum to 0, and so are the gradient, unless the saved KL's rounding shows.
-bool in_one_pass(const Pair& pair) {
+// Less their expected total the terms sum to 0, and are the gradient, unless the rounding of the
+// saved numbers shows. Returns whether it does not.
+bool in_one_pass(const Pair& pair, const float* weights) {
   const auto totals = pair.sum_terms([&](int64_t b, auto run) {
     std::optional<Destination> to[2];
     SideTerms where[2] = {};
@@ -142,7 +144,10 @@ bool in_one_pass(const Pair& pair) {
       if (each) each->finish();
     }
   });
-  const double allowed = 4e-6 * std::max(std::abs(pair.slopes->kl), std::abs(pair.slopes->reverse_kl));
+  double allowed = 0;
+  for (int i = 0; i < kMeasures; ++i) {
+    if (std::isfinite(weights[i])) allowed = std::max(allowed, 4e-6 * std::abs(weights[i]));
+  }
   return std::abs(totals[0]) <= allowed && std::abs(totals[1]) <= allowed;
 }
 
@@ -167,14 +172,15 @@ void in_two_passes(const Pair& pair) {
   }
 }
 
-void pair_backward(const Pair& pair, bool unused, bool broken) {
+void pair_backward(const Pair& pair, const float* weights, bool broken) {
+  const bool unused = all_zero(weights, kMeasures);
   if (unused || broken) {
     for (int side = 0; side < 2; ++side) {
       if (!pair.out[side]) continue;
       if (unused) write_zeros(*pair.out[side]);
       else write_broken(pair.logits[side], *pair.out[side]);
     }
-  } else if (!pair.slopes->only_kls || !in_one_pass(pair)) {
+  } else if (weights[kEntropyDiff] != 0 || !in_one_pass(pair, weights)) {
     in_two_passes(pair);
   }
 }
@@ -198,7 +204,7 @@ void divergences_backward(const Runtime& runtime, const Rows (&logits)[2], const
     const Pair pair = {{Row(on, logits[0], r), Row(on, logits[1], r)},
                        {wanted(out[0]), wanted(out[1])},
                        {side_slope(own_saved, own_weights, 0), side_slope(own_saved, own_weights, 1)}};
-    pair_backward(pair, all_zero(own_weights, kMeasures), std::isnan(own_saved->sum));
+    pair_backward(pair, own_weights, std::isnan(own_saved->sum));
   });
 }
 

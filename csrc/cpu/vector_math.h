@@ -68,6 +68,18 @@ INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
   ABREAST(j) d[j] = (Floats)((Bits)p[j] + ((Bits)rounded[j] << 23));
 }
 
+// Replaces s, the smaller of √p and √q over the larger, with ln 2 - ln(1 + s²), within 3e-7.
+// That is ln(p/m) for the larger side.
+INLINE void log_over_mean(Floats (&s)[kAbreast]) {
+  constexpr float kTerms[] = {-0.0551451197f, 0.13467444f, -0.225897959f, 0.328242189f, -0.499471783f, 0.999981138f};
+  Floats sum[kAbreast];
+  ABREAST(j) s[j] *= s[j], sum[j] = splat(0.0107644883f);
+  STEPDIV_PRAGMA(GCC unroll 8) for (const float term : kTerms) {
+    ABREAST(j) sum[j] = sum[j] * s[j] + term;
+  }
+  ABREAST(j) s[j] = float(1 / kLog2E) - sum[j] * s[j];
+}
+
 INLINE int64_t padded(int64_t length) { return (length + kRun - 1) / kRun * kRun; }
 
 // A block as contiguous floats, padded to whole runs with masked entries.

@@ -17,7 +17,8 @@ A divergence's derivative by p's logits is t − p·Σt, where t is
     js          p·ln(p/m) / 2           entropy_diff   p·(z − max z)
 
 The kernels sum t afresh, even where Σt is known. That cancels the rounding of the saved numbers,
-which a large KL or a small Hellinger distance would magnify past the tolerance.
+which a large KL or a small Hellinger distance would magnify past the tolerance. The CPU kernel
+writes with the known Σt as it sums, and starts again only if the two differ.
 """
 
 from collections.abc import Sequence

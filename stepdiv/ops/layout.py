@@ -32,7 +32,7 @@ DENSE_STATS = 4
 """This many statistics, the first, have a gradient that singles out no entry."""
 
 # How many floats a forward pass saves for the backward one: of a row, and of each side of a pair.
-SAVED_ROW_WORDS, SAVED_SIDE_WORDS = 5, 6
+SAVED_ROW_WORDS, SAVED_SIDE_WORDS = 5, 7
 
 # A slot's state is one int32 for each of these.
 STEP, RULE_STATE, TOKENS_IN_STEP, WAITING, TOKEN, FLAGS, PARITY = range(7)

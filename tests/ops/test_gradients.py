@@ -44,7 +44,8 @@ def test_widths_and_dtypes(on, width, dtype):
     p, q = on(peaked_logits(1, width), dtype), on(peaked_logits(1, width, seed=1))
     check_stats_gradient(p, on, SMOOTH if dtype in HALVES else STATS, on([width - 1]))
     check_divergence_gradients(p, q, on, MEASURES)
-    if not on.interpreted:
+    if on.backend == "cpu":  # it takes one pass unless entropy_diff is used
+        check_divergence_gradients(p, q, on, MEASURES[:-1])
         check_divergence_gradients(p, q, on, ["reverse_kl"])
 
 
@@ -72,7 +73,7 @@ def test_far_pairs(on):
     pairs = [(p * 10, q * 10), (p, q - 500 * (p > 12)), (p + 3e4, x), (x * 1e30, 0 * x)]
     p, q = (on(torch.stack(side)) for side in zip(*pairs, strict=True))
     check_divergence_gradients(p, q, on, ["kl", "js", "hellinger", "cosine"], (True, False))
-    if not on.interpreted:  # the CPU kernel has a shorter way for the KLs alone
+    if on.backend == "cpu":  # it has a shorter loop for the KLs alone
         check_divergence_gradients(p[:3], q[:3], on, ["kl"])
 
 
@@ -110,6 +111,8 @@ def test_masked_pairs(on):
     q[1, 200:] = -65504
     p[2, :150] = q[2, 150:] = -inf
     check_divergence_gradients(on(p), on(q), on, MEASURES)
+    if on.backend == "cpu":
+        check_divergence_gradients(p, q, on, MEASURES[:-1])
 
 
 def test_zero_where_kl_is_infinite_or_hellinger_is_zero(on):
