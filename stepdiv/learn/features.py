@@ -1,5 +1,6 @@
 """Traces as a matrix of named columns."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -42,7 +43,7 @@ def _of_group(traces: Sequence[Trace], group: str) -> list[Features]:
         raise ValueError(f"groups must be some of {list(GROUPS)}, got {group!r}")
     for i, trace in enumerate(traces):
         try:
-            rows.append({f"{group}/{name}": x for name, x in features(trace).items()})
+            rows.append({sys.intern(f"{group}/{k}"): x for k, x in features(trace).items()})
         except KeyError as column:
             raise MissingSignal(i, group, column) from None
     return rows
