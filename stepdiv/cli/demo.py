@@ -13,6 +13,7 @@ from stepdiv.evaluation.grading import Grader
 from stepdiv.ops.dispatch import choose
 from stepdiv.runs.engine import Sampling, Setup
 from stepdiv.runs.problems import Problem
+from stepdiv.trace.display import printable
 from stepdiv.trace.trace import Trace
 
 _TOKENS, _BATCH = 112, 48
@@ -92,7 +93,7 @@ def demo(
     note(f"loading {model}")
     engine, listed = load(Setup(model, device=device)), _problems(problems)
     backend = choose("auto", next(engine.model.parameters())).NAME
-    out.print(f"{model} on {engine.model.device}, watched by the {backend} backend\n")
+    out.print(f"{printable(model)} on {engine.model.device}, watched by the {backend} backend\n")
 
     def solve(some: list[Problem], label: str) -> list[Trace]:
         batches = [some[start : start + _BATCH] for start in range(0, len(some), _BATCH)]

@@ -1,6 +1,8 @@
 """A run folder while a command works on it: what it holds, and whether this command may add."""
 
+import functools
 import json
+import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,24 +93,27 @@ class Run:
         rows = {(problem.group, problem.sample): problem for problem in problems}
         done: set[tuple[Any, int]] = set()
         counts: Counter[str] = Counter()
+        whole = functools.cache(lambda: {(p.group, p.sample): p for p in unlimited()})
+        strays = []
         for shard in folder.shards(self.path):
             traces = load(shard)
             counts.update(tally(traces))
             for trace in traces:
                 key: Any = trace.group, trace.sample
-                if key not in rows:
-                    rows = {(p.group, p.sample): p for p in unlimited()} | rows
-                self._check_row(trace, rows.get(key))
+                if problem := rows.get(key) or whole().get(key):
+                    self._check_row(trace, problem)
+                else:
+                    strays.append(f"sample {trace.sample} of problem {trace.group!r}")
                 done.add(key)
+        if strays:
+            warnings.warn(
+                f"{self.path} holds {len(strays)} traces that this command would not make, such as "
+                f"{strays[0]}: its row is gone or unusable, or --samples is lower. They are kept.",
+                stacklevel=1,
+            )
         return [(problem.group, problem.sample) in done for problem in problems], counts
 
-    def _check_row(self, trace: Trace, problem: Problem | None) -> None:
-        if problem is None:
-            raise ValueError(
-                f"{self.path} holds sample {trace.sample} of problem {trace.group!r}, and this "
-                "command does not: its row is gone or unusable, or --samples is lower; "
-                "choose another folder"
-            )
+    def _check_row(self, trace: Trace, problem: Problem) -> None:
         before, now = trace.meta, problem.meta
         stored = before.get(_CHECKSUM)
         if stored != now[_CHECKSUM] and stored != _earliest_checksum(problem):

@@ -93,27 +93,27 @@ def test_a_model_from_the_hub_has_checksums():
     assert {"model.safetensors", "tokenizer.json"} < set(checkpoint.checksums(Setup(real.SMOL)))
 
 
-def test_rows_may_be_added_and_moved_but_not_changed_or_removed():
+def test_rows_may_be_added_moved_and_removed_but_not_changed():
     a, b, c = sums(3)
     run("score", *write(a, b))
     for rows, complaint in [
         ((a, b | {"answer": 9}), r"line 2 has changed .* \(its reference\)"),
         ((a | {"response": "No."}, b), r"line 1 has changed .* \(its response or label\)"),
-        ((a, c), "sample 0 of problem 'p1'.* row is gone"),
-        ((a, b | {"question": ""}), "problem 'p1'.* unusable"),
     ]:
         for limit in ((), ("--limit", 1)):
             with pytest.raises(ValueError, match=complaint):
                 run("score", *write(*rows), *limit)
     assert run("score", *write(a, b), "--limit", 1)["traces"] == 2
     assert run("score", *write(c, b, a))["traces"] == 3
+    with pytest.warns(UserWarning, match="sample 0 of problem 'p1'.* row is gone"):
+        assert run("score", *write(a, *sums(4)[2:]))["traces"] == 4
 
 
 def test_samples_may_be_added():
     command = ("generate", *write(*sums(2)), *SHORT, "--samples")
     assert [run(*command, n)["traces"] for n in (2, 3)] == [4, 6]
-    with pytest.raises(ValueError, match="--samples is lower"):
-        run(*command, 2)
+    with pytest.warns(UserWarning, match="--samples is lower"):
+        assert run(*command, 2)["traces"] == 6
 
 
 def test_a_run_of_format_version_1_goes_on(monkeypatch):
