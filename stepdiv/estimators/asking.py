@@ -8,10 +8,9 @@ from stepdiv.estimators.case import Case, chat, joined, quoted, user
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt
 from stepdiv.estimators.local import LocalModel
 from stepdiv.estimators.stated import stated_confidence
-from stepdiv.evaluation.grading import as_number
 from stepdiv.evaluation.words import normal_words
 from stepdiv.ops.checks import whole_number
-from stepdiv.probes.answers import final_expression, final_words
+from stepdiv.probes.answers import as_number, final_expression, final_words
 
 _LETTER = "Reply with one letter."
 _NUMBER = 'Reply with "Confidence:" and a number from 0 (surely wrong) to 100 (surely right).'

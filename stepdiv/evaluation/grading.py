@@ -10,29 +10,13 @@ from fractions import Fraction
 
 from stepdiv._extras import optional
 from stepdiv.probes import answers
+from stepdiv.probes.answers import as_number
 
-CURRENCIES = "$€£¥₹"
-
-_DECORATION = re.compile(
-    rf"\\?[{CURRENCIES}%]" + r"|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$"
-)
 _NO_UNIT = re.compile(
     r"illion|hundred|thousand|dozen|hal[fv]|third|quarter|ths?\b(?<!month)(?<!months)|squared|cubed"
     r"|\b(?:sqrt|root|sin|cos|tan|log|pi|alpha|beta|theta|[a-c]{3}|[x-z]{3})\b"
 )
 _DATE = re.compile(r"[12]\d{3}-[01]\d-[0-3]\d")
-
-
-def as_number(text: str) -> Fraction | None:
-    """The value of "1,000", "$18", "5.0", "080" or "3/4"; None for anything more."""
-    bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").replace("−", "-").strip()
-    bare = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", bare.removeprefix("+"))
-    if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,9})", bare):
-        return int(mixed[1]) + Fraction(mixed[2])
-    if len(bare) > 300 or not answers.NUMBER.fullmatch(bare):
-        return None
-    above, _, below = bare.replace(",", "").partition("/")
-    return Fraction(above) / int(below or 1)
 
 
 def _quantity(text: str) -> Fraction | None:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.evaluation.grading import as_number
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
-from stepdiv.probes.answers import final_expression
+from stepdiv.probes.answers import as_number, final_expression
 from stepdiv.trace.storage import as_traces
 from stepdiv.trace.trace import Trace
 from stepdiv.trace.windows import window_means

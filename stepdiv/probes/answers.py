@@ -1,7 +1,8 @@
-"""Finds the final answer in a response."""
+"""Finds the final answer in a response, and the value of one that is a number."""
 
 import re
 from collections.abc import Collection
+from fractions import Fraction
 
 from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
 
@@ -12,9 +13,25 @@ NUMBER = re.compile(
     r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"
     r"(?:\.\d+)?(?:/[1-9]\d*|[eE][-+]?\d{1,3}\b)?"
 )
+CURRENCIES = "$€£¥₹"
+_DECORATION = re.compile(
+    rf"\\?[{CURRENCIES}%]" + r"|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$"
+)
 _CUE = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b|:))[\s*:]*", re.MULTILINE)
 _CLAUSE_END = re.compile(r"\.(?:\s|$)|;|, (?=[a-z]{2})| \(?(?:because|since|which)\b")
 _LONGEST_STATEMENT = 2000  # characters; a model that loops can write a line without end
+
+
+def as_number(text: str) -> Fraction | None:
+    """The value of "1,000", "$18", "5.0", "080" or "3/4"; None for anything more."""
+    bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").replace("−", "-").strip()
+    bare = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", bare.removeprefix("+"))
+    if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,9})", bare):
+        return int(mixed[1]) + Fraction(mixed[2])
+    if len(bare) > 300 or not NUMBER.fullmatch(bare):
+        return None
+    above, _, below = bare.replace(",", "").partition("/")
+    return Fraction(above) / int(below or 1)
 
 
 def _after_thinking(text: str) -> str:

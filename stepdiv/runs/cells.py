@@ -9,7 +9,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from stepdiv.evaluation.grading import CURRENCIES, Grader, reference_from
+from stepdiv.evaluation.grading import Grader, reference_from
+from stepdiv.probes.answers import CURRENCIES
 from stepdiv.runs.rows import TOO_DEEP, measure
 
 _LABELS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "correct", "right"), True)
