@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import stepdiv.vllm
+from stepdiv._extras import optional
 from stepdiv.hosts.vllm_support import check_config
 from stepdiv.runs import models
 from stepdiv.runs.engine import Sampling, Setup
@@ -50,10 +51,8 @@ def _choose_device(device: str) -> None:
         if not index.isdecimal() or (cards is not None and int(index) >= len(cards)):
             raise ValueError(f"there is no device {device!r} here; `stepdiv doctor` lists them")
         os.environ["CUDA_VISIBLE_DEVICES"] = index if cards is None else cards[int(index)]
-    from vllm.platforms import current_platform
-
-    if kind != current_platform.device_type:
-        raise ValueError(f"this vLLM runs on {current_platform.device_type}, not on {device}")
+    if kind != (own := optional("vllm.platforms", "vllm").current_platform.device_type):
+        raise ValueError(f"this vLLM runs on {own}, not on {device}")
 
 
 def _checked_arguments(setup: Setup) -> dict[str, Any]:

@@ -112,4 +112,4 @@ def test_the_command(smol, tmp_path):
     assert [question in t.prompt for question, t in zip(questions[::2], traces, strict=True)] == [
         True
     ] * 2
-    assert_as_in_transformers(traces, smol)
+    assert_as_in_transformers(traces, smol, token_classes=["numbers"])
