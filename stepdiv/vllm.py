@@ -92,12 +92,7 @@ def generate(
     by_key, traces = {request.key: request for request in requests}, {}
     try:
         for outputs in _run(engine, requests, rows, lora_request):
-            drawn = [(output.request_id, output.outputs[0].token_ids) for output in outputs]
-            if not all(ids for _, ids in drawn):
-                raise RuntimeError("vLLM ended a request with no token; its log says why")
-            ended = [(key, len(ids), ids[-1]) for key, ids in drawn]
-            packed = _ask(llm, "stepdiv_collect", "its sampler never showed a request", ended)
-            for output, numbers in zip(outputs, packed, strict=True):
+            for output, numbers in zip(outputs, _collect(llm, outputs), strict=True):
                 request = by_key[output.request_id]
                 traces[request.key] = _trace(tracker, request, output.outputs[0], numbers)
     except BaseException:
@@ -159,6 +154,14 @@ def _run(
         if ended and (len(ended) >= rows // 5 or not running):
             yield ended
             ended = []
+
+
+def _collect(llm: Any, outputs: list[Any]) -> list[Any]:
+    drawn = [(output.request_id, output.outputs[0].token_ids) for output in outputs]
+    if not all(ids for _, ids in drawn):
+        raise RuntimeError("vLLM ended a request with no token; its log says why")
+    ended = [(key, len(ids), ids[-1]) for key, ids in drawn]
+    return _ask(llm, "stepdiv_collect", "its sampler never showed a request", ended)
 
 
 def _ask(llm: Any, method: str, otherwise: str, *arguments: Any) -> Any:
