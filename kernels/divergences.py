@@ -123,7 +123,9 @@ def finish_divergences(
     for i in tl.static_range(6):
         tl.store(out + i * rows + r, tl.where(whole, measures[i], entropy_diff))
     if saved is not None:
-        words = (p_whole[0], p_whole[2], pp, measures[0], measures[3], measures[4], 0.0)
-        words += (q_whole[0], q_whole[2], qq, measures[1], measures[3], measures[4], 0.0)
-        for j in tl.static_range(2 * SIDE_WORDS):
-            tl.store(saved + r * 2 * SIDE_WORDS + j, tl.where(whole, words[j], entropy_diff))
+        p_words = (p_whole[0], p_whole[2], pp, measures[0], measures[3], measures[4], 0.0)
+        q_words = (q_whole[0], q_whole[2], qq, measures[1], measures[3], measures[4], 0.0)
+        saved += r * 2 * SIDE_WORDS
+        for j in tl.static_range(SIDE_WORDS):
+            tl.store(saved + j, tl.where(whole, p_words[j], entropy_diff))
+            tl.store(saved + SIDE_WORDS + j, tl.where(whole, q_words[j], entropy_diff))

@@ -29,6 +29,22 @@ ParallelFor parallel_for = nullptr;
 
 Runtime runtime(int threads) { return {chosen, parallel_for, parallel_for ? threads : 1}; }
 
+template <typename... Saved>
+void bound_token_stats(py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads,
+                       Saved... saved) {
+  const Rows rows = unpack_rows(logits);
+  py::gil_scoped_release release;
+  token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out),
+              pointer<SavedRow>(Address{saved...}));
+}
+
+template <typename... Saved>
+void bound_divergences(py::tuple p, py::tuple q, Address out, int threads, Saved... saved) {
+  const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
+  py::gil_scoped_release release;
+  divergences(runtime(threads), p_rows, q_rows, pointer<float>(out), pointer<SavedSide>(Address{saved...}));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -48,18 +64,9 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("use_thread_pool", [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
 
-  module.def("token_stats", [](py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads,
-                               Address saved) {
-    const Rows rows = unpack_rows(logits);
-    py::gil_scoped_release release;
-    token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out),
-                pointer<SavedRow>(saved));
-  }, py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(), py::arg("saved") = 0);
-  module.def("divergences", [](py::tuple p, py::tuple q, Address out, int threads, Address saved) {
-    const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
-    py::gil_scoped_release release;
-    divergences(runtime(threads), p_rows, q_rows, pointer<float>(out), pointer<SavedSide>(saved));
-  }, py::arg(), py::arg(), py::arg(), py::arg(), py::arg("saved") = 0);
+  // Overloads with and without `saved`, since a default argument would slow the plain call.
+  module.def("token_stats", &bound_token_stats<>).def("token_stats", &bound_token_stats<Address>);
+  module.def("divergences", &bound_divergences<>).def("divergences", &bound_divergences<Address>);
   module.def("stats_backward", [](py::tuple logits, Address saved, Address weights, Address tokens, int64_t count,
                                   double scale, py::tuple out, int threads) {
     const Rows rows = unpack_rows(logits), out_rows = unpack_rows(out);

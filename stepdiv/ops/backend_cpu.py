@@ -30,22 +30,22 @@ def refusal(device: torch.device) -> str | None:
 def token_stats(
     logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
 ) -> Tensor:
-    out = logits.new_floats(len(STATS), logits.size)
-    arguments = (logits.addresses(), address(tokens), scale, k, out.data_ptr())
+    rows = logits.addresses()  # the third is their number
+    out, threads = logits.new_floats(len(STATS), rows[2]), torch.get_num_threads()
     if saved is None:
-        native.token_stats(*arguments, torch.get_num_threads())
+        native.token_stats(rows, address(tokens), scale, k, out.data_ptr(), threads)
     else:
-        native.token_stats(*arguments, torch.get_num_threads(), saved.data_ptr())
+        native.token_stats(rows, address(tokens), scale, k, out.data_ptr(), threads, address(saved))
     return out
 
 
 def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
-    out = p.new_floats(len(MEASURES), p.size)
-    arguments = (p.addresses(), q.addresses(), out.data_ptr(), torch.get_num_threads())
+    rows = p.addresses()
+    out, threads = p.new_floats(len(MEASURES), rows[2]), torch.get_num_threads()
     if saved is None:
-        native.divergences(*arguments)
+        native.divergences(rows, q.addresses(), out.data_ptr(), threads)
     else:
-        native.divergences(*arguments, saved.data_ptr())
+        native.divergences(rows, q.addresses(), out.data_ptr(), threads, address(saved))
     return out
 
 

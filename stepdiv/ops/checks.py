@@ -12,6 +12,7 @@ from stepdiv.ops.layout import DTYPES, PADDING
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # The builtin types come first because they are much quicker to test for.
 _WHOLE, _REAL = (int, numbers.Integral), (float, int, numbers.Real)
+_DEFAULTS = (float, int, 1.0, 0)
 
 
 def check_logits(logits: Tensor, name: str = "logits") -> None:
@@ -27,10 +28,11 @@ def check_logits(logits: Tensor, name: str = "logits") -> None:
         )
     if logits.layout is not torch.strided or logits.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a sparse or nested one")
-    if logits.ndim == 0 or logits.shape[-1] == 0:
+    shape = logits.shape
+    if not shape or shape[-1] == 0:
         raise ValueError(
             f"{name} must have shape [..., V] with a vocabulary width V of at least 1, "
-            f"got {list(logits.shape)}"
+            f"got {list(shape)}"
         )
 
 
@@ -43,12 +45,13 @@ def check_row_list(logits: Tensor) -> None:
 def check_pair(p: Tensor, q: Tensor) -> None:
     check_logits(p, "p_logits")
     check_logits(q, "q_logits")
-    if p.shape[-1] != q.shape[-1]:
+    p_shape, q_shape = p.shape, q.shape
+    if p_shape[-1] != q_shape[-1]:
         raise ValueError(
-            f"p_logits and q_logits must have the same width, got {p.shape[-1]} and {q.shape[-1]}; "
+            f"p_logits and q_logits must have the same width, got {p_shape[-1]} and {q_shape[-1]}; "
             "slice both to the vocabulary that they share"
         )
-    if p.shape != q.shape:
+    if p_shape != q_shape:
         raise ValueError(
             f"p_logits and q_logits must have the same shape, got {list(p.shape)} and "
             f"{list(q.shape)}; to compare many rows with one, use .expand_as, which copies nothing"
@@ -121,6 +124,8 @@ def stats_options(
     logits: Tensor, tokens: Any, temperature: float, k: int
 ) -> tuple[Tensor | None, float, int]:
     """The tokens, scale and k that a backend takes."""
+    if tokens is None and (type(temperature), type(k), temperature, k) == _DEFAULTS:
+        return None, 1.0, 0  # the usual call, whose time the checks would add to
     scale, shape = inverse_temperature(temperature), logits.shape
     k = min(whole_number(k, "confidence_k"), shape[-1])
     if tokens is not None:

@@ -28,7 +28,8 @@ def _floats(like: Tensor, shape: Sequence[int], count: int = 1) -> Tensors:
 
 def _apart(results: Tensor, shape: Sequence[int]) -> Tensors:
     """An op's results may not share memory."""
-    return tuple(torch.unbind_copy(results.view(len(results), *shape)))
+    copies: Any = torch.unbind_copy  # its stub says that it returns nothing
+    return tuple(copies(results.view(len(results), *shape)))
 
 
 def _token_stats(

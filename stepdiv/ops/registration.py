@@ -27,7 +27,9 @@ def _traced() -> bool:
 def watched(logits: Tensor) -> bool:
     """Whether autograd or a tracer would miss a direct call of a backend."""
     return (
-        _traced()
+        _compiling()  # _traced, written out since every plain call comes this way
+        or _modes() > 0
+        or _transforming()
         or (logits.requires_grad and torch.is_grad_enabled())
         or forward_ad._current_level >= 0
     )

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return Rows(self.base, which if self.picks is None else self.picks[which])
 
     def new_floats(self, *shape: int) -> Tensor:
-        return self.base.new_empty(size=shape, dtype=torch.float32)  # quicker to parse by name
+        return self.base.new_empty(size=shape, dtype=torch.float32)
 
     def addresses(self) -> tuple[int, ...]:
         """The fields of `Rows` in csrc/layout.h."""
