@@ -10,7 +10,7 @@ FAIR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 # The test environment is installed without bytecode, so imports must be able to cache theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench bench-quick bench-gpu clean
+.PHONY: demo test test-slow test-sanitize lint bench bench-quick bench-backward bench-gpu clean
 
 demo: .venv/.built
 	$(BIN)/stepdiv demo
@@ -20,6 +20,9 @@ test: .venv/.test
 
 test-slow: .venv/.test
 	$(BIN)/python -P -m pytest -q -m slow $(ARGS)
+
+test-sanitize: .venv/.test
+	PYTHON=$(BIN)/python bash tests/kernels/sanitize.sh $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -31,6 +34,9 @@ bench: .venv/.bench
 
 bench-quick: .venv/.bench
 	$(FAIR) $(BIN)/python -P -m pytest -q bench/test_kernels.py -m headline -k "not 2048" $(ARGS)
+
+bench-backward: .venv/.test
+	$(FAIR) $(BIN)/python -P -m pytest -q bench/test_gradients.py -k "fp32 and not 256" $(ARGS)
 
 bench-gpu:
 	PYTHON=$(PYTHON) bash bench/gpu.sh $(ARGS)

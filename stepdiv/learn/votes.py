@@ -48,12 +48,12 @@ def _answer(trace: Trace) -> str | None:
 
 def _ranks(scores: Floats) -> Floats:
     """1 for the highest. Equal scores keep their order."""
-    return np.argsort(np.argsort(-scores, kind="stable")) + 1.0
+    return np.argsort(np.argsort(-scores, kind="stable")).astype(np.float64) + 1
 
 
 def _tally(traces: Sequence[Trace], answers: Sequence[str], weights: Floats) -> Vote:
     samples: dict[Any, list[int]] = {}
-    for i in np.flatnonzero(weights > 0):
+    for i in np.flatnonzero(weights > 0).tolist():
         number = as_number(answers[i])
         samples.setdefault("".join(answers[i].split()) if number is None else number, []).append(i)
     ranked = sorted(samples.values(), key=lambda own: -weights[own].sum())
