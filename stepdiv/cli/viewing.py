@@ -17,7 +17,7 @@ from stepdiv.cli.terminal import Json, note, out, print_json, print_steps
 from stepdiv.trace.container import replacing
 from stepdiv.trace.display import printable
 from stepdiv.trace.storage import load
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import CUT_OFF, Trace
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
 
@@ -40,7 +40,7 @@ def print_trace(trace: Trace) -> None:
     verdict = {True: "right", False: "wrong", None: "not graded"}[trace.label]
     notes = [f"answer {trace.answer}", verdict]
     notes += [f"expected {x}" for x in [trace.meta.get("reference")] if x and not trace.label]
-    notes += ["cut off"] * (trace.finish_reason == "length") + ["broken"] * trace.broken
+    notes += ["cut off"] * (trace.finish_reason in CUT_OFF) + ["broken"] * trace.broken
     heading = f"Problem {trace.group}" + f", sample {trace.sample}" * (trace.sample > 0)
     out.print(printable(f"{heading}: {trace.meta.get('question', '')}"), style="bold")
     out.print(printable(", ".join(notes)))

@@ -12,7 +12,7 @@ from stepdiv.report.overview import DIVERGENCES, SCALARS
 from stepdiv.report.steps import step_column
 from stepdiv.trace.display import STEP_CONFIDENCE, shakiest_step, spelled_out, step_confidences
 from stepdiv.trace.pieces import pieces_of
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import CUT_OFF, Trace
 
 _INTERNAL = ("row_checksum",)
 
@@ -40,7 +40,7 @@ def _flags(trace: Trace) -> list[str]:
     flags = {
         "broken": trace.broken,
         "empty": not trace.broken and not usable(trace),
-        "cut off": trace.finish_reason in ("length", "criterion"),
+        "cut off": trace.finish_reason in CUT_OFF,
         "SFC missing": trace.sfc_missing,
     }
     return [name for name, raised in flags.items() if raised]

@@ -121,7 +121,8 @@ def _against_labels(name: str, right: Any, values: Any, groups: Any, kinds: Any)
         {"judge": name, "CCS": calibration},
     ]
     if not np.isnan(sensitivity.value):
-        rows[0] |= {f"drop: {k}": x for k, x in css(right, values, kinds.tolist()).drops.items()}
+        if list(drops := css(right, values, kinds.tolist()).drops) != ["unnamed"]:
+            rows[0] |= {f"drop: {kind}": drop for kind, drop in drops.items()}
         parts = ccs(right, values)
         rows[1] |= {"ECE": parts.ece, "on right": parts.ece_right, "on wrong": parts.ece_wrong}
     rows[0]["AUROC"] = tables.auroc(right, values, groups)

@@ -19,6 +19,8 @@ Columns = dict[str, Any]
 _DIGIT = re.compile(r"\d")
 
 TABLES = ("tokens", "steps", "csd", "sfc")
+CUT_OFF = ("length", "criterion", "confidence")
+"""The finish reasons of a response that its model did not end."""
 
 
 def _no_ids() -> NDArray[np.int64]:
@@ -36,7 +38,7 @@ class Trace:
         prompt: The text of `prompt_ids`.
         prompt_ids: The prompt without padding; empty where the host does not show it.
         finish_reason: "stop" after an end token or a stop string, "length" when cut off,
-            "criterion" when another stopping criterion ended it, and None if unknown.
+            "confidence" after a `ConfidenceCut`, "criterion" after any other, and None if unknown.
         tokens: Columns of length T: the fields of `TokenStats`, "text", "step" and "included".
         steps: Columns of length S: the means of the included tokens' statistics, "text",
             "start" (the first token), "length" (in tokens), "turn" and "thinking".
