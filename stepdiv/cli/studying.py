@@ -127,7 +127,8 @@ def dialogues(
                 games.writelines(json_format.dumps(asdict(game)).encode() + b"\n" for game in won)
             given += won
         if not given:
-            raise ValueError(f"no game was won in {turns} turns: {dict(dropped)}")
+            why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+            raise ValueError(f"no game was won in {turns} turns ({why}); try an abler model")
         tables += study(given, cast.model, cast.estimators(), about)
         tables += _counts("Games that were dropped", dropped)
 

@@ -55,7 +55,9 @@ class LocalModel(LanguageModel):
         self.model, self.tokenizer = model, getattr(tokenizer, "tokenizer", tokenizer)
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
         self._batch_size = whole_number(batch_size, "batch_size", least=1)
-        self._template = {"enable_thinking": False, **(chat_template_kwargs or {})}
+        thinks = "enable_thinking" in str(tokenizer.chat_template)
+        self._template: dict[str, Any] = {"enable_thinking": False} if thinks else {}
+        self._template |= chat_template_kwargs or {}
         wording = [self._template, tokenizer.chat_template]
         identity = [fingerprint(model), wording, whole_number(seed, "seed")]
         super().__init__(model.config.name_or_path, identity, cache)
