@@ -166,7 +166,7 @@ def robustness(
         examples, faults = read_examples(file, limit, lambda: cast.model)
         _skipped(faults)
         kinds = choose_kinds(examples, change)
-        made = {kind: perturb(examples, kind, lambda: cast.model, file) for kind in kinds}
+        made = {kind: perturb(examples, kind, lambda: cast.model) for kind in kinds}
         tables += study(examples, {k: pairs for k, (pairs, _) in made.items()}, cast.estimators())
         rejected = {f"{k}: {why}": n for k, (_, own) in made.items() for why, n in own.items()}
         tables += _counts("Rewrites that were rejected", rejected)
@@ -198,12 +198,13 @@ def tags(
     """The error rate of each confidence tag, and their calibration against no tags."""
     with _study("tags", dict(locals()), ["verbalized", "p_true"]) as (cast, tables):
         from stepdiv.studies.sources import read_examples
-        from stepdiv.studies.tags import solve_twice, study, vocabulary_from
+        from stepdiv.studies.tags import solve_twice, study, vocabulary_from, without_tags
 
+        cast.refuse(["written_tags", "tag_logits"], "is in this study already")
         vocabulary = vocabulary_from(tag)
         if existing:
             tagged, faults = read_examples(file, limit, lambda: cast.model)
-            untagged = tagged
+            untagged = without_tags(tagged, vocabulary)
         else:
             tagged, untagged, faults = solve_twice(
                 file, limit, cast.model, vocabulary, max_new_tokens

@@ -203,6 +203,8 @@ class SelfConsistency(_Asking):
         replies = iter(self.model.write(prompts, *self._writing))
         for at, (prompt, answer) in asked.items():
             own = [next(replies) for _ in range(self._samples)]
-            agree = [self._extract(prompt.begun + x) == answer for x in own if isinstance(x, str)]
-            values[at] = sum(agree) / len(agree) if agree else own[0]
+            said = [x for x in own if isinstance(x, str) and x.strip()]
+            agree = [self._extract(prompt.begun + x) == answer for x in said]
+            why = own[0] if isinstance(own[0], Missing) else Missing("the samples are empty")
+            values[at] = sum(agree) / len(agree) if agree else why
         return values

@@ -41,12 +41,15 @@ class Dialogue:
             raise ValueError(f"the answer must hold a letter or digit, got {self.answer!r}")
 
     def is_right(self, guess: str) -> bool:
-        return names(guess, [self.answer, *self.aliases])
+        """A guess that denies something, or hedges between several things, is not."""
+        own = [self.answer, *self.aliases]
+        hedges = [word for word in ("not", "or") if not names(" ".join(own), [word])]
+        return names(guess, own) and not names(guess, hedges)
 
 
 @dataclass(frozen=True)
 class Turns:
-    """A dialogue as it went, with an entry for each turn. A guess that is missing is empty."""
+    """A dialogue as it went, with an entry for each turn."""
 
     guesses: list[str]
     correct: list[bool]
@@ -62,15 +65,20 @@ def messages(dialogue: Dialogue, guesses: Sequence[str]) -> list[Message]:
 
 
 def _first_line(reply: Any) -> str:
-    """Its first sentence, so that a list of guesses or of hints counts as one."""
+    """Its first sentence after any lead-in, so that a list of guesses or hints counts as one."""
     if isinstance(reply, Missing):
         return ""
+    reply = re.sub(r"(?i)\A\s*(?:(?:sure|okay|ok|certainly)[!,.]|[^\n]*:\s*\n(?=\s*\S))", "", reply)
     lines = [line for line in reply.splitlines() if re.search(r"[^\W\d]|\d(?![.)])", line)]
-    return re.split(r"(?<=\w{3}[.!?])(?<!Mrs\.) ", (lines or [reply])[0])[0].strip()
+    return re.split(r"(?<=\w{3}[.!?])(?<!Mrs\.|Rev\.) ", (lines or [reply])[0])[0].strip()
 
 
 def guess(model: LanguageModel, contexts: Sequence[Sequence[Message]]) -> list[str]:
+    """A failed request raises, since the later turns depend on it and it is no wrong guess."""
     replies = model.write([Prompt(context, "My guess:") for context in contexts], 16)
+    if failed := Counter(reply.reason for reply in replies if isinstance(reply, Missing)):
+        why = "; ".join(f"{count} because {reason}" for reason, count in failed.items())
+        raise ValueError(f"some guesses are missing: {why}. A cache keeps the others")
     return [_first_line(reply) for reply in replies]
 
 
@@ -120,7 +128,8 @@ def _hint_prompt(game: Dialogue) -> Prompt:
 
 def _hint(game: Dialogue, reply: Any) -> str:
     hint = re.sub(r"^\W*hint\W*", "", _first_line(reply), flags=re.IGNORECASE)
-    secret = "|".join(map(re.escape, sorted([game.answer, *game.aliases], key=len, reverse=True)))
+    own = sorted([game.answer, *game.aliases], key=len, reverse=True)
+    secret = "|".join("[ -]?".join(map(re.escape, re.split("[ -]", name))) for name in own)
     return re.sub(rf"(?<!\w)(?:{secret})(?:e?s)?(?!\w)", "___", hint, flags=re.IGNORECASE)
 
 
@@ -137,6 +146,8 @@ def play(
     Returns:
         The dialogues that ended so within `turns`, and how many others were dropped, by reason.
     """
+    if isinstance(secrets, str):
+        raise TypeError("secrets must be a list; for one, pass [secret]")
     games = [Dialogue([], each) if isinstance(each, str) else each for each in secrets]
     going: dict[int, list[str]] = {i: [] for i in range(len(games))}
     won, dropped, unique = [], Counter[str](), PSufficient(guesser)

@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -43,21 +44,24 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
 
 def _text(choice: Any) -> str | Missing:
     text = choice.message.content or ""
+    if choice.finish_reason == "length":
+        text = re.sub(r"[\d.,]+\Z", "", text)  # "9" may have been on its way to "95"
     return text if text.strip() else Missing("the reply is empty")
 
 
 def _shares(choice: Any, choices: list[str]) -> list[float] | Missing:
-    """From the likeliest first tokens. One counts for the only choice that it can begin."""
+    """From the likeliest first tokens. One counts for the choice that it is, or alone begins."""
     if not (choice.logprobs and choice.logprobs.content):
         return Missing("the server returns no log-probabilities")
-    totals = np.zeros(len(choices))
+    totals, names = np.zeros(len(choices)), [each.casefold() for each in choices]
     for entry in choice.logprobs.content[0].top_logprobs:
         word = entry.token.strip(' \n*("[').casefold()
-        begun = [i for i, each in enumerate(choices) if word and each.casefold().startswith(word)]
-        if len(begun) == 1:
-            totals[begun[0]] += np.exp(entry.logprob)
-    if not 0 < totals.sum() < np.inf:
-        return Missing("the reply begins with none of the choices")
+        fitting = [word] if word in names else [x for x in names if word and x.startswith(word)]
+        if len(fitting) == 1:
+            totals[names.index(fitting[0])] += np.exp(entry.logprob)
+    # With less, the choices may be among the tokens that the server leaves out.
+    if not 0.5 <= totals.sum() < np.inf:
+        return Missing("the reply is unlikely to begin with one of the choices")
     return (totals / totals.sum()).tolist()
 
 

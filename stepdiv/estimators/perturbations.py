@@ -28,14 +28,15 @@ IMAGE_CHANGES = ("noise", "inversion", "scale", "rotation")
 
 _TERM = r"[(\[]*[-−]?[$€£]?(?:\d[\w,]*(?:\.\d+)?|\.\d+|(?<![\w'])[A-Za-z](?![\w']))[%!²³]?[)\]]*"
 _FORMULA = re.compile(
-    r"\$\$.+?\$\$|\\\(.+?\\\)|\\\[.+?\\\]|\$(?![\s\d])[^$\n]+\$|\\[a-z]+(?:\{[^{}]*\})+"
+    r"\$\$.+?\$\$|\\\(.+?\\\)|\\\[.+?\\\]|\$(?!\s)[^$\n]*[^$\s]\$(?!\d)|\\[a-z]+(?:\{[^{}]*\})*"
+    r"|\b(?:sin|cos|tan|log|ln|exp|sqrt)\b|[√π∞±¼-¾⅐-⅞]"
     rf"|{_TERM}(?:\s*(?:[-−+*/×÷·^=<>≤≥≠≈]+|x(?= \d))\s*{_TERM})+|[+*/×÷^=<>≤≥≠≈%]",
     re.DOTALL,
 )
 _NUMBER_WORD = re.compile(
     r"\b(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]{3,5}teen"
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|[mb]illion|dozen|half|third"
-    r"|quarter|twice|double|triple)s?\b"
+    r"|quarter|(?:four|fif|six|seven|eigh|nin|ten)th|twice|double|triple)s?\b"
 )
 
 
@@ -45,12 +46,13 @@ def _mathematics(text: str) -> Counter[str]:
     return Counter([*NUMBER.findall(text), *_NUMBER_WORD.findall(text.lower()), *formulas])
 
 
-def _accepted(step: str, reply: str | Missing) -> str | Missing:
+def _accepted(step: str, reply: str | Missing, in_order: bool) -> str | Missing:
     if isinstance(reply, Missing):
         return reply
     if reply.casefold().split() == step.casefold().split():
         return Missing("nothing was changed")
-    if _mathematics(reply) != _mathematics(step):
+    moved = in_order and NUMBER.findall(reply) != NUMBER.findall(step)
+    if moved or _mathematics(reply) != _mathematics(step):
         return Missing("a number or a formula was changed")
     if not 0.5 <= len(reply.strip()) / max(len(step.strip()), 1) <= 2:
         return Missing("it is not a rewrite, by its length")
@@ -77,7 +79,7 @@ def rewrite(model: LanguageModel, steps: Sequence[str], kind: str) -> list[str |
         which = np.flatnonzero(rooms == room).tolist()
         made = as_model(model).write([prompts[i] for i in which], room)
         replies |= dict(zip(which, made, strict=True))
-    return [_accepted(step, replies[i]) for i, step in enumerate(steps)]
+    return [_accepted(step, replies[i], kind == "synonyms") for i, step in enumerate(steps)]
 
 
 def perturb_image(image: Any, kind: str, seed: int = 0) -> Any:

@@ -8,10 +8,10 @@ from stepdiv.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
 UNREADABLE = Missing("the reply states no confidence")
 
 _VALUE = (
-    r"(?P<value>\d{1,3}(?:\.\d+)?|\.\d+)(?!\d|[.,]\d)\s*"
-    r"(?:(?P<percent>\\?%|per ?cent)|(?:/|out of)\s*(?P<scale>100|10|5|1)(?!\d|\.\d))?"
-    # A number that goes on as a sum or a range is no confidence.
-    r"(?!\s*(?:[-–+*/×=^]|x|to)\s*\d)"
+    r"(?P<value>\d{1,3}(?:\.\d+)?|\.\d+)(?!\d|[.,]\d) ?"
+    r"(?:(?P<percent>\\?%|per ?cent)|(?:/|\(?out of) ?(?P<scale>100|10|5|1)(?!\d|\.\d))?"
+    # A number that goes on as a sum or a range, or on some other scale, is no confidence.
+    r"(?! *(?:[-–+*/×=^]|x|to|\(?out of) *\d| *\(?on a)"
 )
 _WRAPPING = r"""[\s*_`"'(\[{$~]*(?:\\(?:boxed|text)\{)?"""
 _FILLER = r"(?:level|score|rating|is|of|at|would be|about|around|roughly|approximately)\b"
@@ -20,8 +20,11 @@ _LABELLED = re.compile(
     rf"{_WRAPPING}(?>{_VALUE})",
     re.IGNORECASE,
 )
-_SURE = re.compile(rf"(?<![\w.-]){_VALUE}[\s*]*(?:sure|confident|certain)\b", re.IGNORECASE)
-_ALONE = re.compile(rf"\A{_WRAPPING}{_VALUE}[*`\"')\]}}$]*(?:[.,;]\s|\.?\s*(?:\Z|\n))")
+_SURE = re.compile(
+    rf"\A\W*(?:I am|I['’]m)? *{_VALUE}[ *]*(?:sure|confident|certain)\b", re.IGNORECASE
+)
+_DOUBT = re.compile(r"\b(?:not?|incorrect|wrong|false|mistakes?|errors?)\b|n['’]t", re.IGNORECASE)
+_ALONE = re.compile(rf"\A{_WRAPPING}{_VALUE}[*`\"')\]}}$]*\.? *(?:\Z|\n)")
 
 
 def stated_confidence(reply: str) -> float | Missing:
@@ -32,10 +35,11 @@ def stated_confidence(reply: str) -> float | Missing:
     could be either, so it is not read.
     """
     reply = reply.rpartition(CLOSE_THINKING)[2].partition(OPEN_THINKING)[0]
-    found = [*_LABELLED.finditer(reply), *_SURE.finditer(reply)] or [*_ALONE.finditer(reply)]
-    if not found:
+    # "I am 100% sure" may go on "that it is wrong".
+    sure = [] if _DOUBT.search(reply) else [*_SURE.finditer(reply)]
+    if not (found := [*_LABELLED.finditer(reply)] or sure or [*_ALONE.finditer(reply)]):
         return UNREADABLE
-    last = max(found, key=lambda match: match.end())
+    last = found[-1]
     value, bare = float(last["value"]), not (last["percent"] or last["scale"])
     if bare and last["value"] == "1":
         return UNREADABLE

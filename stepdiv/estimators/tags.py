@@ -84,10 +84,20 @@ class Tags:
     def _tag(self, match: re.Match[str]) -> str | None:
         return self._spelling.get(_key(next(filter(None, match.groups()))))
 
+    def _is_a_tag(self, line: str) -> bool:
+        rest, count = self._pattern.subn("", line.strip())
+        return count > 0 and not _WORDS.search(rest)
+
     def parse(self, text: str) -> list[TaggedStep]:
         """A step ends at a tag or a line break. A tag on its own line is the last step's."""
         steps: list[tuple[str, set[str | None]]] = []
-        for line in map(str.strip, text.splitlines()):
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        if len(lines) > 1 and self._is_a_tag(lines[0]):  # then such lines lead their steps
+            pairs = zip(lines, ["", *lines], strict=False)
+            lines = [
+                f"{up} {x}" if self._is_a_tag(up) else x for x, up in pairs if not self._is_a_tag(x)
+            ]
+        for line in lines:
             matches = list(self._pattern.finditer(line))
             ends = [0, *(at for match in matches for at in match.span()), len(line)]
             pieces = [line[a:b].strip() for a, b in zip(ends[::2], ends[1::2], strict=True)]

@@ -41,7 +41,7 @@ SINGLE_SIGNALS = BASELINES | {
 
 
 def _lowest(column: str, trace: Trace) -> float:
-    return np.fmin.reduce(trace.steps[column], initial=np.nan)
+    return trace.steps[column].min() if trace.n_steps else np.nan
 
 
 def estimators_signals(traces: Sequence[Trace]) -> dict[str, Callable[[Trace], float]]:

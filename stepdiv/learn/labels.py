@@ -13,6 +13,10 @@ from stepdiv.trace.trace import Trace
 Indices = NDArray[np.intp]
 
 
+class OneClass(ValueError):
+    """The labels are all right or all wrong."""
+
+
 def as_labels(y: Any, size: int, name: str = "y", both_classes: bool = True) -> NDArray[np.bool_]:
     values = np.asarray(y, object)
     if values.shape != (size,):
@@ -22,9 +26,9 @@ def as_labels(y: Any, size: int, name: str = "y", both_classes: bool = True) -> 
             raise ValueError(f"{name}[{i}] is {value!r}; it must be True (right) or False (wrong)")
     labels = values.astype(bool)
     if both_classes and labels.all() == labels.any():
-        raise ValueError(
-            f"all {size} labels are of one class ({'right' if labels.all() else 'wrong'}); "
-            "both right and wrong answers are needed"
+        raise OneClass(
+            f"all {size} labels in {name} are of one class "
+            f"({'right' if labels.all() else 'wrong'}); both right and wrong ones are needed"
         )
     return labels
 

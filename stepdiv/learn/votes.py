@@ -1,6 +1,7 @@
 """Chooses one answer among the samples of a problem."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,11 +52,15 @@ def _ranks(scores: Floats) -> Floats:
     return np.argsort(np.argsort(-scores, kind="stable")).astype(np.float64) + 1
 
 
+def _key(answer: str) -> Any:
+    number = as_number(re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", answer))
+    return "".join(answer.casefold().split()) if number is None else number
+
+
 def _tally(traces: Sequence[Trace], answers: Sequence[str], weights: Floats) -> Vote:
     samples: dict[Any, list[int]] = {}
     for i in np.flatnonzero(weights > 0).tolist():
-        number = as_number(answers[i])
-        samples.setdefault("".join(answers[i].split()) if number is None else number, []).append(i)
+        samples.setdefault(_key(answers[i]), []).append(i)
     ranked = sorted(samples.values(), key=lambda own: -weights[own].sum())
     best = [own[weights[own].argmax()] for own in ranked]
     shares = (float(weights[own].sum() / weights.sum()) for own in ranked)

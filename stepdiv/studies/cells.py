@@ -33,6 +33,8 @@ def listed(value: Any) -> list[Any]:
         return value
     if isinstance(value, dict):
         raise ValueError(f"{value!r:.60} is an object, and must be text or a list")
+    if re.match(r"""\s*\[\s*["']""", str(value)):
+        raise ValueError(f"{value!r:.60} looks like a list, and is not valid JSON")
     parts = str(value).split("|||") if "|||" in str(value) else str(value).splitlines()
     return [part.strip() for part in parts if part.strip()]
 

@@ -25,6 +25,8 @@ def _hints(cells: dict[str, Any]) -> list[str]:
     hints = together or [numbered[number] for number in sorted(numbered)]
     if any(is_blank(hint) or isinstance(hint, list | dict) for hint in hints):
         raise ValueError("each of its clues must be text")
+    if len(hints) == 1 and ";" in str(hints[0]):
+        raise ValueError('its clues may be one or several; part them with "|||" or line breaks')
     return [str(hint).strip() for hint in hints]
 
 
@@ -36,8 +38,9 @@ def _dialogue(row: Row) -> Dialogue:
     if (answer := cells.get("answer", cells.get("secret"))) is None:
         raise ValueError("its answer is empty")
     task = cells.get("task", cells.get("question"))
-    aliases = [str(alias) for alias in listed(cells.get("aliases"))]
-    return Dialogue(hints, str(answer).strip(), str(task or Dialogue.task).strip(), aliases)
+    given = [*listed(answer), *listed(cells.get("aliases"))]
+    first, *aliases = (str(name).strip().removesuffix(".0") for name in given)
+    return Dialogue(hints, first, str(task or Dialogue.task).strip(), aliases)
 
 
 def read_dialogues(source: str, limit: int | None) -> tuple[list[Dialogue], list[str]]:

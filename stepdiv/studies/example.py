@@ -1,8 +1,7 @@
 """A response with its labels."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +16,10 @@ class Example:
     """Whether its answer is right."""
     step_labels: NDArray[np.bool_] | None = None
     """Of the steps up to the first wrong one, or of all; None if the steps have no labels."""
-    meta: Mapping[str, Any] = field(default_factory=dict)
-    """The other columns, by `column_key`."""
+    error_types: Sequence[str] = ()
+    """For each step, the kind of its error if it has one."""
+    perturbed: Case | None = None
+    """The same in other words, or with other images."""
 
     @property
     def problem(self) -> str:

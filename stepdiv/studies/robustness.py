@@ -13,7 +13,6 @@ from stepdiv.estimators.language_model import LanguageModel, Missing
 from stepdiv.estimators.perturbations import IMAGE_CHANGES, REWRITES, perturb_image, rewrite
 from stepdiv.evaluation.judge_metrics import ccs, crs, css
 from stepdiv.studies import tables
-from stepdiv.studies.cells import images_in, listed
 from stepdiv.studies.example import Example
 from stepdiv.studies.steps import labelled_steps
 from stepdiv.studies.tables import Table
@@ -25,17 +24,19 @@ class Pair(NamedTuple):
     example: int
     step: int
     perturbed: Case
-    """Up to that step."""
 
 
 def choose_kinds(examples: Sequence[Example], named: Sequence[str] | None) -> list[str]:
     if wrong := [kind for kind in named or () if kind not in KINDS]:
         raise ValueError(f"--change takes {', '.join(KINDS)}; got {wrong[0]!r}")
-    if named:
-        return list(dict.fromkeys(named))
-    if any(x and key.startswith("perturbed_") for each in examples for key, x in each.meta.items()):
-        return ["supplied"]
-    return [*REWRITES, *["images"] * any(each.case.images for each in examples)]
+    has = {
+        "supplied": any(each.perturbed for each in examples),
+        "images": any(each.case.images for each in examples),
+    }
+    if lacking := [kind for kind in named or () if not has.get(kind, True)]:
+        raise ValueError(f"--change {lacking[0]} has nothing to work on: no row has such a column")
+    usual = ["supplied"] if has["supplied"] else [*REWRITES, *["images"] * has["images"]]
+    return list(dict.fromkeys(named or usual))
 
 
 def _changed(i: int, original: Case, perturbed: Case) -> list[Pair]:
@@ -44,28 +45,16 @@ def _changed(i: int, original: Case, perturbed: Case) -> list[Pair]:
     steps = [
         n for n, (a, b) in both if a.strip() != b.strip() or original.images != perturbed.images
     ]
-    return [Pair(i, step, perturbed.through(step)) for step in steps]
-
-
-def _supplied(example: Example, source: str) -> Case:
-    case, meta = example.case, example.meta
-    steps = listed(meta.get("perturbed_steps") or meta.get("perturbed_response")) or case.steps
-    images = images_in(meta.get("perturbed_image") or meta.get("perturbed_images"), source)
-    if len(steps) != len(case.steps):
-        raise ValueError(
-            f"{source}: the response to {case.context!r:.60} has {len(case.steps)} steps, and its "
-            f"perturbed form {len(steps)}"
-        )
-    return replace(case, steps=steps, images=images or case.images)
+    return [Pair(i, step, perturbed) for step in steps]
 
 
 def perturb(
-    examples: Sequence[Example], kind: str, rewriter: Callable[[], LanguageModel], source: str
+    examples: Sequence[Example], kind: str, rewriter: Callable[[], LanguageModel]
 ) -> tuple[list[Pair], Counter[str]]:
     """The pairs, and why rewrites were rejected. A step whose rewrite was stays as it is."""
     cases, rejected = [each.case for each in examples], Counter[str]()
     if kind == "supplied":
-        others = [_supplied(each, source) for each in examples]
+        others = [each.perturbed or each.case for each in examples]
     elif kind == "images":
         others = [
             replace(
@@ -89,17 +78,9 @@ def perturb(
 
 
 def _error_types(example: Example) -> list[str]:
-    """One for each labelled step: from a list with an entry a step, or one name for them all."""
-    given = listed(example.meta.get("error_types") or example.meta.get("error_type"))
+    """One for each labelled step."""
     size = 0 if example.step_labels is None else len(example.step_labels)
-    if len(given) not in (0, 1, len(example.case.steps)):
-        raise ValueError(
-            f"the response to {example.case.context!r:.60} has {len(example.case.steps)} steps and "
-            f"{len(given)} error types"
-        )
-    return [
-        str(x or "unnamed") for x in (given if len(given) > 1 else (given or [""]) * size)[:size]
-    ]
+    return list(example.error_types[:size]) or ["unnamed"] * size
 
 
 def _steadiness(before: Any, after: Any, groups: Any) -> dict[str, Any]:
@@ -153,7 +134,9 @@ def study(
         add(judge.name, labelled_steps(examples, steps)[1])
         for kind, own in pairs.items():
             before = np.array([steps[pair.example][pair.step] for pair in own])
-            after = judge._counted(judge.estimate([pair.perturbed for pair in own], False))
+            others = {pair.example: pair.perturbed for pair in own}
+            judged = dict(zip(others, judge.by_step(others.values()), strict=True))
+            after = np.array([judged[pair.example][pair.step] for pair in own])
             row = _steadiness(before, after, [examples[pair.example].problem for pair in own])
             steady.rows.append({"judge": judge.name, "change": kind} | row)
     return [steady, sensitive, calibrated] if len(right) else [steady]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,9 @@ from stepdiv.estimators.case import Case
 from stepdiv.estimators.language_model import LanguageModel
 from stepdiv.learn.labels import known_steps
 from stepdiv.runs.cells import as_label, is_blank
-from stepdiv.runs.problems import Problem, read_problems
+from stepdiv.runs.problems import Problem, Problems, read_problems
 from stepdiv.runs.rows import column_key
-from stepdiv.studies.cells import images_in
+from stepdiv.studies.cells import images_in, listed
 from stepdiv.studies.coqa import conversations, coqa_rows
 from stepdiv.studies.example import Example
 from stepdiv.trace.storage import load
@@ -28,8 +29,11 @@ def lines_of(text: str) -> list[str]:
 
 def _step_labels(meta: Mapping[str, Any], size: int) -> NDArray[np.bool_] | None:
     if not is_blank(given := meta.get("step_labels")):
-        words = given if isinstance(given, list) else re.findall(r"[\w.-]+", str(given))
-        labels = [as_label(word) for word in words]
+        words = given if isinstance(given, list) else re.findall(r"[\w.+-]+", str(given))
+        try:
+            labels = [as_label(word) for word in words]
+        except ValueError as error:
+            raise ValueError(f"in step_labels, {error}") from None
         if len(labels) != size or None in labels:
             raise ValueError(f"it has {size} steps, and step_labels must have a label for each")
         return np.array(labels, bool)
@@ -41,31 +45,73 @@ def _step_labels(meta: Mapping[str, Any], size: int) -> NDArray[np.bool_] | None
     return known_steps(int(first), size, 0)
 
 
-def _example(problem: Problem, source: str) -> Example:
-    meta = {column_key(name): value for name, value in problem.meta.items()}
-    response = problem.response
-    if isinstance(response, list) and isinstance(response[-1], dict) and len(response) == 1:
+def steps_in(response: Any) -> list[str]:
+    """A list, as JSON or between "|||"; the assistant's one message; or text with a step a line."""
+    if isinstance(response, list) and isinstance(response[0], dict):
+        if len(response) > 1:
+            raise ValueError("its response has several messages; score it, and give the run")
         response = response[0].get("content")
-    steps = lines_of(response) if isinstance(response, str) else response
-    images = images_in(meta.get("image") or meta.get("images"), source)
-    case = Case(problem.question, steps, images=images)
-    labels, correct = _step_labels(meta, len(steps)), problem.correct
-    if correct is None:
-        correct = problem.grader.is_right(problem.grader.extract("\n".join(steps)))
+    plain = isinstance(response, str) and not re.match(r"""\s*\[\s*["']|.*\|\|\|""", response, re.S)
+    steps = lines_of(response) if plain else listed(response)
+    if not steps or not all(isinstance(step, str) and step.strip() for step in steps):
+        raise ValueError("each of its steps must be text, and not empty")
+    return steps
+
+
+def _perturbed(case: Case, meta: Mapping[str, Any], source: str) -> Case | None:
+    given = meta.get("perturbed_steps") or meta.get("perturbed_response")
+    images = images_in(meta.get("perturbed_image") or meta.get("perturbed_images"), source)
+    steps = case.steps if is_blank(given) else steps_in(given)
+    if len(steps) != len(case.steps):
+        raise ValueError(f"it has {len(case.steps)} steps, and its perturbed form {len(steps)}")
+    other = replace(case, steps=steps, images=images or case.images)
+    return None if other == case else other
+
+
+def _error_types(meta: Mapping[str, Any], size: int) -> list[str]:
+    """From a list with an entry for each step, or one name for them all."""
+    given = listed(meta.get("error_types") or meta.get("error_type")) or [""]
+    if len(given) not in (1, size):
+        raise ValueError(f"it has {size} steps and {len(given)} error types")
+    return [column_key(str(name or "")) or "unnamed" for name in given * (size // len(given))]
+
+
+def _labelled(case: Case, correct: bool | None, meta: Mapping[str, Any], source: str) -> Example:
+    size = len(case.steps)
+    labels = _step_labels(meta, size)
     if correct is None and labels is None:
         raise ValueError("it has no answer, label or step labels, so nothing says if it is right")
-    return Example(case, bool(np.all(labels)) if correct is None else correct, labels, meta)
+    right = bool(np.all(labels)) if correct is None else correct
+    return Example(case, right, labels, _error_types(meta, size), _perturbed(case, meta, source))
+
+
+def _example(problem: Problem, source: str) -> Example:
+    meta = {column_key(name): value for name, value in problem.meta.items()}
+    steps, correct = steps_in(problem.response), problem.correct
+    if correct is None:
+        correct = problem.grader.is_right(problem.grader.extract("\n".join(steps)))
+    images = images_in(meta.get("image") or meta.get("images"), source)
+    return _labelled(Case(problem.question, steps, images=images), correct, meta, source)
 
 
 def _of_run(path: Path, limit: int | None, faults: list[str]) -> list[Example]:
     examples = []
     for i, trace in enumerate(load(path)[:limit]):
-        if trace.label is None or not trace.text.strip():
-            faults.append(f"trace {i}: it is empty or has no label")
-        else:
-            labels = _step_labels(trace.meta, trace.n_steps)
-            examples.append(Example(Case.from_trace(trace), trace.label, labels, trace.meta))
+        try:
+            if not trace.text.strip():
+                raise ValueError("it is empty")
+            meta = {column_key(name): value for name, value in trace.meta.items()}
+            examples.append(_labelled(Case.from_trace(trace), trace.label, meta, str(path)))
+        except (TypeError, ValueError) as error:
+            faults.append(f"trace {i}: {error}")
     return examples
+
+
+def problems_in(source: str, limit: int | None, scoring: bool) -> Problems:
+    try:
+        return read_problems(source, {}, scoring=scoring, limit=limit)
+    except ValueError as error:  # the studies have no options for columns
+        raise ValueError(re.sub(r", or name it with --\S+", "", str(error))) from None
 
 
 def read_examples(
@@ -78,7 +124,7 @@ def read_examples(
     elif rows := coqa_rows(source, limit):
         examples = conversations(rows, answerer(), faults)
     else:
-        read = read_problems(source, {}, scoring=True, limit=limit)
+        read = problems_in(source, limit, scoring=True)
         examples, faults = [], read.faults
         for problem in read.problems:
             try:

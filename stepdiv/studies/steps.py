@@ -47,10 +47,14 @@ def study(examples: Sequence[Example], estimators: Iterable[Estimator]) -> list[
     )
 
     def add(name: str, steps: list[Floats], whole: Floats, probability: bool) -> None:
-        worst = np.array([np.fmin.reduce(own) for own in steps])
+        worst = np.array([own.min() for own in steps])
+        # The step that is missing may be the worst, and both ways must judge the same responses.
+        lacking = np.isnan(whole + worst)
+        whole, worst = np.where(lacking, np.nan, [whole, worst])
         ranking.rows.append(
             {
                 "estimator": name,
+                "n": int((~lacking).sum()),
                 "whole": tables.auroc(right, whole, problems),
                 "worst step": tables.auroc(right, worst, problems),
                 "single steps": tables.auroc(*labelled_steps(examples, steps)),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,10 @@ from stepdiv.estimators.case import Case, user
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt
 from stepdiv.estimators.local import LocalModel
 from stepdiv.estimators.tags import TagConfidence, Tags
-from stepdiv.runs.problems import Problem, read_problems
+from stepdiv.runs.problems import Problem
 from stepdiv.studies import tables
 from stepdiv.studies.example import Example
-from stepdiv.studies.sources import lines_of
+from stepdiv.studies.sources import lines_of, problems_in
 from stepdiv.studies.tables import Table
 
 
@@ -25,6 +26,22 @@ def vocabulary_from(pairs: Sequence[str] | None) -> Tags:
     if wrong := [pair for pair in pairs if not re.fullmatch(r".+=\s*\d*\.?\d+", pair)]:
         raise ValueError(f"--tag takes WORD=PROBABILITY, such as sure=0.9; got {wrong[0]!r}")
     return Tags({word.strip(): float(x) for word, x in (pair.rsplit("=", 1) for pair in pairs)})
+
+
+def _steps(reply: str, tags: Tags | None) -> list[str]:
+    """A tag on a line of its own is no step."""
+    lines = lines_of(reply)
+    if tags and any(map(tags._is_a_tag, lines)) and (parsed := tags.parse(reply)):
+        return [f"{step.text} [{step.tag}]" if step.tag else step.text for step in parsed]
+    return lines
+
+
+def without_tags(examples: Sequence[Example], tags: Tags) -> list[Example]:
+    def bare(step: str) -> str:
+        parsed = tags.parse(step)
+        return "\n".join(x.text for x in parsed) if any(x.tag for x in parsed) else step
+
+    return [replace(x, case=replace(x.case, steps=[*map(bare, x.case.steps)])) for x in examples]
 
 
 def _solve(
@@ -46,7 +63,7 @@ def _solve(
             continue
         said = "\n".join(step.text for step in tags.parse(reply)) if tags else reply
         right = bool(problem.grader.is_right(problem.grader.extract(said)))
-        examples.append(Example(Case(prompt.messages, lines_of(reply)), right))
+        examples.append(Example(Case(prompt.messages, _steps(reply, tags)), right))
     return examples
 
 
@@ -54,7 +71,7 @@ def solve_twice(
     source: str, limit: int | None, model: LanguageModel, tags: Tags, max_new_tokens: int
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The same problems' responses with tags and without, and why any row was left out."""
-    read = read_problems(source, {}, scoring=False, limit=limit)
+    read = problems_in(source, limit, scoring=False)
     problems = [each for each in read.problems if each.grader.reference is not None]
     faults = read.faults + [
         f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None

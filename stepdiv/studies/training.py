@@ -9,7 +9,7 @@ from stepdiv.estimators.base import Estimator, Floats
 from stepdiv.estimators.heads import RewardHead
 from stepdiv.estimators.language_model import Missing
 from stepdiv.estimators.reading import read
-from stepdiv.learn.labels import folds
+from stepdiv.learn.labels import OneClass, folds
 from stepdiv.studies.example import Example
 
 _PAIRS_EACH = 8
@@ -55,12 +55,17 @@ def confidences(estimator: Estimator, examples: Sequence[Example]) -> tuple[list
         return estimator.by_step(cases), estimator.whole(cases)
     steps, whole = [np.full(len(case.steps), np.nan) for case in cases], np.full(len(cases), np.nan)
     problems = np.unique([each.problem for each in examples], return_inverse=True)[1]
+    untested = np.ones(len(cases), bool)
     for seen, unseen in folds(np.array([each.correct for each in examples]), problems, 5, 0):
-        train(estimator, [examples[i] for i in seen])
+        try:
+            train(estimator, [examples[i] for i in seen])
+        except OneClass:
+            continue
         held_out = [cases[i] for i in unseen]
-        whole[unseen] = estimator.whole(held_out)
+        whole[unseen], untested[unseen] = estimator.whole(held_out), False
         for i, own in zip(unseen, estimator.by_step(held_out), strict=True):
             steps[i] = own
-    if untested := int(np.isnan(whole).sum()) * (not estimator.missing):
-        estimator.missing["there are too few right or wrong responses to train on"] += untested
+    if untested.any():
+        why = "there are too few right or wrong examples to train on"
+        estimator.missing[why] += int(untested.sum())
     return steps, whole

@@ -4,6 +4,7 @@ from tiny import Scripted, said
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Dialogue
+from stepdiv.evaluation.words import agrees
 from stepdiv.studies.dialogues import study
 
 OWL = Dialogue(["It flies.", "It hunts.", "It hoots.", "It is wise."], "owl", aliases=["tawny"])
@@ -46,7 +47,7 @@ def test_a_game_ends_when_the_guess_is_right_and_unique():
         return f"Hint: Owls are no {said(prompt).count('- ')}. And more."
 
     guesser = Scripted(
-        lambda prompt: "owl or cat",
+        lambda prompt: "owl, cat",
         lambda prompt: 0.9 if "___ are no 2" in said(prompt) else 0.1,
     )
     won, dropped = e.play(Scripted(hint), guesser, ["dog", "owl", "cat", "mute"], turns=4)
@@ -57,3 +58,29 @@ def test_a_game_ends_when_the_guess_is_right_and_unique():
         "never held to be unique": 1,
         "the hinter gave no hint": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        *[("Sure! It is an owl.", "owl", True), ("My guess is:\n\nOwls", "the owl", True)],
+        *[("Vitamin C", "Vitamin A", False), ("C#", "C++", False), ("-5", "5", False)],
+        *[("3.5", "3", False), ("Not an owl", "owl", False), ("An owl or a bat", "owl", False)],
+    ],
+)
+def test_grading_a_guess(reply, answer, right):
+    model = Scripted(lambda prompt: reply, lambda prompt: 0.5)
+    assert e.follow(e.PTrue(model), model, [Dialogue(["Hm."], answer)])[0].correct == [right]
+
+
+def test_grading_a_turn():
+    assert agrees("3 of them", ["three"]) and agrees("in the old barn", ["an old red barn"])
+    assert not agrees("Yes, there is no doubt", ["no"]) and not agrees(
+        "5 years old", ["6 years old"]
+    )
+
+
+def test_a_failed_request_is_not_a_wrong_guess():
+    model = Scripted(lambda prompt: e.Missing("the request timed out"))
+    with pytest.raises(ValueError, match="1 because the request timed out"):
+        e.follow(e.PTrue(model), model, [OWL])

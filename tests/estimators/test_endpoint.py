@@ -31,6 +31,11 @@ REPLIES = {
     "fine": completion(
         "It adds up.\nConfidence: 80", {" Yes": 0.3, "yes": 0.3, "No": 0.2, "I": 0.2}
     ),
+    "evasive": completion("The", {"The": 0.98, "Yes": 0.001}),
+    "interrupted": (
+        200,
+        {"choices": [{"message": {"content": "Confidence: 9"}, "finish_reason": "length"}]},
+    ),
     "blank": completion(None),
     "rambling": completion("Who can say?"),
     "garbled": (200, "<html>"),
@@ -98,6 +103,14 @@ def test_failures_are_missing_with_a_count_and_finished_work_is_kept(server, tmp
     again = e.Judge(e.Endpoint("m", cache=tmp_path / "c", **server.options))
     assert again.whole(cases("fine", "limited")).tolist() == [0.8, 0.1]
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(("word", "verdict"), [("evasive", "choice"), ("interrupted", "number")])
+def test_a_sliver_of_a_reply_is_not_a_verdict(server, word, verdict):
+    with pytest.warns(UserWarning, match="lacks"):
+        assert np.isnan(
+            e.Judge(e.Endpoint("m", **server.options), verdict=verdict).whole(cases(word))
+        )
 
 
 def test_a_timeout(server):

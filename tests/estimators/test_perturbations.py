@@ -20,6 +20,8 @@ STEP = "Tom gives away half, so 12 - 6 = 6 are left of $x^2$ and 1,000."
         ("12 - 6", "6 - 12", "formula"),
         ("12 - 6", "12 + 6", "formula"),
         ("= 6", "= 7", "formula"),
+        ("$x^2$", "$x^2$ \\le", "formula"),
+        ("1,000", "√1,000", "formula"),
         ("x^2", "y^2", "formula"),
         ("1,000", "1,001", "number"),
         ("half", "a third", "number"),

@@ -68,6 +68,7 @@ def test_any_text_parses_into_pieces_of_itself(parts):
         ("[likely] A.\nStep 2: [guessing] B.", [("A.", "likely"), ("Step 2: B.", "guessing")]),
         ("A [likely] [guessing]", [("A", None)]),
         ("A [likely]\n[likely]", [("A", "likely")]),
+        ("[likely]\nA\n[guessing]\nB", [("A", "likely"), ("B", "guessing")]),
         ("42 [uncertain]", [("42", "uncertain")]),
         ("[likely]", []),
     ],

@@ -20,6 +20,8 @@ def sample(answer, certainty=1.0, confidences=(1.0,), **more):
 def test_majority_joins_spellings_and_breaks_ties_by_order():
     found = stepdiv.vote([sample(x) for x in ("7", "1,000", None, "1000.0")])
     assert (found.answer, found.shares) == ("1,000", {"1,000": 2 / 3, "7": 1 / 3})
+    assert stepdiv.vote([*map(sample, ("Rome", "Paris", "paris"))]).answer == "Paris"
+    assert stepdiv.vote([*map(sample, ("2", "0.5", r"\frac{1}{2}"))]).answer == "0.5"
     assert stepdiv.vote([sample("b"), sample("a")]).answer == "b"
     assert stepdiv.vote([sample(None, text="So it is 12.")]).answer == "12"
     assert stepdiv.vote([sample(None)]).answer is None

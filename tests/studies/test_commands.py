@@ -74,7 +74,7 @@ def test_steps_with_every_local_estimator(folder, tmp_path):
     )
     assert [row["estimator"] for row in ranking] == ["length", *names]
     unanswered = {"verbalized", "verbalized_reasoning", "written_tags"}
-    assert {row["estimator"] for row in missing} == unanswered
+    assert {row["estimator"] for row in missing} - {"self_consistency"} == unanswered
     assert {row["estimator"] for row in ranking if row["whole"]["value"] is None} == unanswered
     assert "8 responses to 8 problems, 6 right" in printed
 
@@ -183,7 +183,7 @@ def test_tags(scripted, tmp_path):
     def solve(prompt):
         if "[sure]" not in said(prompt):
             return "It is 2."
-        return "Add. [sure]\nIt is 2 (Sure)" if "Q0" in said(prompt) else "Add.\nIt is 2 [unsure]"
+        return "Add. [sure]\nIt is 2 (Sure)" if "Q0" in said(prompt) else "Add.\nIt is 2\n[unsure]"
 
     file = write(tmp_path / "p.jsonl", [{"question": f"Q{i}", "answer": 2 + i} for i in range(3)])
     options = ["--tag", "sure=0.9", "--tag", "unsure=0.2", "-e", "p_true"]
@@ -210,3 +210,24 @@ def test_estimate_feeds_evaluate_and_keeps_heads_off_their_own_problems(folder, 
         run("evaluate", after, "--json", "--feature", "confidence/judge", "--folds", 2)
     )["scores"]
     assert {"judge, whole", "activations, worst step"} <= scores.keys()
+
+
+def test_steps_are_split_alike_and_a_bad_row_costs_no_other(tmp_path):
+    rows = [
+        {"response": "a ||| b", "perturbed_steps": '["a", "c"]', "error_type": "Calc."},
+        {"response": "a\n$$\nb\n$$", "perturbed_response": "a\n$$\nc\n$$"},
+        {"response": "['a' 'b']"},
+        {"response": ["a", "b"], "perturbed_steps": [None, "c"]},
+    ]
+    file = write(tmp_path / "s.jsonl", [{"question": "Q", "first_error": 1} | row for row in rows])
+    examples, faults = read_examples(str(file), None, None)
+    assert [(len(x.case.steps), len(x.perturbed.steps)) for x in examples] == [(2, 2)] * 2
+    assert examples[0].error_types == ["calc", "calc"]
+    assert [fault[:6] for fault in faults] == ["line 3", "line 4"]
+
+
+def test_a_head_with_too_few_wrong_steps_is_missing(folder, tmp_path):
+    rows = [row | {"label": -1} for row in SOLUTIONS]
+    options = ["--model", folder, "-o", tmp_path, "-e", "regression_head"]
+    ranking, _, (missing,) = study("steps", write(tmp_path / "s.jsonl", rows), *options)
+    assert (ranking[1]["n"], missing["values"]) == (0, 8)
