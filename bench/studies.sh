@@ -21,8 +21,10 @@ study conversations steps "$here/data/conversations.json" "${cheap[@]}" -e p_suf
   -e verbalized -e verbalized_reasoning -e self_consistency --samples 5 --max-new-tokens 32 --batch-size 32
 study dialogues dialogues "$here/data/clues.csv" --batch-size 32
 study robustness robustness "$work/shortest.json" --batch-size 32
-study tags tags "$work/demo.json" --limit 48 --max-new-tokens 112 --batch-size 48
 
 stepdiv generate "$work/demo.json" "${model[@]}" -o "$work/votes" --limit 72 --samples 8 \
   --temperature 0.7 --max-new-tokens 112 --batch-size 96 --confidence-k 20
 stepdiv study votes "$work/votes" --window 16 --warm-up 3 --json >"$here/results/study-votes.json"
+
+model=(--model HuggingFaceTB/SmolLM2-360M-Instruct)
+study tags tags "$work/demo.json" --limit 32 --max-new-tokens 144 --batch-size 32 -e p_true

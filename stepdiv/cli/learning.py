@@ -33,6 +33,11 @@ def labelled(run: Path) -> list[Trace]:
     return usable
 
 
+def _keep(source: Path, output: Path | None) -> None:
+    if output and output.exists() and source.exists() and output.samefile(source):
+        raise ValueError(f"-o would overwrite {source}, which this command reads; choose another")
+
+
 def fit(
     run: RunPath,
     output: Annotated[Path, Option("--output", "-o", help="The file to save the model in.")],
@@ -47,6 +52,7 @@ def fit(
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
     from stepdiv.learn.catalogue import make_classifier
 
+    _keep(run, output)
     traces, estimator = labelled(run), make_classifier(classifier, features)
     if risk is not None:
         estimator = stepdiv.Gate(estimator, risk, confidence)
@@ -78,6 +84,9 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give each trace's probability of being right, and a gate's verdict."""
+    _keep(model, output)
+    if model.is_dir():
+        raise ValueError(f"{model} is a folder; here --model is a file that `stepdiv fit` wrote")
     estimator, traces = stepdiv.load_estimator(model), stepdiv.load(run)
     gated = isinstance(estimator, stepdiv.Gate)
     if accepted_only and not gated:

@@ -45,7 +45,7 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
 def _text(choice: Any) -> str | Missing:
     text = choice.message.content or ""
     if choice.finish_reason == "length":
-        text = re.sub(r"[\d.,]+\Z", "", text)  # "9" may have been on its way to "95"
+        text = re.sub(r"\d[\d.,]*\Z", "", text)  # "9" may have been on its way to "95"
     return text if text.strip() else Missing("the reply is empty")
 
 

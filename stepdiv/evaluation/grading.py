@@ -16,6 +16,7 @@ _NO_UNIT = re.compile(
     r"illion|hundred|thousand|dozen|hal[fv]|third|quarter|ths?\b(?<!month)(?<!months)|squared|cubed"
     r"|\b(?:sqrt|root|sin|cos|tan|log|pi|alpha|beta|theta|[a-c]{3}|[x-z]{3})\b"
 )
+_TIME_OR_NAME = re.compile(r"[012]?\d:[0-5]\d ?[AaPp]\.?[Mm]\.?|(?:[A-Z][a-z]{2,} )+\d+")
 _DATE = re.compile(r"[12]\d{3}-[01]\d-[0-3]\d")
 
 
@@ -38,7 +39,7 @@ def _words(text: str) -> list[str]:
 def reference_from(value: object) -> str | None:
     """The answer in a file's cell, which may hold a whole worked solution, or nothing."""
     text = str(value).strip()
-    if text.casefold() in ("n/a", "#n/a", "nan", "null"):
+    if text.casefold() in ("n/a", "#n/a", "nan", "null", "-", "?", "tbd"):
         return None
     if re.fullmatch(r"[+-]?\d+(\.\d+)?[eE][+-]?\d{1,3}", text):
         return format(Decimal(text), "f")
@@ -58,6 +59,8 @@ class Grader:
     def _in_words(self) -> bool:
         reference = self.reference or ""
         if _DATE.fullmatch(reference):  # as a formula, it would be a subtraction
+            return True
+        if _TIME_OR_NAME.fullmatch(reference):
             return True
         letters = re.sub(r"[\s.,'’-]", "", reference)
         if not (reference[:1].isalpha() and all(map(_is_letter, letters))):

@@ -27,7 +27,7 @@ def as_labels(y: Any, size: int, name: str = "y", both_classes: bool = True) -> 
     labels = values.astype(bool)
     if both_classes and labels.all() == labels.any():
         raise OneClass(
-            f"all {size} labels in {name} are of one class "
+            f"{name}: all {size} are of one class "
             f"({'right' if labels.all() else 'wrong'}); both right and wrong ones are needed"
         )
     return labels

@@ -17,14 +17,20 @@ CURRENCIES = "$€£¥₹"
 _DECORATION = re.compile(
     rf"\\?[{CURRENCIES}%]" + r"|\\(?:text|mbox)\{[^{}\d]*\}$|\^\{?\\circ\}?|°|\\[!,]|\.$"
 )
+_PLAIN = str.maketrans({"−": "-", "–": "-", "½": " 1/2", "¼": " 1/4", "¾": " 3/4"})
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9}
 _CUE = re.compile(r"(?:####|^A:|(?i:answer)\**(?: is\b|:))[\s*:]*", re.MULTILINE)
-_CLAUSE_END = re.compile(r"\.(?:\s|$)|;|, (?=[a-z]{2})| \(?(?:because|since|which)\b")
+# The full stop of an initial, as in "J. K. Rowling" or "St. Louis", ends nothing.
+_CLAUSE_END = re.compile(
+    r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\b[A-Z]\. [A-Z])\.(?! [A-Z]\. )(?:\s|$)"
+    r"|;|, (?=[a-z]{2})| \(?(?:because|since|which)\b"
+)
 _LONGEST_STATEMENT = 2000  # characters; a model that loops can write a line without end
 
 
 def as_number(text: str) -> Fraction | None:
     """The value of "1,000", "$18", "5.0", "080" or "3/4"; None for anything more."""
-    bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").replace("−", "-").strip()
+    bare = _DECORATION.sub("", text.strip()).replace("{,}", ",").translate(_PLAIN).strip()
     bare = re.sub(r"(?<=\d)[ \xa0\u202f'](?=\d{3}\b)", "", bare.removeprefix("+"))
     if mixed := re.fullmatch(r"(\d{1,9}) (\d{1,9}/[1-9]\d{0,9})", bare):
         return int(mixed[1]) + Fraction(mixed[2])
@@ -57,9 +63,17 @@ def _stated(text: str) -> str:
     return _CLAUSE_END.split(line)[0].strip(" *\r")
 
 
+def _scaled(match: re.Match[str]) -> str:
+    return str(Fraction(match[1]) * _SCALES[match[2]])
+
+
 def _numbers_in(text: str) -> list[str]:
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ",", text)
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"(?<=\s)–(?=\d)", "-", text)
+    # A mixed number, and "2 million", are one number each.
+    text = re.sub(r"(?<![\d.,/])\d{1,9} \d/[1-9]\d?\b", lambda m: str(as_number(m[0])), text)
+    text = re.sub(rf"(?<![\d.,])(\d{{1,3}}(?:\.\d{{1,3}})?) ({'|'.join(_SCALES)})\b", _scaled, text)
     return [re.sub("[$€£]", "", number).replace("−", "-") for number in NUMBER.findall(text)]
 
 

@@ -39,7 +39,7 @@ def _quarters(values: Floats) -> Parts:
     parts: Parts = {}
     for i in np.unique(which[known]):
         among = known & (which == i)
-        ends = dict.fromkeys(f"{x:.5g}" for x in (values[among].min(), values[among].max()))
+        ends = dict.fromkeys(f"{x:.8g}" for x in (values[among].min(), values[among].max()))
         name = "–".join(ends)
         parts[name] = parts.get(name, False) | among
     return parts
@@ -76,6 +76,8 @@ def split_by(traces: Sequence[Trace], column: str | None = None) -> Split:
                 "length in tokens", _quarters(np.array([t.n_tokens for t in traces], float))
             )
         column = usual[0]
+    if column not in known:
+        column = next((key for key in known if key.casefold() == column.casefold()), column)
     if column not in known:
         raise ValueError(f"no trace has {column!r} in its meta; they have {sorted(known)}")
     return Split(column, _parts([trace.meta.get(column) for trace in traces]))

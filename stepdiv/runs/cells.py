@@ -33,7 +33,7 @@ _UNCLEAR = {
 # No one ends a decimal with a 0, so 1,000 is a thousand even there.
 _UNCLEAR_AMONG_COMMAS = {
     r"-?[1-9]\d{0,2}(\.\d{3}|,\d\d[1-9])": (
-        "may be thousands or a decimal, as other answers have decimal commas; write 1250 or 1.25"
+        "may be thousands or a decimal, as other answers look like 1,5; write 1250 or 1.2500"
     )
 }
 
@@ -104,7 +104,10 @@ def _amount(cell: Any) -> str:
 
 
 def has_decimal_commas(answers: Iterable[Any]) -> bool:
-    return any(re.fullmatch(_DECIMAL_COMMA, _amount(answer)) for answer in answers)
+    """One such answer may be a list, so they must outnumber those with a decimal point."""
+    amounts = [*map(_amount, answers)]
+    commas = sum(bool(re.fullmatch(_DECIMAL_COMMA, amount)) for amount in amounts)
+    return commas > sum(bool(re.fullmatch(r"-?\d*\.(\d\d?|\d{4,})", x)) for x in amounts)
 
 
 def check_typed_answer(answer: Any, among_decimal_commas: bool) -> None:

@@ -25,7 +25,7 @@ class Columns:
         keys: The key of each role's column.
         first_error: Whether `label` is the first wrong step, as beside ProcessBench's `steps`.
         body: Whether `body` holds the start of the question, as in SVAMP.
-        decimal_commas: Whether some answer in a spreadsheet is written like 1,5.
+        decimal_commas: Whether the answers in a spreadsheet are written like 1,5.
     """
 
     def __init__(self, rows: list[Row], named: Mapping[str, str | None]) -> None:
@@ -53,6 +53,13 @@ class Columns:
 
     def _values(self, key: str | None) -> Iterator[Any]:
         return (x for row in self._rows for name, x in row.values.items() if self._key(name) == key)
+
+    def described(self, scoring: bool) -> str:
+        names = {self._key(name): name.strip() for name in self._names}
+        roles = [role for role in self.keys if scoring or role not in ("response", "correct")]
+        listed = ", ".join(f"{role} is {names[self.keys[role]]!r}" for role in roles)
+        graded = {"answer", "correct"} & set(roles)
+        return f"columns: {listed}" + ("" if graded else "; none is the answer (--answer-column)")
 
     def missing(self, role: str) -> ValueError:
         return ValueError(

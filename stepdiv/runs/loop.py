@@ -10,9 +10,10 @@ from typing import Any
 from stepdiv.runs import checkpoint
 from stepdiv.runs.batches import Halving, Work, cut
 from stepdiv.runs.job import Job
+from stepdiv.runs.matching import stamp
 from stepdiv.runs.problems import Problem
 from stepdiv.runs.ranks import Alone
-from stepdiv.runs.run import Run, difference, opened, stamp, tally
+from stepdiv.runs.run import Run, difference, opened, tally
 
 
 @dataclass
@@ -46,9 +47,13 @@ class Loop:
             done, counts = list[bool](), Counter[str]()
             if self.team.rank == 0:
                 done, counts = self._survey(run, read.problems)
+                self.note(read.columns)
                 for fault in read.faults:
                     self.note(f"skipped {fault}")
-            done = self.team.from_leader("done", done)
+            keys = [[problem.group, problem.sample] for problem in read.problems]
+            done, keys = self.team.from_leader("done", [done, keys])
+            for problem, key in zip(read.problems, keys, strict=True):
+                problem.group, problem.sample = key
             reports = self._work_through(run, read.problems, done)
         if self.team.rank:
             return None

@@ -35,6 +35,8 @@ class Problem:
 class Problems:
     problems: list[Problem] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    columns: str = ""
+    """Which column has which role, in words."""
 
 
 def _question_text(parts: list[Any], options: dict[str, str]) -> str:
@@ -105,7 +107,7 @@ def _problems(row: Row, layout: Columns, scoring: bool) -> list[Problem]:
     return problems
 
 
-def _spelling(question: Any) -> str:
+def spelling(question: Any) -> str:
     """The same however the accents are encoded."""
     return unicodedata.normalize("NFC", json.dumps(question, ensure_ascii=False, default=str))
 
@@ -129,7 +131,7 @@ def read_problems(
         layout = Columns(rows, columns)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
-    found = Problems()
+    found = Problems(columns=layout.described(scoring))
     groups: dict[str, str | int] = {}
     counts: Counter[str | int] = Counter()
     for number, row in enumerate(rows, 1):
@@ -144,7 +146,7 @@ def read_problems(
             continue
         for problem in problems:
             name = str(problem.meta.get("id", "row " * ("id" in layout.keys) + str(number))).strip()
-            problem.group = groups.setdefault(_spelling(problem.question), name)
+            problem.group = groups.setdefault(spelling(problem.question), name)
             problem.sample = counts[problem.group]
             counts[problem.group] += 1
         found.problems += problems

@@ -1,9 +1,6 @@
 """A run folder while a command works on it: what it holds, and whether this command may add."""
 
-import functools
 import json
-import warnings
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,35 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from stepdiv.runs import lock
+from stepdiv.runs.matching import Matching
 from stepdiv.runs.problems import Problem
 from stepdiv.runs.ranks import Alone
 from stepdiv.trace import folder
 from stepdiv.trace.storage import load, save
 from stepdiv.trace.trace import Trace
 
-_CHECKSUM = "row_checksum"
 _BEFORE_THEY_WERE_RECORDED = {"engine": "transformers"}
-
-
-def _as_text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
-
-
-def stamp(problems: Sequence[Problem]) -> int:
-    """Put each row's checksum in its meta, which its trace keeps. Gives one of them all."""
-    whole = 0
-    for problem in problems:
-        problem.meta.pop(_CHECKSUM, None)
-        own = zlib.crc32(_as_text([problem.meta, problem.response, problem.correct]).encode())
-        problem.meta[_CHECKSUM] = own
-        whole = zlib.crc32(f"{problem.group} {problem.sample} {own}".encode(), whole)
-    return whole
-
-
-def _earliest_checksum(problem: Problem) -> int:
-    """That of the first runs, which left out the row's other columns."""
-    inputs = [problem.question, problem.response, problem.grader.reference, problem.correct]
-    return zlib.crc32(json.dumps(inputs, default=str).encode())
 
 
 def difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
@@ -86,43 +62,16 @@ class Run:
         self, problems: Sequence[Problem], unlimited: Callable[[], Sequence[Problem]]
     ) -> tuple[list[bool], Counter[str]]:
         """
-        Which of these stamped problems are done, and a tally of the run.
+        Which of these stamped problems are done, and a tally of the run. It may change their keys.
 
         `unlimited` gives those of the whole file, in case the run has gone beyond --limit.
         """
-        rows = {(problem.group, problem.sample): problem for problem in problems}
-        done: set[tuple[Any, int]] = set()
-        counts: Counter[str] = Counter()
-        whole = functools.cache(lambda: {(p.group, p.sample): p for p in unlimited()})
-        strays = []
+        matching, counts = Matching(self.path, problems), Counter[str]()
         for shard in folder.shards(self.path):
             traces = load(shard)
             counts.update(tally(traces))
-            for trace in traces:
-                key: Any = trace.group, trace.sample
-                if problem := rows.get(key) or whole().get(key):
-                    self._check_row(trace, problem)
-                else:
-                    strays.append(f"sample {trace.sample} of problem {trace.group!r}")
-                done.add(key)
-        if strays:
-            warnings.warn(
-                f"{self.path} holds {len(strays)} traces that this command would not make, such as "
-                f"{strays[0]}: its row is gone or unusable, or --samples is lower. They are kept.",
-                stacklevel=1,
-            )
-        return [(problem.group, problem.sample) in done for problem in problems], counts
-
-    def _check_row(self, trace: Trace, problem: Problem) -> None:
-        before, now = trace.meta, problem.meta
-        stored = before.get(_CHECKSUM)
-        if stored != now[_CHECKSUM] and stored != _earliest_checksum(problem):
-            names = [n for n in now | before if _as_text(before.get(n)) != _as_text(now.get(n))]
-            what = ", ".join(n for n in names if n != _CHECKSUM) or "response or label"
-            raise ValueError(
-                f"{problem.place} has changed since {self.path} was made (its {what}); "
-                "choose another folder"
-            )
+            matching.note(traces)
+        return matching.settle(unlimited), counts
 
     def add(self, place: int, traces: list[Trace]) -> None:
         try:

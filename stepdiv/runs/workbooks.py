@@ -48,7 +48,7 @@ def _check_unpacked_size(path: Path) -> None:
 
 def _number(value: float, number_format: str) -> str:
     """Spreadsheets keep 15 digits, so 0.1 + 0.2 is 0.3."""
-    if re.fullmatch(r"[0#,.]+ ?%", number_format):
+    if re.match(r"(?:\[\w+\])?[+]?[0#,.]+ ?%", number_format):
         return f"{value * 100:.15g}%"
     text = f"{value:.15g}"
     if abs(value) >= 1e15 and len(text.partition("e")[0].lstrip("-")) > 13:

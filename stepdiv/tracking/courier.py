@@ -1,5 +1,6 @@
 """Hands finished steps to a user's callback, on a thread of its own."""
 
+import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -42,8 +43,8 @@ class Courier:
     """One thread makes the calls, so they keep their order. It starts with the first of them."""
 
     def __init__(self, on_step: OnStep) -> None:
-        if not callable(on_step):
-            raise TypeError(f"on_step must be a function that takes a step, got {on_step!r}")
+        if not callable(on_step) or inspect.iscoroutinefunction(on_step):
+            raise TypeError(f"on_step must be a plain function that takes a step, got {on_step!r}")
         self._on_step = on_step
         self._thread = ThreadPoolExecutor(1, "stepdiv on_step")
         self._error: BaseException | None = None

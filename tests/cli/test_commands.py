@@ -150,3 +150,11 @@ def test_an_error_is_one_line():
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "nowhere" in result.stderr
+
+
+def test_an_output_never_replaces_what_is_being_read(tmp_path):
+    stepdiv.save([], path := tmp_path / "t.safetensors")
+    for command in (["fit", path], ["predict", path, "--model", path]):
+        with pytest.raises(ValueError, match="would overwrite"):
+            run(*command, "-o", path)
+    assert stepdiv.load(path) == []

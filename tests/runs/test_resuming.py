@@ -235,3 +235,16 @@ def test_another_engine_shares_the_grading_and_is_refused_what_it_cannot_serve(m
             run(*command, *more)
     result = run(*command, "--engine-arg", "max_model_len=99", "--engine-arg", "max_num_seqs=2")
     assert result["traces"] == result["right"] + result["wrong"] == 2
+
+
+def test_a_mended_or_inserted_row_repeats_no_other():
+    a, b = ({"question": "q", "response": f"It is {n}", "answer": 5} for n in (5, 6))
+    assert run("score", *write(a | {"response": ""}, b))["traces"] == 1
+    for _ in range(2):
+        assert run("score", *write(a | {"question": "other"}, a, b))["traces"] == 3
+    found = {(t.meta["question"], t.text): (t.group, t.sample) for t in stepdiv.load("run")}
+    assert found == {
+        ("q", "It is 6"): ("2", 0),
+        ("q", "It is 5"): ("2", 1),
+        ("other", "It is 5"): ("1", 0),
+    }
