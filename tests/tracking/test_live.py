@@ -107,5 +107,5 @@ def test_an_exception_is_raised_once_and_loses_nothing():
 
 
 def test_what_cannot_be_called_is_refused():
-    with pytest.raises(TypeError, match="on_step must be a function"):
+    with pytest.raises(TypeError, match="on_step must be a plain function"):
         stepdiv.Tracker(toy.tokenizer(), on_step=[])
