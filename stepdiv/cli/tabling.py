@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepdiv.cli.terminal import _plain, out, print_json, print_table
+from stepdiv.cli.terminal import as_plain, out, print_json, print_table
 from stepdiv.trace.container import replacing
 from stepdiv.trace.display import printable
 
@@ -32,7 +32,7 @@ def show(tables: Sequence[Any], as_json: bool, path: Path | None = None) -> None
     records = {"format": "stepdiv.study", "format_version": 1, "tables": [*map(_record, tables)]}
     if path:
         with replacing(path) as file:
-            file.write(json.dumps(_plain(records), indent=1).encode())
+            file.write(json.dumps(as_plain(records), indent=1).encode())
     if as_json:
         print_json(records)
         return

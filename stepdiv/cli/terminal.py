@@ -43,18 +43,18 @@ def working(label: str) -> Status:
     return messages.status(Text(printable(label)))
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def print_json(value: Any) -> None:
     """JSON has no NaN or infinity, so they are written as null."""
-    print(json.dumps(_plain(value), indent=2))
+    print(json.dumps(as_plain(value), indent=2))
 
 
 def _cell(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -70,7 +71,13 @@ class _Head(Reader):
 
     def _values(self, reading: Reading, whole: bool) -> NDArray[Any]:
         line = self._fitted()["whole" if whole else "steps"]
-        return expit(self._states(reading, whole) @ line[:-1] + line[-1])
+        states = self._states(reading, whole)
+        if states.shape[1] != len(line) - 1:
+            raise ValueError(
+                f"the head was trained on states of size {len(line) - 1}, and this model's have "
+                f"{states.shape[1]}"
+            )
+        return expit(states @ line[:-1] + line[-1])
 
     def _label(self) -> list[str]:
         return [type(self).__name__, fingerprint(self.model.model)]
@@ -82,14 +89,18 @@ class _Head(Reader):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], model: LocalModel) -> Self:
-        """Read what `save` wrote. The model must be the one that it was trained on."""
+        """Read what `save` wrote. It warns if the model is not the one that it was trained on."""
         head, arrays = cls(model), container.read(Path(path), "head", FORMAT_VERSION)
         with container.interpreting(Path(path)):
             kind, weights = json.loads(arrays.pop("label").tobytes())
         if kind != cls.__name__:
             raise ValueError(f"{path} holds a {kind}, not a {cls.__name__}")
         if weights != head._label()[1]:
-            raise ValueError(f"{path} was trained on another model, or on other weights")
+            warnings.warn(
+                f"{path} was trained on another model, or in another dtype; its values may be "
+                "far off",
+                stacklevel=2,
+            )
         head._lines = arrays
         return head
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt, Results
 from stepdiv.estimators.memory import digest
+from stepdiv.hosts.existing import generation_inputs
 from stepdiv.hosts.forward import SplitModel, context_length, evaluating
 from stepdiv.hosts.transcripts import Transcriber
 from stepdiv.ops.checks import whole_number
@@ -25,6 +25,11 @@ def fingerprint(model: Any) -> str:
     samples = [p.detach().flatten()[:: max(1, p.numel() // 16)] for p in model.parameters()]
     values = [each.float().tolist() for each in samples if not each.is_meta]
     return digest(type(model).__name__, str(model.dtype), values).hex()[:16]
+
+
+def _own_generator(device: torch.device) -> Any:
+    """Sampling leaves the caller's random state as it was."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 class LocalModel(LanguageModel):
@@ -75,7 +80,7 @@ class LocalModel(LanguageModel):
                 messages, tokenize=False, add_generation_prompt=True, **self._template
             )
         elif self.tokenizer.chat_template:
-            text = Transcriber(self.tokenizer, self._template)._render(prompt.messages, True)
+            text = Transcriber(self.tokenizer, self._template).render(prompt.messages, True)
         else:
             text = "".join(f"{message['content']}\n\n" for message in prompt.messages)
         opening = prompt.begun + prompt.cue
@@ -121,7 +126,8 @@ class LocalModel(LanguageModel):
                     self.model, self.tokenizer, questions, choices, tokens, processed
                 )
             found = [p.tolist() if np.isfinite(p).all() else BROKEN for p in shares]
-            left = {i: why for i, why in left.items() if i not in batch}
+            for i in batch:
+                del left[i]
             yield dict(zip(batch, found, strict=True))
         yield left
 
@@ -130,9 +136,9 @@ class LocalModel(LanguageModel):
         order = sorted(left, key=lambda i: -len(self._text(prompts[i])))
         sampling = {"temperature": temperature} if temperature else {}
         for batch, processed in self._batches(prompts, order, self._batch_size, max_new_tokens):
-            inputs = processed or self._padded(list(batch.values()))
-            devices = [] if self.model.device.type == "cpu" else [self.model.device]
-            with evaluating(self.model), torch.random.fork_rng(devices):
+            rows = [question.ids for question in batch.values()]
+            inputs = generation_inputs(self.model, self.tokenizer, rows) | dict(processed or {})
+            with evaluating(self.model), _own_generator(self.model.device):
                 seed = digest(self._identity, [prompts[i] for i in batch])
                 torch.manual_seed(int.from_bytes(seed[:4]))
                 made = self.model.generate(
@@ -140,7 +146,6 @@ class LocalModel(LanguageModel):
                     max_new_tokens=max_new_tokens,
                     do_sample=bool(temperature),
                     num_beams=1,
-                    pad_token_id=self._pad,
                     **sampling,
                 )
             start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
@@ -149,15 +154,3 @@ class LocalModel(LanguageModel):
                 del left[i]
             yield dict(zip(batch, texts, strict=True))
         yield left
-
-    @property
-    def _pad(self) -> int:
-        return self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
-
-    def _padded(self, questions: list[Question]) -> dict[str, Any]:
-        side = "right" if self.model.config.is_encoder_decoder else "left"
-        rows = [torch.tensor(question.ids, device=self.model.device) for question in questions]
-        return {
-            "input_ids": pad_sequence(rows, True, self._pad, side),
-            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
-        }

@@ -52,6 +52,20 @@ def model_inputs(
     return inputs, [1] * len(prompts)
 
 
+def generation_inputs(
+    model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]]
+) -> dict[str, Any]:
+    """What `generate` takes for a batch of prompts."""
+    side = "right" if model.config.is_encoder_decoder else "left"
+    pad = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
+    rows = [torch.tensor(ids, device=model.device) for ids in prompts]
+    return {
+        "input_ids": pad_sequence(rows, True, pad, side),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
+        "pad_token_id": pad,
+    }
+
+
 def _track(split: SplitModel, tracker: Tracker, batch: list[Transcript], states: Tensor) -> None:
     tokens = padded([each.response for each in batch], PADDING, states.device).T
     flags = padded([each.chosen for each in batch], 0, torch.device("cpu")).to(torch.uint8)

@@ -79,7 +79,7 @@ class Transcriber:
     def prompt_ids(self, prompt: Any) -> list[int]:
         form = _form(prompt)
         if form == "messages":
-            return self._tokenizer.encode(self._render(prompt, True), add_special_tokens=False)
+            return self._tokenizer.encode(self.render(prompt, True), add_special_tokens=False)
         if form not in ("text", "ids"):
             raise TypeError(f"a prompt must be a string, chat messages or token ids, got {form}")
         ids = self._tokenizer.encode(prompt) if form == "text" else list(prompt)
@@ -87,7 +87,7 @@ class Transcriber:
             raise ValueError("the prompt is empty, so nothing predicts the first token")
         return ids or [self._tokenizer.bos_token_id]
 
-    def _render(self, messages: Messages, generation_prompt: bool) -> str:
+    def render(self, messages: Messages, generation_prompt: bool) -> str:
         if not self._tokenizer.chat_template:
             raise ValueError("the tokenizer has no chat template, so give text instead of messages")
         for message in messages:
@@ -142,14 +142,14 @@ class Transcriber:
         ]
         if not turns:
             raise ValueError("the response has no message whose role is 'assistant'")
-        whole = self._render(messages, False)
+        whole = self.render(messages, False)
         # What the template writes after an assistant's words.
         mark = "\0words\0"
         marked = [*messages[: turns[0]], {"role": "assistant", "content": mark}]
-        closing = self._render(marked, False).partition(mark)[2]
+        closing = self.render(marked, False).partition(mark)[2]
         spans = []
         for turn in turns:
-            before, through = (self._render(messages[: turn + n], n == 0) for n in (0, 1))
+            before, through = (self.render(messages[: turn + n], n == 0) for n in (0, 1))
             end = len(through.removesuffix(closing))
             if not whole.startswith(through):  # some templates write the latest turn differently
                 end = whole.find(closing, len(before)) if closing else -1

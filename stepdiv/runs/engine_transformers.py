@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
+from stepdiv.hosts.existing import generation_inputs
 from stepdiv.hosts.forward import context_length
 from stepdiv.hosts.recording import record
 from stepdiv.probes.scoring import check_fits
@@ -41,18 +41,10 @@ class TransformersEngine:
             options["logits_processor"] = [lambda ids, scores: on_token() or scores]
         torch.manual_seed(seeds[0])  # transformers draws a whole batch from one generator
         with record(self.model, self.tokenizer, **self._tracking) as recording:
-            self.model.generate(**self._padded(prompts), num_beams=1, **options)
+            self.model.generate(
+                **generation_inputs(self.model, self.tokenizer, prompts), num_beams=1, **options
+            )
         return recording.traces
-
-    def _padded(self, prompts: Sequence[list[int]]) -> dict[str, Any]:
-        side = "right" if self.model.config.is_encoder_decoder else "left"
-        pad = self.tokenizer.pad_token_id or self.tokenizer.eos_token_id or 0
-        rows = [torch.tensor(ids, device=self.model.device) for ids in prompts]
-        return {
-            "input_ids": pad_sequence(rows, True, pad, side),
-            "attention_mask": pad_sequence([torch.ones_like(row) for row in rows], True, 0, side),
-            "pad_token_id": pad,
-        }
 
 
 def load(setup: Setup) -> TransformersEngine:

@@ -1,7 +1,7 @@
 """Robustness of a judge: does its confidence hold when only the words change?"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,33 +48,33 @@ def _changed(i: int, original: Case, perturbed: Case) -> list[Pair]:
     return [Pair(i, step, perturbed) for step in steps]
 
 
+def _with_changed_images(i: int, case: Case) -> Case:
+    kind = IMAGE_CHANGES[i % len(IMAGE_CHANGES)]
+    return replace(case, images=[perturb_image(x, kind, i) for x in case.images] or case.images)
+
+
+def _reworded(case: Case, rewrites: Iterator[str | Missing]) -> Case:
+    """A step whose rewrite was rejected stays as it is."""
+    both = zip(case.steps, rewrites, strict=False)
+    return replace(case, steps=[new if isinstance(new, str) else old for old, new in both])
+
+
 def perturb(
     examples: Sequence[Example], kind: str, rewriter: Callable[[], LanguageModel]
 ) -> tuple[list[Pair], Counter[str]]:
-    """The pairs, and why rewrites were rejected. A step whose rewrite was stays as it is."""
+    """The pairs, and why rewrites were rejected."""
     cases, rejected = [each.case for each in examples], Counter[str]()
     if kind == "supplied":
         others = [each.perturbed or each.case for each in examples]
     elif kind == "images":
-        others = [
-            replace(
-                c, images=[perturb_image(x, IMAGE_CHANGES[i % 4], i) for x in c.images] or c.images
-            )
-            for i, c in enumerate(cases)
-        ]
+        others = [_with_changed_images(i, case) for i, case in enumerate(cases)]
     else:
         made = rewrite(rewriter(), [step for case in cases for step in case.steps], kind)
         rejected.update(each.reason for each in made if isinstance(each, Missing))
         left = iter(made)
-        others = [
-            replace(
-                c, steps=[new if isinstance(new := next(left), str) else old for old in c.steps]
-            )
-            for c in cases
-        ]
-    return [
-        pair for i, other in enumerate(others) for pair in _changed(i, cases[i], other)
-    ], rejected
+        others = [_reworded(case, left) for case in cases]
+    pairs = [pair for i, other in enumerate(others) for pair in _changed(i, cases[i], other)]
+    return pairs, rejected
 
 
 def _error_types(example: Example) -> list[str]:

@@ -7,6 +7,8 @@ from tiny import SIZES, Scripted
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Case
+from stepdiv.estimators.case import user
+from stepdiv.estimators.language_model import Prompt
 from stepdiv.estimators.perturbations import IMAGE_CHANGES
 
 STEP = "Tom gives away half, so 12 - 6 = 6 are left of $x^2$ and 1,000."
@@ -79,5 +81,6 @@ def test_a_judge_sees_images():
     p = model(**processor(text=text, images=[red], return_tensors="pt")).logits[0, -1].softmax(-1)
     yes, no = (p[processor.tokenizer.encode(f"{word} {word}")].sum() for word in ("Yes", "No"))
     assert found[0] == pytest.approx((yes / (yes + no)).item(), abs=1e-5)
+    assert isinstance(local.write([Prompt([user("Colour?")], images=[red])], 2)[0], str)
     with pytest.raises(ValueError, match="with its processor"):
         e.PTrue(e.LocalModel(model, processor.tokenizer)).whole([Case("?", ["a"], images=[red])])
