@@ -91,6 +91,8 @@ def as_label(value: Any) -> bool | None:
 
 def as_options(value: Any) -> dict[str, str]:
     options = {} if is_blank(value) else structured(value)
+    if isinstance(options, str) and re.fullmatch(r"\s*\[-?[\d.]+(, -?[\d.]+)+\]\s*", options):
+        options = options.strip(" []").split(", ")
     if isinstance(options, list):
         options = dict(zip(string.ascii_uppercase, options, strict=False))
     if not isinstance(options, dict) or not all(re.fullmatch("[A-Z]", key) for key in options):

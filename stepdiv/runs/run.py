@@ -37,7 +37,10 @@ class Run:
         self._model: dict[str, Any] = {}
         self._recorded = True
         if any(path.glob("[!.]*")):
-            self._check(_BEFORE_THEY_WERE_RECORDED | folder.read_manifest(path), self._settings)
+            before = _BEFORE_THEY_WERE_RECORDED | folder.read_manifest(path)
+            if Path(str(before.get("model"))) == Path(str(settings.get("model"))):
+                self._settings["model"] = before.get("model")  # "m", "m/" and "./m" are one
+            self._check(before, self._settings)
             self._model = folder.read_manifest(path, "model")
 
     def _check(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Turns a grid of cells, from a text file or a workbook, into rows under their header."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -25,6 +26,13 @@ def find_header(opening: Iterable[Record], wanted: Collection[str]) -> tuple[int
     return max(found, key=lambda each: each[0], default=None)
 
 
+def _too_wide(cells: list[str], width: int, unit: str) -> bool:
+    """Blank cells past the header are harmless, unless an unquoted 1,000 may have pushed them."""
+    if unit == "line" and len(cells) > width and re.search(r"\d\0\d{3}\b", "\0".join(cells)):
+        return True
+    return bool("".join(cells[width:]).strip())
+
+
 def under_header(
     source: object, records: Iterable[Record], first: int, unit: str, if_ragged: str
 ) -> Iterator[Row]:
@@ -42,7 +50,7 @@ def under_header(
             header = [cell.strip() for cell in cells]
             if twice := [name for name, count in Counter(header).items() if name and count > 1]:
                 raise ValueError(f"{source}, {place}: two columns are named {twice[0]!r}")
-        elif "".join(cells[len(header) :]).strip() or (damaged and len(cells) < len(header)):
+        elif _too_wide(cells, len(header), unit) or (damaged and len(cells) < len(header)):
             fault = f"it has {len(cells)} cells and the header {len(header)}; {if_ragged}"
             yield Row(place, {}, fault)
         elif [cell.strip() for cell in cells] != header:

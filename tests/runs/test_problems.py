@@ -233,3 +233,14 @@ def test_chats_in_parquet(tmp_path, string, options):
     table = pyarrow.table({"prompt": pyarrow.array(chats, kind), **others})
     pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", **options)
     assert [p.question for p in read_problems(str(path), {}, scoring=False).problems] == chats
+
+
+def test_an_unquoted_thousand_is_not_split_between_columns(tmp_path):
+    found = read(tmp_path, "a.csv", "question,answer,level\na,1,000,\nb,2,1,\n")
+    assert [problem.grader.reference for problem in found.problems] == ["2"]
+    assert found.faults[0].startswith("line 2: it has 4 cells")
+
+
+def test_options_that_are_numbers(tmp_path):
+    (problem,) = read(tmp_path, "a.csv", 'question,options,answer\na,"[10, 20]",B').problems
+    assert problem.question == "a\nA. 10\nB. 20"

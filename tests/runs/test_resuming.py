@@ -29,7 +29,7 @@ SHORT = ("--max-new-tokens", 3)
 
 # A new option of `generate` must join one of these.
 REFUSED = {
-    "model": ("./tiny",),
+    "model": ("../other",),
     "max_new_tokens": (4,),
     "dtype": ("bfloat16",),
     "system": ("Be brief.",),
@@ -107,6 +107,11 @@ def test_rows_may_be_added_moved_and_removed_but_not_changed():
     assert run("score", *write(c, b, a))["traces"] == 3
     with pytest.warns(UserWarning, match="sample 0 of problem 'p1'.* row is gone"):
         assert run("score", *write(a, *sums(4)[2:]))["traces"] == 4
+
+
+def test_a_models_folder_may_be_spelled_another_way():
+    run("score", *write(*sums(1)))
+    assert run("score", *write(*sums(2)), "--model", "./tiny/")["traces"] == 2
 
 
 def test_samples_may_be_added():
