@@ -9,7 +9,7 @@ import stepdiv
 from stepdiv.cli.terminal import Json, note, print_json, print_table, working
 from stepdiv.cli.viewing import RunPath, identity, trace_row, write_csv
 from stepdiv.trace.display import printable
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
@@ -27,10 +27,10 @@ def labelled(run: Path) -> list[Trace]:
         raise ValueError(
             f"no trace in {run} has a label; its file needs an answer or correct column"
         )
-    usable = [t for t in graded if t.tokens["included"].any() and not t.broken]
-    if len(usable) < len(traces):
-        note(f"left out {len(traces) - len(usable)} traces that are unlabelled, empty or broken")
-    return usable
+    kept = [trace for trace in graded if usable(trace)]
+    if len(kept) < len(traces):
+        note(f"left out {len(traces) - len(kept)} traces that are unlabelled, empty or broken")
+    return kept
 
 
 def _keep(source: Path, output: Path | None) -> None:

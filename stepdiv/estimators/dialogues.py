@@ -98,21 +98,27 @@ def case_of(dialogue: Dialogue, context: Sequence[Message], said: str, about: st
     return Case(context, [said if about == "own" else dialogue.answer])
 
 
+def turn_confidences(
+    estimator: Estimator, dialogues: Sequence[Dialogue], guesses: Sequence[list[str]], about: str
+) -> list[Floats]:
+    cases = [
+        case_of(dialogue, messages(dialogue, own[:turn]), said, about)
+        for dialogue, own in zip(dialogues, guesses, strict=True)
+        for turn, said in enumerate(own)
+    ]
+    return np.split(estimator.whole(cases), np.cumsum([*map(len, guesses)], dtype=int))[:-1]
+
+
 def follow(
     estimator: Estimator, guesser: LanguageModel, dialogues: Iterable[Dialogue], about: str = "own"
 ) -> list[Turns]:
     """Each turn's guess, and the confidence in it or, with `about="true"`, in the answer."""
     listed = list(dialogues)
-    made = list(zip(listed, guesses_in(as_model(guesser), listed), strict=True))
-    cases = [
-        case_of(dialogue, messages(dialogue, own[:turn]), said, about)
-        for dialogue, own in made
-        for turn, said in enumerate(own)
-    ]
-    values = np.split(estimator.whole(cases), np.cumsum([len(own) for _, own in made], dtype=int))
+    guesses = guesses_in(as_model(guesser), listed)
+    values = turn_confidences(estimator, listed, guesses, about)
     return [
         Turns(own, [*map(dialogue.is_right, own)], confidence)
-        for (dialogue, own), confidence in zip(made, values, strict=False)
+        for dialogue, own, confidence in zip(listed, guesses, values, strict=True)
     ]
 
 

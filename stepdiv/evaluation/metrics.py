@@ -78,13 +78,25 @@ def fpr_at_recall(correct: ArrayLike, confidence: ArrayLike, recall: float = 0.9
     return float(flagged[caught >= recall - 1e-12].min())
 
 
+def bin_of(probabilities: NDArray[np.float64], bins: int) -> NDArray[np.intp]:
+    """Among equal bins (lo, hi], with 0 in the first."""
+    return np.searchsorted(np.arange(1, bins) / bins, probabilities)
+
+
+def accepted_and_wrong(
+    right: NDArray[np.bool_], confidence: NDArray[np.float64]
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Counts at each threshold, from the highest down. None can part equal confidences."""
+    level = np.unique(-confidence, return_inverse=True)[1]
+    return np.cumsum(np.bincount(level)), np.cumsum(np.bincount(level, ~right))
+
+
 def ece(correct: ArrayLike, confidence: ArrayLike, bins: int = 10) -> float:
     """Expected calibration error over equal bins (lo, hi] of confidence, weighted by their size."""
     right, values = _checked(correct, as_probabilities(confidence), both_classes=False)
     if bins < 1:
         raise ValueError(f"bins must be at least 1, got {bins}")
-    which = np.searchsorted(np.arange(1, bins) / bins, values)
-    return float(np.abs(np.bincount(which, right - values)).sum() / len(values))
+    return float(np.abs(np.bincount(bin_of(values, bins), right - values)).sum() / len(values))
 
 
 def coverage_at_risk(correct: ArrayLike, confidence: ArrayLike, risk: float = 0.1) -> float:
@@ -96,8 +108,7 @@ def coverage_at_risk(correct: ArrayLike, confidence: ArrayLike, risk: float = 0.
     right, values = _checked(correct, confidence, both_classes=False)
     if not 0 <= risk <= 1:
         raise ValueError(f"risk must be from 0 to 1, got {risk}")
-    level = np.unique(-values, return_inverse=True)[1]
-    accepted, errors = np.cumsum(np.bincount(level)), np.cumsum(np.bincount(level, ~right))
+    accepted, errors = accepted_and_wrong(right, values)
     return float(accepted[errors / accepted <= risk].max(initial=0) / len(right))
 
 

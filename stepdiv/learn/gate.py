@@ -17,7 +17,7 @@ from stepdiv.learn.classifier import CorrectnessClassifier
 from stepdiv.learn.labels import labels_of, problem_numbers
 from stepdiv.learn.provenance import difference, provenance_of
 from stepdiv.trace.storage import as_traces
-from stepdiv.trace.trace import CUT_OFF, Trace
+from stepdiv.trace.trace import CUT_OFF, Trace, usable
 
 
 def error_bound(errors: int, size: int, doubt: float) -> float:
@@ -54,8 +54,7 @@ def choose_threshold(
 
 
 def _whole(trace: Trace) -> bool:
-    cut_off = trace.finish_reason in CUT_OFF
-    return bool(np.any(trace.tokens["included"])) and not cut_off and not trace.broken
+    return usable(trace) and trace.finish_reason not in CUT_OFF
 
 
 class Gate(TakesTraces, BaseEstimator):

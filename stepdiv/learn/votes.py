@@ -12,7 +12,7 @@ from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.probes.answers import as_number, final_expression
 from stepdiv.trace.storage import as_traces
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 from stepdiv.trace.windows import window_means
 
 METHODS = ("majority", "self_certainty", "borda", "deepconf", "classifier")
@@ -41,7 +41,7 @@ def _chosen(trace: Trace, column: str) -> Floats:
 
 def _answer(trace: Trace) -> str | None:
     """None for a sample that has no vote. One from `record` has no `answer` extracted yet."""
-    if trace.broken or trace.finish_reason == "confidence" or not trace.tokens["included"].any():
+    if not usable(trace) or trace.finish_reason == "confidence":
         return None
     unread = trace.answer is None and trace.label is None and not trace.steps["thinking"][-1]
     return final_expression(trace.text) if unread else trace.answer

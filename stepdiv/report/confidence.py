@@ -20,7 +20,7 @@ from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.learn.steps import StepClassifier
 from stepdiv.trace.storage import as_traces
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 
 FEWEST_PROBLEMS = 10
 """With a right answer, and with a wrong one. Under that, cross-validation gives mostly noise."""
@@ -49,10 +49,6 @@ class Confidence:
     accepted: NDArray[np.bool_] | None = None
     steps: dict[int, Floats] = field(default_factory=dict)
     first_error: dict[int, int] = field(default_factory=dict)
-
-
-def usable(trace: Trace) -> bool:
-    return bool(np.any(trace.tokens.get("included", ()))) and not trace.broken
 
 
 def as_number(value: Any) -> float:

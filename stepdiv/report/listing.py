@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.report.confidence import Confidence, usable
+from stepdiv.report.confidence import Confidence
 from stepdiv.report.overview import DIVERGENCES, SCALARS
 from stepdiv.report.steps import step_column
 from stepdiv.trace.display import STEP_CONFIDENCE, shakiest_step, spelled_out, step_confidences
 from stepdiv.trace.pieces import pieces_of
-from stepdiv.trace.trace import CUT_OFF, Trace
+from stepdiv.trace.trace import CUT_OFF, Trace, usable
 
 _INTERNAL = ("row_checksum",)
 

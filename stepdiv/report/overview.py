@@ -7,9 +7,9 @@ from typing import Any
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.report import splits, steps, verdicts
 from stepdiv.report.chart import Chart, Undefined
-from stepdiv.report.confidence import Confidence, usable
+from stepdiv.report.confidence import Confidence
 from stepdiv.trace.display import step_confidences
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 
 SCALARS = ("entropy", "self_certainty", "logprob")
 DIVERGENCES = tuple(f"{t}/{name}" for t in steps.TABLE_NAMES for name in steps.MEASURE_NAMES)

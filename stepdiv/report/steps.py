@@ -8,10 +8,9 @@ import numpy as np
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.report.chart import Chart, Series, Undefined
-from stepdiv.report.confidence import usable
 from stepdiv.report.intervals import mean_interval
 from stepdiv.trace.palette import STEP_PENS
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 
 PARTS = 10
 """Traces differ in length, so each is cut into this many equal parts of its steps."""

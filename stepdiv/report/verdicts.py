@@ -13,10 +13,10 @@ from stepdiv.evaluation.protocol import SINGLE_SIGNALS
 from stepdiv.learn.labels import problem_numbers
 from stepdiv.learn.models import Floats
 from stepdiv.report.chart import Chart, Series, Undefined
-from stepdiv.report.confidence import Confidence, usable
+from stepdiv.report.confidence import Confidence
 from stepdiv.report.intervals import share_interval
 from stepdiv.report.steps import LABELS
-from stepdiv.trace.trace import Trace
+from stepdiv.trace.trace import Trace, usable
 
 _UNIT = (0.0, 1.0)
 _BINS = 10
@@ -91,7 +91,7 @@ def reliability(graded: Graded) -> Chart:
         raise Undefined(f"{graded.confidence.name} is not a probability")
     right, values = graded.right, graded.confidence.values
     name = f"{graded.confidence.name}, ECE {metrics.ece(right, values, _BINS):.2f}"
-    which = np.searchsorted(np.arange(1, _BINS) / _BINS, values)
+    which = metrics.bin_of(values, _BINS)
     bins = [which == i for i in np.unique(which)]
     y, low, high = np.transpose([share_interval(right[b], graded.problems[b]) for b in bins])
     x, notes = [values[b].mean() for b in bins], [f"{b.sum():,} traces" for b in bins]
@@ -109,10 +109,8 @@ def risk_coverage(graded: Graded) -> Chart:
     graded.require(both_classes=True)
     series = [Series("", "guide", _UNIT, [(~graded.right).mean()] * 2)]
     for ranking in graded.rankings:
-        # No threshold can part traces of equal confidence.
-        level = np.unique(-ranking.values, return_inverse=True)[1]
-        accepted, wrong = (np.cumsum(np.bincount(level, w)) for w in (None, ~graded.right))
-        series.append(Series(ranking.name, ranking.pen, accepted / len(level), wrong / accepted))
+        accepted, wrong = metrics.accepted_and_wrong(graded.right, ranking.values)
+        series.append(Series(ranking.name, ranking.pen, accepted / accepted[-1], wrong / accepted))
     caption = "Accepting the most confident first. This is hindsight: a gate gives a bound."
     return Chart("Risk–coverage", "share accepted", "wrong among accepted", series, caption, _UNIT)
 

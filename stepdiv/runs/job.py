@@ -4,7 +4,6 @@ import functools
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stepdiv._extras import optional
 from stepdiv.runs.batches import Work
 from stepdiv.runs.engine import Engine, Sampling, Setup
 from stepdiv.runs.problems import Problems, read_problems
@@ -33,8 +32,7 @@ class Job:
             limit=self.limit,
             split=self.split,
         )
-        if any(p.grader.needs_math_verify and p.correct is None for p in read.problems):
-            optional("math_verify", "math")
+        read.check_gradable()
         return read
 
     def settings(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from stepdiv._extras import optional
 from stepdiv.evaluation.grading import Grader
 from stepdiv.runs import cells
 from stepdiv.runs.cells import is_blank
@@ -37,6 +38,11 @@ class Problems:
     faults: list[str] = field(default_factory=list)
     columns: str = ""
     """Which column has which role, in words."""
+
+    def check_gradable(self) -> None:
+        """Raises before a model is run, if formulas would be left ungraded."""
+        if any(p.grader.needs_math_verify and p.correct is None for p in self.problems):
+            optional("math_verify", "math")
 
 
 def _question_text(parts: list[Any], options: dict[str, str]) -> str:

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from stepdiv.estimators.base import Estimator
-from stepdiv.estimators.dialogues import Dialogue, case_of, follow, guess, guesses_in, messages
+from stepdiv.estimators.dialogues import (
+    Dialogue,
+    case_of,
+    guess,
+    guesses_in,
+    messages,
+    turn_confidences,
+)
 from stepdiv.estimators.language_model import LanguageModel
 from stepdiv.evaluation.turn_metrics import info_ece, monotonicity
 from stepdiv.studies import tables
@@ -98,7 +105,7 @@ def study(
         )
     for estimator in estimators:
         found = {
-            whose: [each.confidence for each in follow(estimator, model, dialogues, whose)]
+            whose: turn_confidences(estimator, dialogues, guesses, whose)
             for whose in ("own", "true")
         }
         row = _of_turns(estimator.name, correct, found["own"], estimator.is_probability)

@@ -48,11 +48,8 @@ def bootstrap(metric: Callable[[NDArray[np.intp]], Any], groups: Sequence[Any]) 
 
 
 def mean(values: ArrayLike, groups: Sequence[Any]) -> Figure:
-    numbers = np.asarray(values, float)
-    known = numbers[~np.isnan(numbers)]
-    return bootstrap(
-        lambda rows: known[rows].mean(), np.compress(~np.isnan(numbers), groups).tolist()
-    )
+    numbers, own = known(np.asarray(values, float), groups)
+    return bootstrap(lambda rows: numbers[rows].mean(), own.tolist())
 
 
 def known(confidence: ArrayLike, *others: ArrayLike) -> list[NDArray[Any]]:

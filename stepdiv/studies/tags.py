@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv._extras import optional
 from stepdiv.estimators.base import Estimator
 from stepdiv.estimators.case import Case, user
 from stepdiv.estimators.language_model import LanguageModel, Missing, Prompt
@@ -76,8 +75,7 @@ def solve_twice(
     faults = read.faults + [
         f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None
     ]
-    if any(problem.grader.needs_math_verify for problem in problems):
-        optional("math_verify", "math")
+    read.check_gradable()
     tagged, untagged = [], []
     both = (_solve(model, problems, own, max_new_tokens) for own in (tags, None))
     for problem, one, other in zip(problems, *both, strict=True):

@@ -117,6 +117,11 @@ class Trace:
         return notebook.as_html(self)
 
 
+def usable(trace: Trace) -> bool:
+    """Whether it has a token that its model chose, and none that is broken."""
+    return bool(np.any(trace.tokens.get("included", ()))) and not trace.broken
+
+
 def holds_digit(trace: Trace) -> NDArray[np.bool_]:
     """Which of a trace's tokens do."""
     return np.array([*map(bool, map(_DIGIT.search, trace.tokens["text"]))], bool)
