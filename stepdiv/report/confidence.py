@@ -61,12 +61,15 @@ def as_number(value: Any) -> float:
 
 def _of_stored(traces: Sequence[Trace], name: str) -> Confidence:
     column = WHOLE_CONFIDENCE + name
-    values = [t.steps[column][0] if usable(t) and column in t.steps else np.nan for t in traces]
+    stored = [t.steps[column][0] if usable(t) and column in t.steps else np.nan for t in traces]
+    values = np.array(stored, np.float64)
+    is_probability = not ((values < 0) | (values > 1)).any()  # self-certainty is in nats
+    what = "probability" if is_probability else "score"
     account = (
-        f"Confidence is the probability that the estimator “{name}” gave each whole response. If "
+        f"Confidence is the {what} that the estimator “{name}” gave each whole response. If "
         "it was trained on any of these problems, the figures flatter it."
     )
-    return Confidence(name, account, np.array(values, np.float64), is_probability=True)
+    return Confidence(name, account, values, is_probability)
 
 
 def _of_signal(traces: Sequence[Trace], name: str) -> Confidence:

@@ -210,3 +210,11 @@ def test_the_page_needs_no_matplotlib_and_a_refusal_loses_nothing(tmp_path, monk
     with pytest.raises(ValueError, match=r"must be an \.html file"):
         write_report(traces, tmp_path / "run.safetensors")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_a_stored_score_past_one_is_not_taken_for_a_probability(tmp_path):
+    traces = solutions()[:20]
+    for trace in traces:
+        trace.steps["whole_confidence/nats"] = np.full(trace.n_steps, 5.0 + trace.label)
+    stepdiv.report.write_report(traces, tmp_path / "r.html", confidence="nats")
+    assert "is the score that the estimator" in (tmp_path / "r.html").read_text()
