@@ -17,7 +17,7 @@ import torch
 from racing import GPU
 
 from stepdiv import _cpu
-from stepdiv.cli.doctor import versions
+from stepdiv.toolkit.cli.doctor import versions
 
 cases = []
 

@@ -19,6 +19,6 @@ PYTHON
 "$python" setup.py --quiet build_ext --inplace
 status=0
 "$python" -P -m stepdiv doctor || status=1
-"$python" -P -m pytest -q -n 4 tests/ops tests/tracking -m "" -k "triton or cuda or gpu" || status=1
+"$python" -P -m pytest -q -n 4 tests/core/ops tests/core/tracking -m "" -k "triton or cuda or gpu" || status=1
 "$python" -P -m pytest -q bench --record -m headline "$@" || status=1
 exit $status

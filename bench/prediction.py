@@ -14,8 +14,8 @@ import warnings
 import numpy as np
 
 import stepdiv
-from stepdiv.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
-from stepdiv.learn.catalogue import make_classifier
+from stepdiv.toolkit.classifiers.catalogue import make_classifier
+from stepdiv.toolkit.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]

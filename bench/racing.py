@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stepdiv.ops.samples import peaked_logits
+from stepdiv.core.ops.samples import peaked_logits
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GPU = DEVICE == "cuda"

@@ -25,12 +25,12 @@ from memory import peak_mb
 
 import stepdiv
 from stepdiv import TraceFeatures
-from stepdiv.runs.batches import Work
-from stepdiv.runs.engine import Setup
-from stepdiv.runs.job import Job
-from stepdiv.runs.loop import Loop
-from stepdiv.runs.problems import Problem
-from stepdiv.runs.ranks import Alone
+from stepdiv.toolkit.data.problems import Problem
+from stepdiv.toolkit.runner.batches import Work
+from stepdiv.toolkit.runner.engine import Setup
+from stepdiv.toolkit.runner.job import Job
+from stepdiv.toolkit.runner.loop import Loop
+from stepdiv.toolkit.runner.ranks import Alone
 
 TOKENS, STEPS, BATCH, WIDTH = 200, 10, 16, 1000
 

@@ -12,7 +12,7 @@ from racing import DEVICE, GPU, wait
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepdiv
-from stepdiv.hosts.hooks import Call
+from stepdiv.core.integrations.hooks import Call
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS, ROUNDS = 128 if GPU else 64, 3

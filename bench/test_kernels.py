@@ -10,7 +10,7 @@ from made_up import tokenizer_of
 from racing import BACKENDS, DEVICE, GPU, Contender, race, rotation
 
 import stepdiv
-from stepdiv.ops import dispatch, reference
+from stepdiv.core.ops import dispatch, reference
 
 HEADLINE = 151_936
 MANY = 8192 if GPU else 2048

@@ -1,5 +1,5 @@
 // Turns the tuples of addresses that Python passes into the structs of layout.h.
-// Nothing is checked here: stepdiv/ops/checks.py has done that.
+// Nothing is checked here: stepdiv/core/ops/checks.py has done that.
 #pragma once
 
 #include <pybind11/pybind11.h>

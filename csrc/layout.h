@@ -1,5 +1,5 @@
 // What Python hands to the native kernels, and the constants that every backend shares.
-// stepdiv/ops/layout.py states the same orders and values for the Python side.
+// stepdiv/core/ops/layout.py states the same orders and values for the Python side.
 #pragma once
 
 #include <cstdint>
@@ -73,7 +73,7 @@ struct Record {
   float stats[kStats];
 };
 
-// A tracker's memory. stepdiv/ops/state.py describes each array.
+// A tracker's memory. stepdiv/core/ops/state.py describes each array.
 struct TrackerState {
   int32_t* fields;
   float* sums;

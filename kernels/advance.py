@@ -4,12 +4,13 @@ A tracker's whole update in one launch, with a program for each slice of each ro
 Adding a token's probabilities to its step needs the row's normaliser, which needs every slice.
 So a launch first commits the logits that the launch before it observed, whose partials are by now
 complete, and then observes the new ones. No program waits for another, and none reads what another
-is writing: stepdiv/ops/state.py says how the memory is laid out for that.
+is writing: stepdiv/core/ops/state.py says how the memory is laid out for that.
 """
 
 import triton
 import triton.language as tl
 
+from stepdiv.core.ops import layout
 from stepdiv.kernels.partials import (
     INF,
     LOG2_E,
@@ -23,7 +24,6 @@ from stepdiv.kernels.partials import (
     reduce_slice,
     write_stats,
 )
-from stepdiv.ops import layout
 
 STEP = tl.constexpr(layout.STEP)
 RULE_STATE = tl.constexpr(layout.RULE_STATE)

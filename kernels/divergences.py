@@ -11,6 +11,7 @@ With a = √p and b = √q, an entry adds
 import triton
 import triton.language as tl
 
+from stepdiv.core.ops import layout
 from stepdiv.kernels.partials import (
     INF,
     LANES,
@@ -23,7 +24,6 @@ from stepdiv.kernels.partials import (
     load_word,
     merge_slices,
 )
-from stepdiv.ops import layout
 
 JS_CEILING = tl.constexpr(layout.JS_CEILING)
 SIDE_WORDS = tl.constexpr(layout.SAVED_SIDE_WORDS)

@@ -1,11 +1,12 @@
 """
-The backward kernels, with a program for each slice of each row. stepdiv/ops/gradients.py has the
-formulas, and csrc/layout.h the order of what the forward kernels save.
+The backward kernels, with a program for each slice of each row. stepdiv/core/ops/gradients.py has
+the formulas, and csrc/layout.h the order of what the forward kernels save.
 """
 
 import triton
 import triton.language as tl
 
+from stepdiv.core.ops import layout
 from stepdiv.kernels.divergences import SIDE_WORDS
 from stepdiv.kernels.partials import (
     INF,
@@ -22,7 +23,6 @@ from stepdiv.kernels.partials import (
     not_a_number,
 )
 from stepdiv.kernels.stats import ROW_WORDS
-from stepdiv.ops import layout
 
 DENSE = tl.constexpr(layout.DENSE_STATS)
 MEASURES = tl.constexpr(len(layout.MEASURES))

@@ -12,7 +12,7 @@ as variances do, around the merged mean, so nothing cancels. A NaN or +inf makes
 import triton
 import triton.language as tl
 
-from stepdiv.ops import layout, state
+from stepdiv.core.ops import layout, state
 
 MASKED = tl.constexpr(layout.MASKED)
 PADDING = tl.constexpr(layout.PADDING)

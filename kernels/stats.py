@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from stepdiv.core.ops import layout
 from stepdiv.kernels.partials import (
     LOG2_E,
     PADDING,
@@ -13,7 +14,6 @@ from stepdiv.kernels.partials import (
     reduce_slice,
     write_stats,
 )
-from stepdiv.ops import layout
 
 ROW_WORDS = tl.constexpr(layout.SAVED_ROW_WORDS)
 

@@ -3,46 +3,49 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from stepdiv import _moved
 from stepdiv._version import __version__
-from stepdiv.ops.divergence import Divergences, divergences, pairwise_divergences
-from stepdiv.ops.stats import TokenStats, entropy, self_certainty, token_stats
-from stepdiv.trace.joining import join
-from stepdiv.trace.storage import load, save
-from stepdiv.trace.trace import Trace
-from stepdiv.tracking.courier import Step
-from stepdiv.tracking.tracker import Tracker
+from stepdiv.core.ops.divergence import Divergences, divergences, pairwise_divergences
+from stepdiv.core.ops.stats import TokenStats, entropy, self_certainty, token_stats
+from stepdiv.core.trace.joining import join
+from stepdiv.core.trace.storage import load, save
+from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.courier import Step
+from stepdiv.core.tracking.tracker import Tracker
+
+_moved.install()
 
 # These need transformers or scikit-learn, which take seconds to import.
 _LAZY = {
-    "ConfidenceCut": "hosts.cutting",
-    "CorrectnessClassifier": "learn.classifier",
-    "Gate": "learn.gate",
-    "Recording": "hosts.recording",
-    "SequenceClassifier": "learn.sequence",
-    "StepClassifier": "learn.steps",
-    "StepDivProcessor": "hosts.processor",
-    "TraceFeatures": "learn.features",
-    "load_estimator": "learn.storage",
-    "record": "hosts.recording",
-    "save_estimator": "learn.storage",
-    "score": "probes.scoring",
-    "vote": "learn.votes",
+    "ConfidenceCut": "core.integrations.cutting",
+    "CorrectnessClassifier": "toolkit.classifiers.classifier",
+    "Gate": "toolkit.classifiers.gate",
+    "Recording": "core.integrations.recording",
+    "SequenceClassifier": "toolkit.classifiers.sequence",
+    "StepClassifier": "toolkit.classifiers.steps",
+    "StepDivProcessor": "core.integrations.processor",
+    "TraceFeatures": "toolkit.classifiers.features",
+    "load_estimator": "toolkit.classifiers.storage",
+    "record": "core.integrations.recording",
+    "save_estimator": "toolkit.classifiers.storage",
+    "score": "core.scoring.score",
+    "vote": "toolkit.classifiers.votes",
 }
 _MODULES = ("estimators", "metrics", "plot", "report", "vllm")
 
 if TYPE_CHECKING:
     from stepdiv import estimators, metrics, plot, report, vllm
-    from stepdiv.hosts.cutting import ConfidenceCut
-    from stepdiv.hosts.processor import StepDivProcessor
-    from stepdiv.hosts.recording import Recording, record
-    from stepdiv.learn.classifier import CorrectnessClassifier
-    from stepdiv.learn.features import TraceFeatures
-    from stepdiv.learn.gate import Gate
-    from stepdiv.learn.sequence import SequenceClassifier
-    from stepdiv.learn.steps import StepClassifier
-    from stepdiv.learn.storage import load_estimator, save_estimator
-    from stepdiv.learn.votes import vote
-    from stepdiv.probes.scoring import score
+    from stepdiv.core.integrations.cutting import ConfidenceCut
+    from stepdiv.core.integrations.processor import StepDivProcessor
+    from stepdiv.core.integrations.recording import Recording, record
+    from stepdiv.core.scoring.score import score
+    from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+    from stepdiv.toolkit.classifiers.features import TraceFeatures
+    from stepdiv.toolkit.classifiers.gate import Gate
+    from stepdiv.toolkit.classifiers.sequence import SequenceClassifier
+    from stepdiv.toolkit.classifiers.steps import StepClassifier
+    from stepdiv.toolkit.classifiers.storage import load_estimator, save_estimator
+    from stepdiv.toolkit.classifiers.votes import vote
 else:
 
     def __getattr__(name: str) -> Any:

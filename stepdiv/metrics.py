@@ -1,7 +1,8 @@
 """Measures of how well confidences tell right answers from wrong ones."""
 
-from stepdiv.evaluation.judge_metrics import ccs, crs, css
-from stepdiv.evaluation.metrics import (
+from stepdiv.toolkit.classifiers.steps import first_error_f1
+from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
+from stepdiv.toolkit.evaluation.metrics import (
     auroc,
     auroc_interval,
     coverage_at_risk,
@@ -9,8 +10,7 @@ from stepdiv.evaluation.metrics import (
     flawed_reasoning_recall,
     fpr_at_recall,
 )
-from stepdiv.evaluation.turn_metrics import info_ece, monotonicity
-from stepdiv.learn.steps import first_error_f1
+from stepdiv.toolkit.evaluation.turn_metrics import info_ece, monotonicity
 
 __all__ = [
     "auroc",

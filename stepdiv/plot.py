@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from stepdiv._extras import optional
-from stepdiv.ops.divergence import Divergences
-from stepdiv.report import splits, steps, verdicts
-from stepdiv.report.chart import Chart, Series
-from stepdiv.report.confidence import Confidence, confidence_of
-from stepdiv.trace.display import printable, shakiest_step, step_confidences
-from stepdiv.trace.palette import PENS, SHADE
-from stepdiv.trace.storage import as_traces
-from stepdiv.trace.trace import Trace
+from stepdiv.core.ops.divergence import Divergences
+from stepdiv.core.trace.display import printable, shakiest_step, step_confidences
+from stepdiv.core.trace.palette import PENS, SHADE
+from stepdiv.core.trace.storage import as_traces
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.report import splits, steps, verdicts
+from stepdiv.toolkit.report.chart import Chart, Series
+from stepdiv.toolkit.report.confidence import Confidence, confidence_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -183,7 +183,7 @@ def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
         raise ValueError("this trace has no steps")
     if model is None:
         return steps.stored_matrix(source, measure)
-    from stepdiv.report.matrix import recomputed  # this imports transformers
+    from stepdiv.toolkit.report.matrix import recomputed  # this imports transformers
 
     return recomputed(model, source, measure)
 

@@ -13,18 +13,23 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Unpack
 
-from stepdiv.hosts.transcripts import Prompt, Transcriber
-from stepdiv.hosts.vllm_requests import KEY
-from stepdiv.hosts.vllm_support import HOW_TO_START, check_config, check_version, hub_name
-from stepdiv.trace.trace import Trace
-from stepdiv.tracking.assembly import Numbers, assemble, attach_prompt
-from stepdiv.tracking.distributions import warn_of_limit
-from stepdiv.tracking.rules import parse_rule, parse_span
-from stepdiv.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.core.integrations.vllm_requests import KEY
+from stepdiv.core.integrations.vllm_support import (
+    HOW_TO_START,
+    check_config,
+    check_version,
+    hub_name,
+)
+from stepdiv.core.scoring.transcripts import Prompt, Transcriber
+from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.assembly import Numbers, assemble, attach_prompt
+from stepdiv.core.tracking.distributions import warn_of_limit
+from stepdiv.core.tracking.rules import parse_rule, parse_span
+from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
 
 __all__ = ["engine_arguments", "generate"]
 
-_WORKER = "stepdiv.hosts.vllm_worker"
+_WORKER = "stepdiv.core.integrations.vllm_worker"
 
 
 class _Request(NamedTuple):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import stepdiv
-from stepdiv.ops import reference
+from stepdiv.core.ops import reference
 
 
 def assert_close(got, want, name=""):

@@ -15,7 +15,7 @@ from hypothesis import settings
 
 import stepdiv
 from stepdiv import _cpu
-from stepdiv.ops import dispatch
+from stepdiv.core.ops import dispatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -50,7 +50,7 @@ def cuda_kernels(tmp_path_factory):
         shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
         sys.modules["stepdiv._cuda"] = cuda_on_host.load(shared)
         stepdiv._cuda = sys.modules["stepdiv._cuda"]
-        sys.modules.pop("stepdiv.ops.backend_cuda", None)
+        sys.modules.pop("stepdiv.core.ops.backend_cuda", None)
         dispatch._choose.cache_clear()
     elif not importlib.util.find_spec("stepdiv._cuda"):
         pytest.skip("stepdiv was installed without nvcc")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import stepdiv
-from stepdiv.ops.layout import MASKED, PADDING
+from stepdiv.core.ops.layout import MASKED, PADDING
 
 
 def _log_softmax(row, temperature=1.0):

@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from stepdiv.runs.problems import read_problems
-from stepdiv.runs.rows import DEEPEST, LARGEST_FILE, LARGEST_ROW
-from stepdiv.trace import container
+from stepdiv.core.trace import container
+from stepdiv.toolkit.data.problems import read_problems
+from stepdiv.toolkit.data.rows import DEEPEST, LARGEST_FILE, LARGEST_ROW
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 
 CAPPED = """
 import json, re, resource, sys
 import openpyxl, pyarrow.compute, pyarrow.parquet, stepdiv
-from stepdiv.runs.problems import read_problems
+from stepdiv.toolkit.data.problems import read_problems
 
 pyarrow.set_cpu_count(1)
 used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import stepdiv
-from stepdiv.ops import layout, reference
-from stepdiv.ops.samples import peaked_logits
+from stepdiv.core.ops import layout, reference
+from stepdiv.core.ops.samples import peaked_logits
 
 WORDS = [".\n\n", "\n\n", ".\n", " B", " is", "So", "$$", "\nB", "12", " 7", "Step", "中", " \n"]
 _BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

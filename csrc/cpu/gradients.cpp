@@ -1,4 +1,4 @@
-// The backward passes. stepdiv/ops/gradients.py has the formulas.
+// The backward passes. stepdiv/core/ops/gradients.py has the formulas.
 #include <array>
 #include <cmath>
 #include <cstring>

@@ -12,7 +12,7 @@
 namespace stepdiv {
 
 constexpr int kThreads = 256;
-constexpr int kTile = 4096;  // SLICE in stepdiv/ops/state.py
+constexpr int kTile = 4096;  // SLICE in stepdiv/core/ops/state.py
 constexpr int kRun = 8;      // adjacent entries: 16 bytes of bfloat16
 constexpr int kOwn = kTile / kThreads;
 constexpr float kLog2EFloat = kLog2E;

@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from stepdiv.ops import backend_triton, layout
-from stepdiv.ops.rows import Rows
-from stepdiv.ops.state import Batch, Tables, TrackerState
+from stepdiv.core.ops import backend_triton, layout
+from stepdiv.core.ops.rows import Rows
+from stepdiv.core.ops.state import Batch, Tables, TrackerState
 
 WIDTH = 151_936
 compiled = {}

@@ -27,6 +27,6 @@ from stepdiv import _cpu
 
 assert _cpu.__file__.startswith(sys.argv[1]), f"{_cpu.__file__} is not the sanitized build"
 # A report goes straight to the terminal, since the process ends with it.
-options = ["-q", "--capture=sys", "-k", "cpu", "tests/ops", "tests/tracking"]
+options = ["-q", "--capture=sys", "-k", "cpu", "tests/core/ops", "tests/core/tracking"]
 sys.exit(pytest.main(options + sys.argv[2:]))
 PYTHON

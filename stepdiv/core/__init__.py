@@ -1,0 +1,1 @@
+"""From logits to traces. It needs only torch, numpy and safetensors, and the library it adapts."""

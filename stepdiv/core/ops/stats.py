@@ -1,0 +1,102 @@
+"""Statistics of single rows of logits."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stepdiv.core.ops import checks, library
+from stepdiv.core.ops.dispatch import choose
+from stepdiv.core.ops.layout import STATS
+from stepdiv.core.ops.registration import watched
+from stepdiv.core.ops.rows import as_rows
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TokenStats:
+    """
+    float32 tensors with the logits' leading shape. With z = logits / temperature, p = softmax(z):
+
+    Attributes:
+        logsumexp: ln Σ exp z.
+        entropy: −Σ p ln p.
+        varentropy: Σ p (ln p + entropy)².
+        self_certainty: KL(uniform ‖ p), over the unmasked entries.
+        max_logprob: ln of the largest p.
+        margin: The largest p minus the second largest.
+        logprob: ln p of each token; None if no tokens were given.
+        top_k_confidence: Minus the mean of the k largest ln p; None if `confidence_k` was 0.
+    """
+
+    logsumexp: Tensor
+    entropy: Tensor
+    varentropy: Tensor
+    self_certainty: Tensor
+    max_logprob: Tensor
+    margin: Tensor
+    logprob: Tensor | None
+    top_k_confidence: Tensor | None
+
+
+def _reduce(
+    logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
+) -> Tensor | tuple[Tensor, ...]:
+    """The statistics in the order of STATS."""
+    checks.check_logits(logits)
+    if watched(logits):
+        return _as_op(logits, tokens, temperature, k, backend)
+    tokens, scale, k = checks.stats_options(logits, tokens, temperature, k)
+    stats = choose(backend, logits, k).token_stats(as_rows(logits), tokens, scale, k)
+    return stats if logits.ndim == 2 else stats.view(len(STATS), *logits.shape[:-1])
+
+
+def _as_op(
+    logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
+) -> tuple[Tensor, ...]:
+    # The op checks the rest. These are what its schema would convert, or refuse less clearly.
+    checks.inverse_temperature(temperature)
+    if tokens is not None:
+        leading = logits.shape[:-1]
+        tokens = checks.one_per_row(tokens, "tokens", leading, torch.int64).view(leading)
+    k = checks.whole_number(k, "confidence_k")
+    return library.token_stats(logits, tokens, float(temperature), k, backend)
+
+
+def token_stats(
+    logits: Tensor,
+    tokens: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    confidence_k: int = 0,
+    backend: str = "auto",
+) -> TokenStats:
+    """
+    Every statistic of each row of logits, from one pass over it.
+
+    Entries at or below −65,504 are masked. A row with a NaN, a +inf or no unmasked entry gives NaN.
+    Every result has a gradient.
+
+    Args:
+        logits: [..., V] in float32, bfloat16 or float16, with any strides.
+        tokens: [...] ids drawn from the rows, for `logprob`. The id −100 gives 0.
+        temperature: What the logits are divided by.
+        confidence_k: The k of `top_k_confidence`, or 0 to leave it out.
+        backend: "auto", "cpu", "triton", "cuda" or "torch". Only "auto" falls back.
+
+    >>> token_stats(torch.tensor([0.75, 0.25]).log()).self_certainty
+    tensor(0.1438)
+    """
+    stats = _reduce(logits, tokens, temperature, confidence_k, backend)
+    stats = stats if isinstance(stats, tuple) else stats.unbind()
+    logprob, top_k = None if tokens is None else stats[6], stats[7] if confidence_k else None
+    return TokenStats(stats[0], stats[1], stats[2], stats[3], stats[4], stats[5], logprob, top_k)
+
+
+def entropy(logits: Tensor, *, temperature: float = 1.0, backend: str = "auto") -> Tensor:
+    """−Σ p ln p of each row of [..., V] logits. The options are those of `token_stats`."""
+    return _reduce(logits, None, temperature, 0, backend)[STATS.index("entropy")]
+
+
+def self_certainty(logits: Tensor, *, temperature: float = 1.0, backend: str = "auto") -> Tensor:
+    """KL(uniform ‖ p) of each row of [..., V] logits. The options are those of `token_stats`."""
+    return _reduce(logits, None, temperature, 0, backend)[STATS.index("self_certainty")]

@@ -1,0 +1,90 @@
+"""A trace as plain text."""
+
+import math
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from stepdiv.core.trace.trace import Columns, Trace
+
+SHOWN = {
+    "entropy": "entropy",
+    "self_certainty": "certainty",
+    "csd/js": "JS next",
+    "sfc/js": "JS last",
+}
+"""The columns of `Trace.to_dict` that are printed, and their headings."""
+
+STEP_CONFIDENCE = "confidence/"
+"""Step columns whose names begin so are probabilities, and are shown wherever a trace has them."""
+
+# Control codes, the codes that reorder the text around them, and halves of surrogate pairs.
+_ACTIVE = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def spelled_out(text: str) -> str:
+    """With escapes for the characters that a screen would act on, other than tabs and line ends."""
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def printable(text: str) -> str:
+    """One line, with control characters spelled out so that a terminal does not act on them."""
+    return spelled_out(" ".join(text.split()))
+
+
+def step_confidences(trace: "Trace") -> "Columns":
+    named = {name: x for name, x in trace.steps.items() if name.startswith(STEP_CONFIDENCE)}
+    return {name: x for name, x in named.items() if np.ndim(x) == 1}
+
+
+def shown_columns(trace: "Trace") -> "Columns":
+    """The numbers that stand beside a trace's steps, by heading."""
+    columns = trace.to_dict()
+    shown = {heading: columns[name] for name, heading in SHOWN.items() if name in columns}
+    own = step_confidences(trace)
+    return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
+
+
+def shakiest_step(trace: "Trace") -> int | None:
+    """The first broken step, or else that of the highest entropy. None with under two steps."""
+    entropy = trace.steps.get("entropy", ())
+    return int(np.argmax(entropy)) if len(entropy) > 1 else None
+
+
+def number(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:.3f}"
+
+
+def _shortened(text: str, width: int) -> str:
+    line = printable(text)
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def _counted(n: int, noun: str) -> str:
+    return f"{n} {noun}{'s' * (n != 1)}"
+
+
+def facts(trace: "Trace") -> str:
+    found = [_counted(trace.n_tokens, "token"), _counted(trace.n_steps, "step")]
+    for name in ("finish_reason", "group", "answer", "label"):
+        if (value := getattr(trace, name)) is not None:
+            found.append(f"{name}={value!r}")
+    found += ["broken"] * trace.broken + ["SFC missing"] * trace.sfc_missing
+    return ", ".join(found)
+
+
+def summary(trace: "Trace") -> str:
+    return f'<Trace: {facts(trace)}, "{_shortened(trace.text, 40)}">'
+
+
+def step_table(trace: "Trace") -> str:
+    columns = shown_columns(trace)
+    rows = [["step", *(_shortened(heading, 9) for heading in columns), "text"]]
+    for i, text in enumerate(trace.steps.get("text", ())):
+        rows.append([str(i), *(number(x[i]) for x in columns.values()), _shortened(text, 54)])
+    lines = [f"{row[0]:>4}{''.join(f'{x:>10}' for x in row[1:-1])}  {row[-1]}" for row in rows]
+    return "\n".join([f"Trace: {facts(trace)}", *lines])

@@ -1,0 +1,123 @@
+"""
+Traces as a few flat arrays and a JSON index. docs/formats.md describes the result.
+
+Columns of one name, dtype and row shape are laid end to end, so a file holds a few dozen arrays
+however many traces it has.
+"""
+
+import functools
+import json
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepdiv.core.trace.trace import TABLES, Trace
+
+Arrays = dict[str, NDArray[Any]]
+
+_PLAIN_FIELDS = (
+    *("text", "prompt", "finish_reason", "sfc_missing"),
+    *("group", "sample", "answer", "label", "settings", "meta"),
+)
+_IDS = ("token_ids", "prompt_ids")
+
+
+def as_json(value: Any, where: str) -> Any:
+    """`value` in builtin types. What JSON would refuse or change is an error that says where."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [as_json(item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"{where} has the key {key!r}; only string keys can be saved")
+        return {key: as_json(item, f"{where}[{key!r}]") for key, item in value.items()}
+    raise TypeError(
+        f"{where} is a {type(value).__name__}, which cannot be saved; "
+        "use strings, numbers, booleans, None, lists and dicts"
+    )
+
+
+def _columns(trace: Trace) -> Iterator[tuple[str, str, Any]]:
+    for name in _IDS:
+        yield "", name, np.asarray(getattr(trace, name), np.int64)
+    for table in TABLES:
+        for name, values in getattr(trace, table).items():
+            yield table, name, values
+
+
+def _array_name(table: str, name: str, dtype: str, row_shape: Sequence[int]) -> str:
+    return f"{table}.{name}:{dtype}{list(row_shape)}".lstrip(".")
+
+
+@functools.cache
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which numpy works out anew, in Python, each time
+
+
+def pack(traces: Sequence[Trace]) -> Arrays:
+    pieces: dict[tuple[Any, ...], list[NDArray[Any]]] = defaultdict(list)
+    layouts: dict[tuple[Any, ...], int] = {}
+    entries = []
+    for i, trace in enumerate(traces):
+        layout: list[tuple[str, str, str, tuple[int, ...]]] = []
+        contents: list[Any] = []
+        for table, name, values in _columns(trace):
+            if isinstance(values, list) and all(isinstance(value, str) for value in values):
+                layout.append((table, name, "str", ()))
+                contents.append(values)
+                continue
+            array = np.asarray(values)
+            if array.ndim == 0 or array.dtype.kind not in "biuf" or not isinstance(name, str):
+                raise TypeError(
+                    f"traces[{i}].{table}[{name!r}] cannot be saved: a column must have a string "
+                    "for its name, and be an array of numbers or a list of strings"
+                )
+            layout.append((table, name, _dtype_name(array.dtype), array.shape[1:]))
+            pieces[layout[-1]].append(array.ravel())
+            contents.append(len(array))
+        entry = {key: as_json(getattr(trace, key), f"traces[{i}].{key}") for key in _PLAIN_FIELDS}
+        entry["layout"] = layouts.setdefault(tuple(layout), len(layouts))
+        entries.append(entry | {"columns": contents})
+    index = json.dumps({"layouts": list(layouts), "traces": entries}, separators=(",", ":"))
+    arrays = {_array_name(*column): np.concatenate(parts) for column, parts in pieces.items()}
+    return arrays | {"index": np.frombuffer(index.encode(), np.uint8)}
+
+
+def _located(table: str, name: str, dtype: str, row_shape: list[int]) -> tuple[Any, ...]:
+    """A column of a layout, with its array's name and the entries in each of its rows."""
+    if not (table in TABLES or (table == "" and name in _IDS)):
+        raise ValueError(f"it has the unknown column {table}.{name}")
+    width = math.prod(map(operator.index, row_shape))
+    return table, name, dtype, row_shape, _array_name(table, name, dtype, row_shape), width
+
+
+def unpack(arrays: Arrays) -> list[Trace]:
+    """Columns are views, so no size that the index declares is ever allocated."""
+    index = json.loads(arrays["index"].tobytes())
+    layouts = [[_located(*column) for column in each] for each in index["layouts"]]
+    used: dict[str, int] = defaultdict(int)
+    traces = []
+    for entry in index["traces"]:
+        trace = Trace(**{key: entry[key] for key in _PLAIN_FIELDS if key in entry})
+        for column, values in zip(layouts[entry["layout"]], entry["columns"], strict=True):
+            table, name, dtype, row_shape, array, width = column
+            if dtype != "str":
+                if values < 0:
+                    raise ValueError(f"{array} has a negative length")
+                start = used[array]
+                used[array] += values * width
+                values = arrays[array][start : used[array]].reshape(values, *row_shape)
+            (getattr(trace, table) if table else vars(trace))[name] = values
+        traces.append(trace)
+    if any(used[name] != array.size for name, array in arrays.items() if name != "index"):
+        raise ValueError("its index does not account for its arrays")
+    return traces

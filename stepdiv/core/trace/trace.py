@@ -1,0 +1,127 @@
+"""One sequence's text and numbers."""
+
+import re
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepdiv._extras import optional
+from stepdiv.core.trace import display, notebook
+
+if TYPE_CHECKING:
+    import pandas
+
+Columns = dict[str, Any]
+"""Columns of equal length by name: numpy arrays of one or more dimensions, or lists of strings."""
+
+_DIGIT = re.compile(r"\d")
+
+TABLES = ("tokens", "steps", "csd", "sfc")
+CUT_OFF = ("length", "criterion", "confidence")
+"""The finish reasons of a response that its model did not end."""
+
+
+def _no_ids() -> NDArray[np.int64]:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Trace:
+    """
+    What a model wrote, and how sure it was. `print(trace)` shows its steps, as does a notebook.
+
+    Attributes:
+        text: The generated text, without special tokens.
+        token_ids: [T], the end-of-sequence token included.
+        prompt: The text of `prompt_ids`.
+        prompt_ids: The prompt without padding; empty where the host does not show it.
+        finish_reason: "stop" after an end token or a stop string, "length" when cut off,
+            "confidence" after a `ConfidenceCut`, "criterion" after any other, and None if unknown.
+        tokens: Columns of length T: the fields of `TokenStats`, "text", "step" and "included".
+        steps: Columns of length S: the means of the included tokens' statistics, "text",
+            "start" (the first token), "length" (in tokens), "turn" and "thinking".
+        csd: Columns of length S − 1, one for each field of `Divergences`: step i against i + 1.
+        sfc: The same for step i against the last step. Empty if SFC was turned off.
+        sfc_missing: Whether `sfc` is NaN because the tracker's memory limit was reached.
+        group: The problem that this answers.
+        sample: Which of that problem's samples this is.
+        answer: The answer extracted from the text.
+        label: Whether the answer is right, if that is known.
+        settings: What the numbers depend on: model, step rule, temperature, kind of logits.
+        meta: Your own data. It is saved with the trace, so it must be JSON-like.
+    """
+
+    text: str = ""
+    token_ids: NDArray[np.int64] = field(default_factory=_no_ids)
+    prompt: str = ""
+    prompt_ids: NDArray[np.int64] = field(default_factory=_no_ids)
+    finish_reason: str | None = None
+    tokens: Columns = field(default_factory=dict)
+    steps: Columns = field(default_factory=dict)
+    csd: Columns = field(default_factory=dict)
+    sfc: Columns = field(default_factory=dict)
+    sfc_missing: bool = False
+    group: str | int | None = None
+    sample: int = 0
+    answer: str | None = None
+    label: bool | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def n_tokens(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.steps.get("text", ()))
+
+    @property
+    def broken(self) -> bool:
+        """Whether some token's logits held a NaN or +inf, or were all masked."""
+        return bool(np.isnan(self.tokens.get("entropy", ())).any())
+
+    def to_dict(self, by: Literal["step", "token"] = "step") -> Columns:
+        """
+        A table, as columns of equal length, with a row for each step or each token.
+
+        A step's "csd/…" compares it with the next step and its "sfc/…" with the last, so the last
+        step has NaN there. Columns of more than one dimension are left out.
+        """
+        if by == "token":
+            columns = {"token_id": self.token_ids, **self.tokens}
+        elif by == "step":
+            columns = {"step": np.arange(self.n_steps), **self.steps}
+            for table in ("csd", "sfc"):
+                for name, values in getattr(self, table).items():
+                    if np.ndim(values) == 1:
+                        padded = np.append(values, np.float32("nan"))
+                        columns[f"{table}/{name}"] = padded[: self.n_steps]
+        else:
+            raise ValueError(f'by must be "step" or "token", got {by!r}')
+        return {name: values for name, values in columns.items() if getattr(values, "ndim", 1) == 1}
+
+    def to_pandas(self, by: Literal["step", "token"] = "step") -> "pandas.DataFrame":
+        """`to_dict` as a DataFrame. This needs pandas, which the `data` extra installs."""
+        return optional("pandas", "data").DataFrame(self.to_dict(by))
+
+    def __repr__(self) -> str:
+        return display.summary(self)
+
+    def __str__(self) -> str:
+        return display.step_table(self)
+
+    def _repr_html_(self) -> str:
+        return notebook.as_html(self)
+
+
+def usable(trace: Trace) -> bool:
+    """Whether it has a token that its model chose, and none that is broken."""
+    return bool(np.any(trace.tokens.get("included", ()))) and not trace.broken
+
+
+def holds_digit(trace: Trace) -> NDArray[np.bool_]:
+    """Which of a trace's tokens do."""
+    return np.array([*map(bool, map(_DIGIT.search, trace.tokens["text"]))], bool)

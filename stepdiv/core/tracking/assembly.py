@@ -1,0 +1,136 @@
+"""Builds a trace on the host from a sequence's records and divergences."""
+
+import copy
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepdiv.core.ops.layout import MEASURES, STATS
+from stepdiv.core.trace.trace import Columns, Trace
+from stepdiv.core.tracking.log import RECORD, Records
+from stepdiv.core.tracking.rules import has_letter
+from stepdiv.core.tracking.scheme import Scheme
+from stepdiv.core.tracking.vocabulary import (
+    CLOSE_THINKING,
+    OPEN_THINKING,
+    Vocabulary,
+    text_of,
+    token_texts,
+)
+
+
+class Numbers(NamedTuple):
+    """All that a sequence leaves the device with. CSD and SFC are [measures, S − 1, classes]."""
+
+    records: Records
+    csd: NDArray[np.float32]
+    sfc: NDArray[np.float32] | None
+
+    def packed(self) -> list[bytes | None]:
+        """For the way to another process of the same program."""
+        return [None if array is None else array.tobytes() for array in self]
+
+    @classmethod
+    def unpacked(cls, packed: Sequence[Any], scheme: Scheme) -> Self:
+        def table(data: bytes) -> NDArray[np.float32]:
+            return np.frombuffer(data, np.float32).reshape(len(MEASURES), -1, scheme.sums)
+
+        records, csd, sfc = packed
+        return cls(np.frombuffer(records, RECORD), table(csd), None if sfc is None else table(sfc))
+
+
+def included_of(records: Records) -> NDArray[np.bool_]:
+    return records["stamp"] % 2 == 1
+
+
+def stat_names(scheme: Scheme) -> list[str]:
+    return [name for name in STATS if scheme.k or name != "top_k_confidence"]
+
+
+def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[int]) -> bool:
+    """Whether the last step has no letter or digit, follows another, and was not given."""
+    start = int(np.searchsorted(records["step"], records["step"][-1]))
+    last = records["token"][start:][included_of(records[start:])]
+    return (
+        start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
+    )
+
+
+def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
+    """The weighted mean in each step; NaN for a step with no weight."""
+    weighted = np.where(weights > 0, values, 0).astype(np.float64) * weights
+    with np.errstate(invalid="ignore"):
+        return (np.bincount(step, weighted) / np.bincount(step, weights)).astype(np.float32)
+
+
+def _mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
+    """A step is thinking if it holds a token from an opening tag up to its closing one."""
+    opening, closing = (vocabulary.names.get(tag, -1) for tag in (OPEN_THINKING, CLOSE_THINKING))
+    before, own = (
+        ids[(ids == opening) | (ids == closing)] for ids in (trace.prompt_ids, trace.token_ids)
+    )
+    # The opening tag may be in a prompt that was not shown to us.
+    inside = own[0] == closing if len(own) else len(before) > 0 and before[-1] == opening
+    thinking = np.zeros(trace.n_steps, bool)
+    if inside or len(own):
+        for token, step in zip(trace.token_ids.tolist(), trace.tokens["step"], strict=True):
+            inside = inside or token == opening
+            thinking[step] |= inside
+            inside = inside and token != closing
+    trace.steps["thinking"] = thinking
+
+
+def attach_prompt(trace: Trace, ids: Any, scheme: Scheme) -> None:
+    trace.prompt_ids = np.array(ids, np.int64)
+    trace.prompt = text_of(scheme.tokenizer, scheme.vocabulary, trace.prompt_ids.tolist())
+    _mark_thinking(trace, scheme.vocabulary)
+
+
+def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
+    return {
+        prefix + measure: values[m, :, c].copy()
+        for c, prefix in enumerate(prefixes)
+        for m, measure in enumerate(MEASURES)
+    }
+
+
+def assemble(scheme: Scheme, numbers: Numbers, wants_sfc: bool) -> Trace:
+    records, csd, sfc = numbers
+    ids, included = records["token"].astype(np.int64), included_of(records)
+    step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
+    texts = token_texts(scheme.tokenizer, scheme.vocabulary, ids.tolist())
+    names = stat_names(scheme)
+    tokens: Columns = {"text": texts, "step": step, "included": included}
+    tokens |= {name: records[name].copy() for name in names}
+
+    lengths = np.bincount(step)
+    starts = np.cumsum(lengths) - lengths
+    step_texts = ["".join(texts[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
+    steps: Columns = {"text": step_texts, "start": starts, "length": lengths}
+    steps["turn"] = np.zeros(len(lengths), np.int64)
+    steps |= {name: step_means(tokens[name], included, step) for name in names}
+    prefixes = [""]
+    for label, _, table in scheme.classes:
+        prefixes.append(prefix := f"{label}/")
+        weights = table.take(ids, mode="clip") * (included & (ids < len(table)))
+        tokens[prefix + "weight"] = weights
+        steps[prefix + "weight"] = np.bincount(step, weights).astype(np.float32)
+        steps |= {prefix + name: step_means(tokens[name], weights, step) for name in names}
+
+    ended = len(ids) > 0 and included[-1] and ids[-1] in scheme.end_ids
+    whole_sfc = np.full_like(csd, np.nan) if sfc is None else sfc
+    trace = Trace(
+        text="".join(texts),
+        token_ids=ids,
+        finish_reason="stop" if ended else "length",
+        tokens=tokens,
+        steps=steps,
+        csd=_divergence_columns(csd, prefixes),
+        sfc=_divergence_columns(whole_sfc, prefixes) if wants_sfc else {},
+        sfc_missing=wants_sfc and sfc is None,
+        settings=copy.deepcopy(scheme.settings),
+    )
+    _mark_thinking(trace, scheme.vocabulary)
+    return trace

@@ -1,0 +1,210 @@
+"""Where steps begin, and which spans are left out: each rule as an automaton over tokens."""
+
+import enum
+import functools
+import numbers
+import re
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stepdiv.core.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary
+
+Steps = str | int | Sequence[str]
+
+_NAMED = {"line": ("\n",), "paragraph": ("\n\n",), "sentence": ("\n", ". ", "? ", "! ")}
+
+# Stand-ins, which no pattern holds: its bytes are ASCII or surrogate escapes.
+_SPACE, _LETTER, _SYMBOL, _CONTINUATION = "\u2003", "é", "§", "…"
+
+
+class _State(enum.Enum):
+    """A rule's other states are the part of a delimiter seen so far, or a count of tokens."""
+
+    BARE = "the step has no letter or digit yet"
+    CLOSED = "the next visible token starts a step"
+
+
+class _Tag(enum.Enum):
+    ENDS_THINKING = enum.auto()
+    DELIMITER = enum.auto()
+
+
+def _continues_character(character: str) -> bool:
+    return "\udc80" <= character <= "\udcbf"
+
+
+def starts_character(piece: str) -> bool:
+    return bool(piece) and not _continues_character(piece[0])
+
+
+def _is_letter(character: str) -> bool:
+    # Of a split character, one token shows only the first byte. That counts as a letter, unless it
+    # is 0xE2, which starts the punctuation, arrows and mathematical signs of U+2000 to U+2FFF.
+    return character.isalnum() or ("\udcc2" <= character <= "\udcf4" and character != "\udce2")
+
+
+def has_letter(piece: str) -> bool:
+    return piece not in (OPEN_THINKING, CLOSE_THINKING) and any(map(_is_letter, piece))
+
+
+def bytewise(text: str) -> str:
+    """Delimiters are matched byte by byte, since tokens may split their characters."""
+    return text.encode(errors="surrogateescape").decode("ascii", "surrogateescape")
+
+
+def _unfinished(seen: str, patterns: tuple[str, ...]) -> str | None:
+    """The longest end of `seen` that begins a pattern, or None if it ends with a whole one."""
+    if seen.endswith(patterns):
+        return None
+    while not any(pattern.startswith(seen) for pattern in patterns):
+        seen = seen[1:]
+    return seen
+
+
+@dataclass(frozen=True)
+class Delimited:
+    name: str | None
+    delimiters: tuple[str, ...]
+    start = _State.BARE
+
+    @property
+    def setting(self) -> Any:
+        return self.name or list(self.delimiters)
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[str, ...]:
+        return tuple(map(bytewise, self.delimiters))
+
+    def simplify(self, character: str) -> str:
+        """One stand-in for all the characters that this rule cannot tell apart."""
+        if any(character in delimiter for delimiter in (*self.delimiters, *self._patterns)):
+            return bytewise(character)
+        if character.isspace():
+            return {"paragraph": "", "sentence": " "}.get(self.name or "", _SPACE)
+        if _continues_character(character):
+            return _CONTINUATION
+        return _LETTER if _is_letter(character) else _SYMBOL
+
+    def move(self, state: Hashable, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
+        if isinstance(token, _Tag):
+            counts = state is not _State.BARE or (include and token is _Tag.ENDS_THINKING)
+            return (_State.CLOSED if counts else state), False
+        # The space that ends a sentence is usually the start of the next one's first token.
+        if self.name == "sentence" and state in (".", "?", "!") and token[:1].isspace():
+            state = _State.CLOSED
+        visible = bool(token.strip()) and not (
+            token[0] == _CONTINUATION or _continues_character(token[0])
+        )
+        opens = state is _State.CLOSED and include and visible
+        if opens:
+            state = _State.BARE
+        for character in token:
+            if isinstance(state, str):
+                rest = _unfinished(state + character, self._patterns)
+                state = _State.CLOSED if rest is None else rest
+            elif state is _State.BARE and include and _is_letter(character):
+                state = ""
+        return state, opens
+
+
+@dataclass(frozen=True)
+class Counted:
+    setting: int
+    start = 0
+    delimiters = ()
+
+    def simplify(self, character: str) -> str:
+        return "a"
+
+    def move(self, state: Any, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
+        if isinstance(token, _Tag):
+            return (self.setting if include or state else state), False
+        if not include:
+            return state, False
+        if state < self.setting:
+            return state + 1, False
+        return (1, True) if token else (state, False)
+
+
+@dataclass(frozen=True)
+class Given:
+    """Steps open only where the caller says."""
+
+    setting = "given"
+    start = 0
+    delimiters = ()
+
+    def simplify(self, character: str) -> str:
+        return ""
+
+    def move(self, state: Any, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
+        return state, False
+
+
+Rule = Delimited | Counted | Given
+
+
+@dataclass(frozen=True)
+class Span:
+    """Leaves out the tokens after an opening marker, through the end of the closing one."""
+
+    markers: tuple[str, ...]
+    start = (False, "")
+
+    def shapes(self, vocabulary: Vocabulary) -> list[str]:
+        if not self.markers:
+            return [""] * len(vocabulary.pieces)
+        texts = vocabulary.with_special_tokens()  # which markers often are
+        others = re.compile(f"[^{re.escape(bytewise(''.join(self.markers)))}]+")
+        return [others.sub(_SYMBOL, bytewise(text)) for text in texts]
+
+    def move(self, state: tuple[bool, str], token: str) -> tuple[bool, str]:
+        inside, seen = state
+        for character in token:
+            rest = _unfinished(seen + character, (bytewise(self.markers[inside]),))
+            inside, seen = (not inside, "") if rest is None else (inside, rest)
+        return inside, seen
+
+
+def parse_span(exclude: Sequence[str] | None) -> Span:
+    if exclude is None:
+        return Span(())
+    if isinstance(exclude, str) or [bool(m and isinstance(m, str)) for m in exclude] != [True] * 2:
+        raise ValueError(
+            f'exclude must be opening and closing markers, such as ("<<", ">>"); got {exclude!r}'
+        )
+    return Span(tuple(exclude))
+
+
+def parse_rule(steps: Steps | Given) -> Rule:
+    if isinstance(steps, Given):
+        return steps
+    if isinstance(steps, str):
+        if steps in _NAMED:
+            return Delimited(steps, _NAMED[steps])
+    elif isinstance(steps, numbers.Integral):
+        if not isinstance(steps, bool) and 1 <= int(steps) <= 65_536:
+            return Counted(int(steps))
+    elif isinstance(steps, Sequence) and steps and all(isinstance(s, str) and s for s in steps):
+        return Delimited(None, tuple(steps))
+    raise ValueError(
+        'steps must be "line", "paragraph", "sentence", a number of tokens from 1 to 65536, '
+        f'or a list of delimiter strings such as [";"]; got {steps!r}'
+    )
+
+
+def shapes(rule: Rule, vocabulary: Vocabulary) -> list[str | _Tag]:
+    """Each token reduced to what the rule can see of it. A few thousand distinct ones remain."""
+    table = {ord(c): rule.simplify(c) for c in set("".join(vocabulary.pieces))}
+    # To a count, tokens differ only in whether they spell anything.
+    seen = 1 if isinstance(rule, Counted) else None
+    reduced: list[str | _Tag] = [piece.translate(table)[:seen] for piece in vocabulary.pieces]
+    for name, token in vocabulary.names.items():
+        if name == CLOSE_THINKING:
+            reduced[token] = _Tag.ENDS_THINKING
+        elif name in rule.delimiters and not reduced[token]:
+            reduced[token] = _Tag.DELIMITER
+        elif name == OPEN_THINKING and reduced[token]:
+            reduced[token] = _SYMBOL  # markup: visible, but no letter
+    return reduced

@@ -1,0 +1,1 @@
+"""What people do with traces. It uses the core as any other program would."""

@@ -1,0 +1,46 @@
+"""What stepdiv's estimators have in common."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin
+
+from stepdiv.core.trace.storage import as_traces
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.classifiers.labels import labels_of
+
+
+class TakesTraces:
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.input_tags.two_d_array = False
+        if tags.classifier_tags:
+            tags.classifier_tags.multi_class = False
+        return tags
+
+
+class TraceClassifier(TakesTraces, ClassifierMixin, BaseEstimator):
+    """A classifier of right (True) and wrong (False), defined by its log-odds."""
+
+    @property
+    def classes_(self) -> NDArray[np.bool_]:
+        return np.array([False, True])
+
+    def decision_function(self, X: Iterable[Trace]) -> NDArray[np.float64]:
+        raise NotImplementedError
+
+    def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
+        """[traces, 2]: the probabilities that the answer is wrong, and that it is right."""
+        right = expit(self.decision_function(X))
+        return np.column_stack([1 - right, right])
+
+    def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
+        return self.decision_function(X) > 0
+
+    def score(self, X: Iterable[Trace], y: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy, against `y` or the traces' labels."""
+        traces = as_traces(X, "X")
+        return super().score(traces, labels_of(traces, y, both_classes=False), sample_weight)

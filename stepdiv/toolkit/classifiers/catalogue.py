@@ -1,0 +1,22 @@
+"""The classifiers by the names that the commands know them by."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+from stepdiv.toolkit.classifiers.models import KINDS
+from stepdiv.toolkit.classifiers.sequence import CELLS, SequenceClassifier
+from stepdiv.toolkit.classifiers.steps import StepClassifier
+
+OF_RESPONSES = (*KINDS, *CELLS)
+
+
+def make_classifier(name: str, features: Sequence[str] | None = None) -> Any:
+    """`features` are groups for the first four, and step columns for the others."""
+    if name in KINDS:
+        return CorrectnessClassifier(name, groups=features)
+    if name in CELLS:
+        return SequenceClassifier(name, features=features)
+    if name == "steps":
+        return StepClassifier(features=features)
+    raise ValueError(f"the classifier must be one of {[*OF_RESPONSES, 'steps']}, got {name!r}")

@@ -1,0 +1,114 @@
+"""Traces as a matrix of named columns."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from stepdiv.core.trace.storage import as_traces
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.classifiers.base import TakesTraces
+from stepdiv.toolkit.classifiers.fitting import medians
+from stepdiv.toolkit.classifiers.groups import GROUPS, USUAL, Features, confidences_in, group_named
+from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+
+_MADE_WITH = {
+    "sfc": "sfc=True",
+    "focused": 'token_classes=["numbers"]',
+    "answer": "answer_probe=True (--answer-probe)",
+    "answer_drift": "answer_probe=True (--answer-probe)",
+    "confidence": "an estimator's add_to (stepdiv estimate)",
+    "hidden": "hidden_states=True (--hidden-states)",
+}
+
+
+class MissingSignal(ValueError):
+    def __init__(self, i: int, group: str, column: object) -> None:
+        option = _MADE_WITH.get(group.partition("/")[0])
+        advice = f"; make it with {option}" if option else ""
+        super().__init__(f"trace {i} lacks the signal {group!r} (no column {column}){advice}")
+
+    def __reduce__(self) -> Any:
+        return ValueError, self.args
+
+
+def _of_group(traces: Sequence[Trace], group: str) -> list[Features]:
+    rows, features = [], group_named(group)
+    if features is None:
+        raise ValueError(f"groups must be some of {list(GROUPS)}, got {group!r}")
+    for i, trace in enumerate(traces):
+        try:
+            rows.append({sys.intern(f"{group}/{k}"): x for k, x in features(trace).items()})
+        except KeyError as column:
+            raise MissingSignal(i, group, column) from None
+    return rows
+
+
+class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
+    """
+    Turns a list of traces into a matrix, with the same columns whatever their lengths.
+
+    A value that a trace does not define, such as a divergence where there is one step, becomes
+    that column's median in `fit`. No feature reads a trace's label or meta.
+
+    Args:
+        groups: Of "length", "tokens", "steps", "numbers", "results", "csd", "sfc", "focused",
+            "answer" and "answer_drift"; an estimator's, such as "confidence/p_true"; or one
+            divergence alone, such as "csd/js". By default, all but the last kind whose signal
+            all the traces in `fit` hold.
+
+    Attributes:
+        groups_: The groups in use.
+    """
+
+    def __init__(self, groups: Sequence[str] | None = None) -> None:
+        self.groups = groups
+
+    def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
+        self.fit_transform(X)
+        return self
+
+    def fit_transform(self, X: Iterable[Trace], y: Any = None) -> Floats:
+        traces = as_traces(X, "X")
+        if not traces:
+            raise ValueError("X must hold at least one trace")
+        named = [self.groups] if isinstance(self.groups, str) else self.groups
+        if named is not None and not len(named):
+            raise ValueError(f"groups must be some of {list(GROUPS)}, got {self.groups!r}")
+        found = {}
+        for group in (*USUAL, *confidences_in(traces)) if named is None else named:
+            try:
+                found[group] = _of_group(traces, group)
+            except MissingSignal:
+                if named is not None or group not in _MADE_WITH:
+                    raise
+        self.groups_ = list(found)
+        self.names_ = [name for rows in found.values() for name in rows[0]]
+        self.signals_ = [group.removesuffix("_drift") for group in found]
+        self.provenance_ = provenance_of(traces, self.signals_)
+        x = self._matrix(found.values())
+        self.fill_ = medians(x)
+        return np.where(np.isnan(x), self.fill_, x)
+
+    def transform(self, X: Iterable[Trace]) -> Floats:
+        check_is_fitted(self)
+        traces = as_traces(X, "X")
+        x = self._matrix([_of_group(traces, group) for group in self.groups_])
+        warn_of_difference(self.provenance_, traces)
+        return np.where(np.isnan(x), self.fill_, x)
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
+        check_is_fitted(self)
+        return np.array(self.names_, object)
+
+    def _matrix(self, groups: Iterable[list[Features]]) -> Floats:
+        merged = (
+            {k: x for part in parts for k, x in part.items()} for parts in zip(*groups, strict=True)
+        )
+        rows = [[features[name] for name in self.names_] for features in merged]
+        return np.array(rows, np.float64).reshape(-1, len(self.names_))

@@ -1,0 +1,148 @@
+"""A small network over a trace's steps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.trace.storage import as_traces
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.classifiers import fitting
+from stepdiv.toolkit.classifiers.base import TraceClassifier
+from stepdiv.toolkit.classifiers.labels import Indices, folds, labels_of, problem_numbers
+from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.step_features import choose_columns, signals_in, step_matrices
+
+CELLS = {"mlp": nn.Linear, "gru": nn.GRU, "lstm": nn.LSTM}
+_BATCH, _PATIENCE = 64, 10
+
+
+class _Network(nn.Module):
+    """Each step goes through the cell; the verdict is from the outputs' mean, maximum and last."""
+
+    def __init__(self, cell: str, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.cell = CELLS[cell](inputs, hidden)
+        self.head = nn.Linear(3 * hidden, 1)
+
+    def forward(self, sequences: list[Tensor]) -> Tensor:
+        lengths = torch.tensor([len(sequence) for sequence in sequences])
+        out = self.cell(nn.utils.rnn.pad_sequence(sequences))
+        out = out.tanh() if isinstance(out, Tensor) else out[0]
+        real = (torch.arange(len(out))[:, None] < lengths)[..., None]
+        mean, most = (out * real).sum(0) / lengths[:, None], out.where(real, -1).amax(0)
+        return self.head(torch.cat([mean, most, out[lengths - 1, range(len(lengths))]], 1))[:, 0]
+
+    @torch.no_grad()
+    def scores(self, sequences: list[Tensor]) -> Floats:
+        parts = [self(sequences[i : i + _BATCH]) for i in range(0, len(sequences), _BATCH)]
+        return torch.cat([torch.zeros(0), *parts]).double().numpy()
+
+
+class SequenceClassifier(TraceClassifier):
+    """
+    Reads a trace's steps in order, however many there are. It runs on the CPU.
+
+    Three networks are averaged. Each stops early on its own third of the problems, and those
+    thirds calibrate the probabilities.
+
+    Args:
+        cell: "mlp", "gru" or "lstm".
+        features: Columns of `Trace.to_dict`, such as ["entropy", "csd/js"]. By default, a set of
+            statistics of all tokens and of digits, with the answer probe if the traces have it.
+        hidden_size: The cell's width.
+        max_epochs: The most passes over the data.
+        learning_rate: AdamW's.
+        random_state: Seeds the folds, the weights and the batches.
+    """
+
+    def __init__(
+        self,
+        cell: str = "gru",
+        features: Sequence[str] | None = None,
+        hidden_size: int = 16,
+        max_epochs: int = 100,
+        learning_rate: float = 0.01,
+        random_state: int | None = 0,
+    ) -> None:
+        self.cell = cell
+        self.features = features
+        self.hidden_size = hidden_size
+        self.max_epochs = max_epochs
+        self.learning_rate = learning_rate
+        self.random_state = random_state
+
+    def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
+        if self.cell not in CELLS:
+            raise ValueError(f"cell must be one of {list(CELLS)}, got {self.cell!r}")
+        traces = as_traces(X, "X")
+        right = labels_of(traces, y)
+        self.features_ = choose_columns(traces, self.features)
+        self.signals_ = signals_in(self.features_)
+        self.provenance_ = provenance_of(traces, self.signals_)
+        matrices = step_matrices(traces, self.features_)
+        self.scaling_ = fitting.fit_scaling(np.concatenate(matrices))
+        self.shape_ = [
+            self.cell,
+            len(self.features_),
+            whole_number(self.hidden_size, "hidden_size", 1),
+        ]
+        sequences, everything = self._sequences(matrices), np.arange(len(traces))
+        splits = list(folds(right, problem_numbers(traces), 3, self.random_state))
+        random, held_out = check_random_state(self.random_state), np.full(len(traces), np.nan)
+        self.weights_ = []
+        for train, test in splits or [(everything, everything)]:
+            self.weights_.append(self._train(sequences, right, train, test, random))
+            held_out[test] = self._network(self.weights_[-1]).scores([sequences[i] for i in test])
+        self.calibration_ = fitting.fit_calibration(held_out, right)
+        return self
+
+    def decision_function(self, X: Iterable[Trace]) -> Floats:
+        check_is_fitted(self)
+        traces = as_traces(X, "X")
+        sequences = self._sequences(step_matrices(traces, self.features_))
+        warn_of_difference(self.provenance_, traces)
+        scores = [self._network(weights).scores(sequences) for weights in self.weights_]
+        return fitting.calibrated(self.calibration_, np.mean(scores, 0))
+
+    def _sequences(self, matrices: list[Floats]) -> list[Tensor]:
+        """A trace of no steps counts as one step of unknown values."""
+        unknown = np.full((1, len(self.features_)), np.nan)
+        rows = (fitting.scaled(self.scaling_, x if len(x) else unknown) for x in matrices)
+        return [torch.from_numpy(x).float() for x in rows]
+
+    def _network(self, weights: dict[str, Any] | None, seed: int = 0) -> _Network:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            network = _Network(*self.shape_)  # type: ignore[arg-type]
+        if weights:
+            network.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        return network
+
+    @torch.enable_grad()
+    def _train(
+        self, sequences: list[Tensor], right: Any, train: Indices, test: Indices, random: Any
+    ) -> dict[str, Any]:
+        network, targets = self._network(None, random.randint(2**31)), torch.tensor(right).float()
+        optimiser = torch.optim.AdamW(network.parameters(), self.learning_rate, weight_decay=0.1)
+        lowest, best_epoch, weights = math.inf, 0, {}
+        for epoch in range(whole_number(self.max_epochs, "max_epochs", 1)):
+            for batch in np.array_split(random.permutation(train), -(-len(train) // _BATCH)):
+                scores = network([sequences[i] for i in batch])
+                optimiser.zero_grad()
+                nn.functional.binary_cross_entropy_with_logits(scores, targets[batch]).backward()
+                optimiser.step()
+            loss = fitting.log_loss(network.scores([sequences[i] for i in test]), right[test])
+            if loss < lowest:
+                lowest, best_epoch = loss, epoch
+                weights = {name: x.numpy().copy() for name, x in network.state_dict().items()}
+            elif epoch - best_epoch >= _PATIENCE:
+                break
+        return weights

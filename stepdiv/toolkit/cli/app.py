@@ -1,0 +1,50 @@
+"""The commands, and how their errors are shown."""
+
+import sys
+import warnings
+
+import typer
+
+from stepdiv.toolkit.cli import (
+    demo,
+    doctor,
+    estimating,
+    evaluating,
+    learning,
+    reporting,
+    running,
+    studying,
+    viewing,
+)
+from stepdiv.toolkit.cli.terminal import fail, note
+
+app = typer.Typer(
+    help="Watch a language model reason, and see step by step how far to trust it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    demo.demo,
+    running.generate,
+    running.score,
+    viewing.show,
+    viewing.export,
+    reporting.report,
+    estimating.estimate,
+    learning.fit,
+    learning.predict,
+    evaluating.evaluate,
+    doctor.doctor,
+):
+    app.command()(command)
+app.add_typer(studying.app, name="study")
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
+    try:
+        app(prog_name="stepdiv")
+    except (ValueError, OSError, ImportError) as error:
+        fail(str(error))

@@ -1,0 +1,117 @@
+"""`stepdiv demo`: a small model solves some problems, and a classifier judges its answers."""
+
+import random
+from typing import Annotated, Any
+
+from typer import Option
+
+import stepdiv
+from stepdiv.core.ops.dispatch import choose
+from stepdiv.core.trace.display import printable
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.cli.options import Device, Model
+from stepdiv.toolkit.cli.terminal import note, out, print_table, progress
+from stepdiv.toolkit.cli.viewing import print_trace
+from stepdiv.toolkit.data.grading import Grader
+from stepdiv.toolkit.data.problems import Problem
+from stepdiv.toolkit.runner.engine import Sampling, Setup
+
+_TOKENS, _BATCH = 112, 48
+_KINDS: list[tuple[str, Any]] = [
+    (
+        "A shelf holds {a} jars. {b} more are put on it. How many jars are there now?",
+        lambda a, b, c: a + b,
+    ),
+    ("A bus has {a} riders, and {c} get off. How many riders are left?", lambda a, b, c: a - c),
+    (
+        "There are {c} trays with {b} rolls on each. How many rolls are there?",
+        lambda a, b, c: b * c,
+    ),
+    (
+        "A pond has {a} frogs. {b} arrive, and then {c} leave. How many frogs are there?",
+        lambda a, b, c: a + b - c,
+    ),
+]
+
+
+def _problems(count: int) -> list[Problem]:
+    chance = random.Random(0)
+    problems = []
+    for i in range(count):
+        wording, solve = _KINDS[i % len(_KINDS)]
+        numbers = {
+            "a": chance.randint(10, 60),
+            "b": chance.randint(2, 30),
+            "c": chance.randint(2, 9),
+        }
+        meta = {"question": wording.format(**numbers), "reference": str(solve(**numbers))}
+        problems.append(Problem("", meta["question"], Grader(meta["reference"]), meta, group=i + 1))
+    return problems
+
+
+def _judge(traces: list[Trace]) -> None:
+    from stepdiv.metrics import auroc, auroc_interval
+
+    cut = len(traces) * 2 // 3
+    seen, unseen = traces[:cut], traces[cut:]
+    if min(len({trace.label for trace in part}) for part in (seen, unseen)) < 2:
+        right = sum(bool(trace.label) for trace in traces)
+        out.print(f"{right} of {len(traces)} answers are right: too few of one kind to learn from.")
+        return
+    probabilities = stepdiv.CorrectnessClassifier().fit(seen).predict_proba(unseen)[:, 1]
+    rows = [
+        [
+            t.group,
+            t.answer,
+            f"{p:.2f}",
+            "trust" if p > 0.5 else "doubt",
+            "right" if t.label else "wrong",
+        ]
+        for t, p in zip(unseen[:10], probabilities, strict=False)
+    ]
+    out.print(
+        f"A classifier fitted on the first {cut} problems judges the next ones:", style="bold"
+    )
+    print_table(["problem", "answer", "P(right)", "verdict", "in truth"], rows)
+    labels = [bool(trace.label) for trace in unseen]
+    low, high = auroc_interval(labels, probabilities)
+    out.print(
+        f"AUROC on all {len(unseen)} held-out problems: {auroc(labels, probabilities):.2f} (95%: "
+        f"{low:.2f}–{high:.2f}). Length alone: {auroc(labels, [-t.n_tokens for t in unseen]):.2f}."
+    )
+
+
+def demo(
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    problems: Annotated[int, Option(min=1, help="How many to solve.")] = 100,
+    device: Device = None,
+) -> None:
+    """Watch a small model solve problems, then fit a classifier on its traces."""
+    from stepdiv.toolkit.runner.engine_transformers import load
+    from stepdiv.toolkit.runner.solver import Solver
+
+    note(f"loading {model}")
+    engine, listed = load(Setup(model, device=device)), _problems(problems)
+    backend = choose("auto", next(engine.model.parameters())).NAME
+    out.print(f"{printable(model)} on {engine.model.device}, watched by the {backend} backend\n")
+
+    def solve(some: list[Problem], label: str) -> list[Trace]:
+        batches = [some[start : start + _BATCH] for start in range(0, len(some), _BATCH)]
+        traces: list[Trace] = []
+        with progress() as bar:
+            task = bar.add_task(label, total=len(batches) * _TOKENS)
+            engine.on_token = lambda: bar.advance(task)
+            for done, batch in enumerate(batches, 1):
+                traces += Solver(engine).generate(batch, Sampling(_TOKENS))
+                bar.update(task, completed=done * _TOKENS)
+        return traces
+
+    traces = solve(listed[: len(_KINDS)], "solving the first problems")
+    for trace in traces:
+        print_trace(trace)
+    out.print(
+        "Entropy is high, and certainty (self-certainty) low, where the model was unsure. JS is "
+        "the Jensen–Shannon divergence from a step to the next one, and to the last.\n"
+    )
+    if rest := listed[len(traces) :]:
+        _judge(traces + solve(rest, f"solving {len(rest)} more"))

@@ -1,0 +1,234 @@
+"""`stepdiv study`."""
+
+import json as json_format
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from stepdiv.core.trace.container import replacing
+from stepdiv.toolkit.cli import asking
+from stepdiv.toolkit.cli.learning import labelled
+from stepdiv.toolkit.cli.options import Limit
+from stepdiv.toolkit.cli.tabling import show
+from stepdiv.toolkit.cli.terminal import Json, note, working
+from stepdiv.toolkit.cli.viewing import RunPath
+
+app = typer.Typer(help="Compare ways of asking how sure a model is.", no_args_is_help=True)
+
+Folder = Annotated[
+    Path,
+    Option("--output", "-o", help="A folder for the results. An interrupted study goes on."),
+]
+Responses = Annotated[str, Argument(help="Labelled responses: a file, a run, or CoQA's layout.")]
+
+
+def _skipped(faults: Sequence[str]) -> None:
+    for fault in faults:
+        note(f"skipped {fault}")
+
+
+def _counts(title: str, counts: Mapping[str, int]) -> list[Any]:
+    from stepdiv.toolkit.evaluation.studies.tables import Table
+
+    rows = [{"count": count, "because": reason} for reason, count in counts.items()]
+    return [Table(title, rows)] if rows else []
+
+
+@contextmanager
+def _study(name: str, given: dict[str, Any], usual: Sequence[str]) -> Iterator[tuple[Any, Any]]:
+    """Gives the cast and a list for the tables, which are then saved and shown."""
+    from stepdiv.toolkit.evaluation.studies.tables import Table
+
+    folder = given["output"]
+    cast, tables = asking.Cast(given, usual, folder / "cache.sqlite"), list[Table]()
+    if name != "steps":
+        cast.refuse(asking.TRAINED, "learns from labelled steps, so only `study steps` has it")
+    folder.mkdir(parents=True, exist_ok=True)
+    with cast.showing_progress(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\w+ lacks some of")  # they get a table
+        yield cast, tables
+    if missing := cast.missing():
+        tables.append(Table("Missing values, which the figures leave out", missing))
+    show(tables, given["json"], folder / f"{name}.json")
+
+
+@app.command()
+def steps(
+    file: Responses,
+    model: asking.Model,
+    output: Folder,
+    estimator: asking.Names = None,
+    limit: Limit = None,
+    samples: asking.Samples = 20,
+    max_new_tokens: asking.MaxNewTokens = 256,
+    json: Json = False,
+    url: asking.Url = None,
+    judge: asking.JudgeName = None,
+    judge_url: asking.JudgeUrl = None,
+    reward_model: asking.RewardName = None,
+    batch_size: asking.BatchSize = 16,
+    device: asking.Device = None,
+    dtype: asking.Dtype = "auto",
+) -> None:
+    """Each estimator on a response's worst step, against the whole response."""
+    usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *asking.TRAINED]
+    with _study("steps", dict(locals()), usual) as (cast, tables):
+        from stepdiv.toolkit.evaluation.studies.sources import read_examples
+        from stepdiv.toolkit.evaluation.studies.steps import study
+
+        examples, faults = read_examples(file, limit, lambda: cast.model)
+        _skipped(faults)
+        tables += study(examples, cast.estimators())
+
+
+@app.command()
+def dialogues(
+    file: Annotated[str, Argument(help="Answers with their clues, or secrets to play games on.")],
+    model: asking.Model,
+    output: Folder,
+    estimator: asking.Names = None,
+    limit: Limit = None,
+    about: Annotated[str, Option(help="The placebo test's answer: own or true.")] = "own",
+    turns: Annotated[int, Option(min=1, help="The most that a game may take.")] = 10,
+    samples: asking.Samples = 20,
+    max_new_tokens: asking.MaxNewTokens = 256,
+    json: Json = False,
+    url: asking.Url = None,
+    judge: asking.JudgeName = None,
+    judge_url: asking.JudgeUrl = None,
+    batch_size: asking.BatchSize = 16,
+    device: asking.Device = None,
+    dtype: asking.Dtype = "auto",
+) -> None:
+    """Confidence after each turn: calibration, its rise, a placebo, and a summary instead."""
+    if about not in ("own", "true"):
+        raise ValueError(f"--about takes own or true, got {about!r}")
+    with _study("dialogues", dict(locals()), ["p_true", "p_sufficient", "verbalized"]) as (
+        cast,
+        tables,
+    ):
+        from stepdiv.estimators import play
+        from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
+        from stepdiv.toolkit.evaluation.studies.dialogues import study
+
+        read, faults = read_dialogues(file, limit)
+        _skipped(faults)
+        given, dropped = [each for each in read if each.hints], Counter[str]()
+        if secrets := [each for each in read if not each.hints]:
+            won, dropped = play(cast.model, cast.model, secrets, turns)
+            with replacing(output / "games.jsonl") as games:
+                games.writelines(json_format.dumps(asdict(game)).encode() + b"\n" for game in won)
+            given += won
+        if not given:
+            why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
+            raise ValueError(f"no game was won in {turns} turns ({why}); try an abler model")
+        tables += study(given, cast.model, cast.estimators(), about)
+        tables += _counts("Games that were dropped", dropped)
+
+
+@app.command()
+def robustness(
+    file: Responses,
+    model: asking.Model,
+    output: Folder,
+    estimator: asking.Names = None,
+    limit: Limit = None,
+    change: Annotated[
+        list[str] | None,
+        Option(
+            help="Repeatable: supplied, synonyms, syntax, images. By default the file's own "
+            "pairs, or if it has none the other three."
+        ),
+    ] = None,
+    samples: asking.Samples = 20,
+    max_new_tokens: asking.MaxNewTokens = 256,
+    json: Json = False,
+    url: asking.Url = None,
+    judge: asking.JudgeName = None,
+    judge_url: asking.JudgeUrl = None,
+    batch_size: asking.BatchSize = 16,
+    device: asking.Device = None,
+    dtype: asking.Dtype = "auto",
+) -> None:
+    """A judge's robustness, sensitivity and calibration. --model writes the rewordings."""
+    with _study("robustness", dict(locals()), ["judge"]) as (cast, tables):
+        from stepdiv.toolkit.evaluation.studies.robustness import choose_kinds, perturb, study
+        from stepdiv.toolkit.evaluation.studies.sources import read_examples
+
+        cast.refuse(["self_certainty"], "gives no probability, which these scores need")
+        examples, faults = read_examples(file, limit, lambda: cast.model)
+        _skipped(faults)
+        kinds = choose_kinds(examples, change)
+        made = {kind: perturb(examples, kind, lambda: cast.model) for kind in kinds}
+        tables += study(examples, {k: pairs for k, (pairs, _) in made.items()}, cast.estimators())
+        rejected = {f"{k}: {why}": n for k, (_, own) in made.items() for why, n in own.items()}
+        tables += _counts("Rewrites that were rejected", rejected)
+
+
+@app.command()
+def tags(
+    file: Annotated[str, Argument(help="Problems with their answers.")],
+    model: asking.Model,
+    output: Folder,
+    estimator: asking.Names = None,
+    limit: Limit = None,
+    tag: Annotated[
+        list[str] | None, Option(help="WORD=PROBABILITY, repeated from the surest tag down.")
+    ] = None,
+    existing: Annotated[
+        bool, Option("--existing", help="The file has labelled responses; generate none.")
+    ] = False,
+    samples: asking.Samples = 20,
+    max_new_tokens: asking.MaxNewTokens = 256,
+    json: Json = False,
+    url: asking.Url = None,
+    judge: asking.JudgeName = None,
+    judge_url: asking.JudgeUrl = None,
+    batch_size: asking.BatchSize = 16,
+    device: asking.Device = None,
+    dtype: asking.Dtype = "auto",
+) -> None:
+    """The error rate of each confidence tag, and their calibration against no tags."""
+    with _study("tags", dict(locals()), ["verbalized", "p_true"]) as (cast, tables):
+        from stepdiv.toolkit.evaluation.studies.sources import read_examples
+        from stepdiv.toolkit.evaluation.studies.tags import (
+            solve_twice,
+            study,
+            vocabulary_from,
+            without_tags,
+        )
+
+        cast.refuse(["written_tags", "tag_logits"], "is in this study already")
+        vocabulary = vocabulary_from(tag)
+        if existing:
+            tagged, faults = read_examples(file, limit, lambda: cast.model)
+            untagged = without_tags(tagged, vocabulary)
+        else:
+            tagged, untagged, faults = solve_twice(
+                file, limit, cast.model, vocabulary, max_new_tokens
+            )
+        _skipped(faults)
+        tables += study(tagged, untagged, cast.model, vocabulary, cast.estimators())
+
+
+@app.command()
+def votes(
+    run: RunPath,
+    window: Annotated[int, Option(min=1, help="DeepConf's, in tokens.")] = 2048,
+    warm_up: Annotated[int, Option(min=1, help="The samples that set the online cut.")] = 16,
+    json: Json = False,
+) -> None:
+    """Each way of choosing among a problem's samples, beside the majority vote."""
+    from stepdiv.toolkit.evaluation.studies.votes import study
+
+    traces = labelled(run)
+    with working("voting"):
+        tables = study(traces, window, warm_up)
+    show(tables, json)

@@ -1,0 +1,1 @@
+"""Ways of asking how sure a model is: judges, trained heads and tags."""

@@ -1,0 +1,104 @@
+"""The interface of every estimator."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepdiv.core.trace.display import STEP_CONFIDENCE
+from stepdiv.core.trace.storage import as_traces
+from stepdiv.core.trace.trace import Trace
+from stepdiv.toolkit.classifiers.groups import WHOLE_CONFIDENCE
+from stepdiv.toolkit.models.case import Case
+from stepdiv.toolkit.models.language_model import LanguageModel, Missing
+
+Floats = NDArray[np.float64]
+
+_EMPTY = Missing("the response is empty")
+
+
+def as_cases(cases: Iterable[Case | Trace]) -> list[Case]:
+    if not isinstance(cases, Iterable) or isinstance(cases, str):
+        raise TypeError(f"cases must be a list, got {type(cases).__name__}")
+    listed = [Case.from_trace(each) if isinstance(each, Trace) else each for each in cases]
+    for i, case in enumerate(listed):
+        if not isinstance(case, Case):
+            raise TypeError(f"cases[{i}] must be a Case or a Trace, got {type(case).__name__}")
+    return listed
+
+
+def as_model(model: Any, kind: type = LanguageModel) -> Any:
+    if not isinstance(model, kind):
+        either = " or an Endpoint" if kind is LanguageModel else ", since it reads the logits"
+        raise TypeError(
+            f"this needs a LocalModel(model, tokenizer){either}; got {type(model).__name__}"
+        )
+    return model
+
+
+class Estimator:
+    """
+    Says how far to trust each step of a response, or the whole. Higher means more likely right.
+
+    Where the model gives no usable result the value is NaN, with a warning. To write your own,
+    set `name` and define `estimate`.
+
+    Attributes:
+        name: Names the columns that `add_to` writes.
+        is_probability: Whether the values are probabilities, and not only a ranking.
+        missing: How many values have been NaN so far, by reason.
+    """
+
+    name = "estimator"
+    is_probability = True
+
+    @property
+    def missing(self) -> Counter[str]:
+        return vars(self).setdefault("_missing", Counter())
+
+    def estimate(self, cases: list[Case], whole: bool) -> Sequence[float | Missing]:
+        """For each case, the confidence in its last step or, if `whole`, in all of it."""
+        raise NotImplementedError
+
+    def by_step(self, cases: Iterable[Case | Trace]) -> list[Floats]:
+        """For each case, the confidence in each step, given all that came before it."""
+        listed = as_cases(cases)
+        values = self._counted(self._of_steps(listed))
+        return np.split(values, np.cumsum([len(case.steps) for case in listed], dtype=int))[:-1]
+
+    def whole(self, cases: Iterable[Case | Trace]) -> Floats:
+        """For each case, the confidence in the response, asked once."""
+        listed = as_cases(cases)
+        said = [bool("".join(case.steps).strip()) for case in listed]
+        found = iter(self.estimate([c for c, own in zip(listed, said, strict=True) if own], True))
+        return self._counted([next(found) if own else _EMPTY for own in said])
+
+    def add_to(self, traces: Iterable[Trace]) -> None:
+        """
+        Store the confidences in the traces, for `TraceFeatures` and `stepdiv evaluate`: as
+        `steps["confidence/NAME"]`, and in every row of `steps["whole_confidence/NAME"]`.
+        """
+        listed = as_traces(traces)
+        for trace, steps, whole in zip(
+            listed, self.by_step(listed), self.whole(listed), strict=True
+        ):
+            trace.steps[STEP_CONFIDENCE + self.name] = steps.astype(np.float32)
+            trace.steps[WHOLE_CONFIDENCE + self.name] = np.full(len(steps), whole, np.float32)
+            trace.settings[STEP_CONFIDENCE + self.name] = getattr(
+                getattr(self, "model", None), "name", None
+            )
+
+    def _of_steps(self, cases: list[Case]) -> Sequence[float | Missing]:
+        return self.estimate([c.through(i) for c in cases for i in range(len(c.steps))], False)
+
+    def _counted(self, values: Sequence[float | Missing]) -> Floats:
+        reasons = Counter(each.reason for each in values if isinstance(each, Missing))
+        if reasons:
+            self.missing.update(reasons)
+            why = "; ".join(f"{count} because {reason}" for reason, count in reasons.most_common())
+            warnings.warn(f"{self.name} lacks some of {len(values)} values: {why}", stacklevel=3)
+        return np.array([math.nan if isinstance(x, Missing) else x for x in values], np.float64)

@@ -1,0 +1,1 @@
+"""Files of problems, their answers, and grading."""

@@ -1,0 +1,51 @@
+"""A row's cells, of which some hold a list or name images."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from stepdiv._extras import optional
+from stepdiv.toolkit.data.cells import is_blank, structured
+from stepdiv.toolkit.data.rows import Doubtful, Row, column_key
+
+
+def cells_of(row: Row, wanted: str) -> dict[str, Any]:
+    """The cells that are not blank, of the columns whose key matches the pattern."""
+    if row.fault:
+        raise ValueError(row.fault)
+    cells = {}
+    for name, value in row.values.items():
+        if re.fullmatch(wanted, key := column_key(name)) and not is_blank(value):
+            if key in cells:
+                raise ValueError(f"it has two columns for {key}")
+            if isinstance(value, Doubtful):
+                raise ValueError(f"its {name} {value!r} {value.why}")
+            cells[key] = value
+    return cells
+
+
+def listed(value: Any) -> list[Any]:
+    """A cell as a list: JSON, or parts between "|||", or else its lines."""
+    value = structured(value)
+    if is_blank(value):
+        return []
+    if isinstance(value, list):
+        return value
+    if isinstance(value, dict):
+        raise ValueError(f"{value!r:.60} is an object, and must be text or a list")
+    if re.match(r"""\s*\[\s*["']""", str(value)):
+        raise ValueError(f"{value!r:.60} looks like a list, and is not valid JSON")
+    parts = str(value).split("|||") if "|||" in str(value) else str(value).splitlines()
+    return [part.strip() for part in parts if part.strip()]
+
+
+def images_in(value: Any, source: str) -> list[Any]:
+    """Paths count from the folder of the file that gives them."""
+    images = []
+    for name in listed(value):
+        try:
+            with optional("PIL.Image", "judge").open(Path(source).parent / str(name)) as image:
+                images.append(image.convert("RGB"))
+        except OSError as error:
+            raise ValueError(f"its image {name!r} cannot be read: {error}") from None
+    return images

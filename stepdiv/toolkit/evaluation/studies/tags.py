@@ -1,0 +1,162 @@
+"""Confidence tags: are the steps that a model tags low the wrong ones?"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stepdiv.toolkit.confidence.base import Estimator
+from stepdiv.toolkit.confidence.tags import TagConfidence, Tags
+from stepdiv.toolkit.data.problems import Problem
+from stepdiv.toolkit.evaluation.studies import tables
+from stepdiv.toolkit.evaluation.studies.example import Example
+from stepdiv.toolkit.evaluation.studies.sources import lines_of, problems_in
+from stepdiv.toolkit.evaluation.studies.tables import Table
+from stepdiv.toolkit.models.case import Case, user
+from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
+from stepdiv.toolkit.models.local import LocalModel
+
+
+def vocabulary_from(pairs: Sequence[str] | None) -> Tags:
+    if not pairs:
+        return Tags()
+    if wrong := [pair for pair in pairs if not re.fullmatch(r".+=\s*\d*\.?\d+", pair)]:
+        raise ValueError(f"--tag takes WORD=PROBABILITY, such as sure=0.9; got {wrong[0]!r}")
+    return Tags({word.strip(): float(x) for word, x in (pair.rsplit("=", 1) for pair in pairs)})
+
+
+def _steps(reply: str, tags: Tags | None) -> list[str]:
+    """A tag on a line of its own is no step."""
+    lines = lines_of(reply)
+    if tags and any(map(tags._is_a_tag, lines)) and (parsed := tags.parse(reply)):
+        return [f"{step.text} [{step.tag}]" if step.tag else step.text for step in parsed]
+    return lines
+
+
+def without_tags(examples: Sequence[Example], tags: Tags) -> list[Example]:
+    def bare(step: str) -> str:
+        parsed = tags.parse(step)
+        return "\n".join(x.text for x in parsed) if any(x.tag for x in parsed) else step
+
+    return [replace(x, case=replace(x.case, steps=[*map(bare, x.case.steps)])) for x in examples]
+
+
+def _solve(
+    model: LanguageModel, problems: Sequence[Problem], tags: Tags | None, max_new_tokens: int
+) -> list[Example | Missing]:
+    """The model's graded responses, with the tags' prompt or without it."""
+    prompts = []
+    for problem in problems:
+        question = problem.question
+        *earlier, last = [user(question)] if isinstance(question, str) else question
+        asked = f"{last['content']}\n\n{tags.prompt if tags else 'Work step by step.'}"
+        prompts.append(Prompt([*earlier, {**last, "content": asked}]))
+    examples: list[Example | Missing] = []
+    for problem, prompt, reply in zip(
+        problems, prompts, model.write(prompts, max_new_tokens), strict=True
+    ):
+        if isinstance(reply, Missing) or not reply.strip():
+            examples.append(reply if isinstance(reply, Missing) else Missing("the reply is empty"))
+            continue
+        said = "\n".join(step.text for step in tags.parse(reply)) if tags else reply
+        right = bool(problem.grader.is_right(problem.grader.extract(said)))
+        examples.append(Example(Case(prompt.messages, _steps(reply, tags)), right))
+    return examples
+
+
+def solve_twice(
+    source: str, limit: int | None, model: LanguageModel, tags: Tags, max_new_tokens: int
+) -> tuple[list[Example], list[Example], list[str]]:
+    """The same problems' responses with tags and without, and why any row was left out."""
+    read = problems_in(source, limit, scoring=False)
+    problems = [each for each in read.problems if each.grader.reference is not None]
+    faults = read.faults + [
+        f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None
+    ]
+    read.check_gradable()
+    tagged, untagged = [], []
+    both = (_solve(model, problems, own, max_new_tokens) for own in (tags, None))
+    for problem, one, other in zip(problems, *both, strict=True):
+        if isinstance(one, Example) and isinstance(other, Example):
+            tagged.append(one)
+            untagged.append(other)
+        else:
+            why = next(each.reason for each in (one, other) if isinstance(each, Missing))
+            faults.append(f"{problem.place}: {why}")
+    if not tagged:
+        raise ValueError(f"no row of {source} can be used; {faults[0]}")
+    return tagged, untagged, faults
+
+
+def _error_rates(source: str, tags: Tags, examples: Sequence[Example], found: Any) -> list[Any]:
+    """`found` has the tag of each step of each example."""
+    steps = []
+    for each, own in zip(examples, found, strict=True):
+        labels = [each.correct] * len(own) if each.step_labels is None else each.step_labels
+        steps += [(tag, not right, each.problem) for tag, right in zip(own, labels, strict=False)]
+    rows = []
+    for name in (*tags.vocabulary, None):
+        own = [step for step in steps if step[0] == name]
+        rate = tables.mean([step[1] for step in own], [step[2] for step in own])
+        rows.append({"tags": source, "tag": name or "(none)", "steps": len(own), "wrong": rate})
+    return rows
+
+
+def _calibration(
+    name: str, examples: Sequence[Example], values: Any, probability: bool = True
+) -> Any:
+    right, problems = [each.correct for each in examples], [each.problem for each in examples]
+    return {
+        "confidence": name,
+        "n": int((~np.isnan(values)).sum()),
+        "AUROC": tables.auroc(right, values, problems),
+        "ECE": tables.ece(right, values, problems) if probability else tables.Figure(np.nan),
+    }
+
+
+def study(
+    tagged: Sequence[Example],
+    untagged: Sequence[Example],
+    model: LanguageModel,
+    tags: Tags,
+    baselines: Iterable[Estimator],
+) -> list[Table]:
+    cases, names = [each.case for each in tagged], list(tags.vocabulary)
+    values = np.array(list(tags.vocabulary.values()))
+    by_value = {value: name for name, value in tags.vocabulary.items()}
+    steps = {"written": TagConfidence(tags=tags).by_step(cases)}
+    found = {"written": [[*map(by_value.get, own)] for own in steps["written"]]}
+    if isinstance(model, LocalModel):
+        shares = tags.distribution(model, cases)
+        steps["from logits"] = [own @ values for own in shares]
+        found["from logits"] = [
+            [None if np.isnan(p[0]) else names[p.argmax()] for p in own] for own in shares
+        ]
+    rates = Table(
+        f"Error rate of each tag: {sum(len(case.steps) for case in cases)} steps",
+        [row for source, own in found.items() for row in _error_rates(source, tags, tagged, own)],
+        "A step with no label of its own counts as wrong if its response's answer is.",
+    )
+    accuracy = [np.mean([each.correct for each in own]) for own in (tagged, untagged)]
+    calibration = Table(
+        f"Calibration: {len(tagged)} tagged responses, {accuracy[0]:.0%} right; "
+        f"{len(untagged)} untagged, {accuracy[1]:.0%} right"
+    )
+    for source, own in steps.items():
+        lowest = np.array([np.fmin.reduce(each) for each in own])
+        calibration.rows.append(_calibration(f"lowest tag, {source}", tagged, lowest))
+    lengths = -np.array([sum(map(len, each.case.steps)) for each in untagged], float)
+    calibration.rows += [
+        _calibration(
+            "untagged: always the accuracy", untagged, np.full(len(untagged), accuracy[1])
+        ),
+        _calibration("untagged: length", untagged, lengths, False),
+    ]
+    for each in baselines:
+        whole = each.whole([example.case for example in untagged])
+        calibration.rows.append(
+            _calibration(f"untagged: {each.name}", untagged, whole, each.is_probability)
+        )
+    return [rates, calibration]

@@ -1,0 +1,1 @@
+"""Language models to ask: one in this process, or one behind a server."""

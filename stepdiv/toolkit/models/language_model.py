@@ -1,0 +1,90 @@
+"""What the estimators need of a model, wherever it runs."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.scoring.choices import as_choices
+from stepdiv.toolkit.models.cache import Memory, digest
+from stepdiv.toolkit.models.case import Message, user
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Stands where a model gave no usable result."""
+
+    reason: str
+
+
+class Prompt(NamedTuple):
+    messages: Sequence[Message]
+    cue: str = ""
+    """Words that open the reply, to bring a small model to the point. An endpoint gets none."""
+    images: Sequence[Any] = ()
+    begun: str = ""
+    """The part of the reply that is already written."""
+    sample: int = 0
+    """Tells apart the samples of one prompt."""
+
+
+Results = Iterable[dict[int, Any]]
+"""As they are finished: some prompts' results, by the prompts' places."""
+
+
+def _as_prompts(prompts: Sequence[Any]) -> list[Prompt]:
+    if isinstance(prompts, str):
+        raise TypeError("prompts must be a list; for one, pass [prompt]")
+    return [
+        each
+        if isinstance(each, Prompt)
+        else Prompt([user(each)] if isinstance(each, str) else each)
+        for each in prompts
+    ]
+
+
+class LanguageModel:
+    def __init__(self, name: str, identity: Any, cache: str | os.PathLike[str] | None) -> None:
+        self.name, self._identity = name, identity
+        self._memory = None if cache is None else Memory(cache)
+        self._on_progress: Callable[[int, int], None] = lambda done, total: None
+
+    def choose(self, prompts: Sequence[Any], choices: Sequence[str]) -> list[Any]:
+        """
+        For each prompt, a question or chat messages: the probability of each choice being the
+        reply's first words, given that one of them is; or `Missing`.
+        """
+        return self._remembered(self._choose, _as_prompts(prompts), as_choices(choices))
+
+    def write(
+        self, prompts: Sequence[Any], max_new_tokens: int = 256, temperature: float = 0.0
+    ) -> list[Any]:
+        """For each prompt its reply, or `Missing`."""
+        if not temperature >= 0:
+            raise ValueError(f"temperature must be 0 or more, got {temperature}")
+        length = whole_number(max_new_tokens, "max_new_tokens", least=1)
+        return self._remembered(self._write, _as_prompts(prompts), length, float(temperature))
+
+    def _choose(self, prompts: list[Prompt], choices: list[str]) -> Results:
+        raise NotImplementedError
+
+    def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
+        raise NotImplementedError
+
+    def _remembered(
+        self, work: Callable[..., Results], requests: Sequence[Any], *options: Any
+    ) -> list[Any]:
+        """Each distinct request is made once. A failed one is not kept, so it is tried again."""
+        keys = [digest(self._identity, work.__name__, each, options) for each in requests]
+        distinct = dict(zip(keys, requests, strict=True))
+        known = {key: self._memory and self._memory.get(key) for key in distinct}
+        wanted = [key for key in distinct if known[key] is None]
+        done = 0
+        for some in work([distinct[key] for key in wanted], *options) if wanted else ():
+            found = {wanted[i]: result for i, result in some.items()}
+            known |= found
+            if self._memory:
+                self._memory.put({k: x for k, x in found.items() if not isinstance(x, Missing)})
+            self._on_progress(done := done + len(found), len(wanted))
+        return [known[key] for key in keys]

@@ -1,0 +1,1 @@
+"""A run's figures, and the page that shows them with its traces."""

@@ -1,0 +1,99 @@
+"""What the page knows of each trace: a row of the list, and the detail that a click opens."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepdiv.core.trace.display import STEP_CONFIDENCE, shakiest_step, spelled_out, step_confidences
+from stepdiv.core.trace.pieces import pieces_of
+from stepdiv.core.trace.trace import CUT_OFF, Trace, usable
+from stepdiv.toolkit.report.confidence import Confidence
+from stepdiv.toolkit.report.overview import DIVERGENCES, SCALARS
+from stepdiv.toolkit.report.steps import step_column
+
+_INTERNAL = ("row_checksum",)
+
+
+def _rounded(values: Any, digits: int) -> Any:
+    """As lists for JSON, which has no NaN or infinity."""
+    numbers = np.asarray(values, np.float64)
+    return [x if math.isfinite(x) else None for x in numbers.round(digits).tolist()]
+
+
+def _cell(value: Any) -> Any:
+    """A number that JavaScript holds exactly, text, or None."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or (type(value) is int and abs(value) < 2**53):
+        return value
+    as_text = (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+    return spelled_out(as_text)
+
+
+def _flags(trace: Trace) -> list[str]:
+    flags = {
+        "broken": trace.broken,
+        "empty": not trace.broken and not usable(trace),
+        "cut off": trace.finish_reason in CUT_OFF,
+        "SFC missing": trace.sfc_missing,
+    }
+    return [name for name, raised in flags.items() if raised]
+
+
+def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
+    """The list, as columns. `fields` and `meta` can be sorted and filtered by."""
+    fields: dict[str, Any] = {
+        "problem": [_cell(trace.group) for trace in traces],
+        "sample": [_cell(trace.sample) for trace in traces],
+        "answer": [_cell(trace.answer) for trace in traces],
+        "label": [None if t.label is None else "right" if t.label else "wrong" for t in traces],
+        "confidence": [_cell(value) for value in confidence.values],
+        "steps": [trace.n_steps for trace in traces],
+        "tokens": [trace.n_tokens for trace in traces],
+        "flags": [", ".join(_flags(trace)) or None for trace in traces],
+    }
+    if confidence.accepted is not None:
+        fields["gate"] = ["accepted" if each else "rejected" for each in confidence.accepted]
+    names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _INTERNAL)
+    return {
+        "fields": list(fields.items()),
+        "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
+        "texts": [spelled_out(trace.text) for trace in traces],
+        "prompts": ["" if t.meta.get("question") else spelled_out(t.prompt) for t in traces],
+    }
+
+
+def _suspect(trace: Trace, first_error: int | None) -> dict[str, Any] | None:
+    if first_error is not None:
+        why = "the first step that the classifier calls wrong"
+        return {"step": first_error, "why": why} if first_error >= 0 else None
+    if (step := shakiest_step(trace)) is None:
+        return None
+    broken = np.isnan(trace.steps["entropy"][step])
+    return {"step": step, "why": "its entropy is NaN" if broken else "highest mean entropy"}
+
+
+def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any]:
+    pieces = pieces_of(trace)
+    curves = {name: step_column(trace, name) for name in (*SCALARS, *DIVERGENCES)}
+    curves |= step_confidences(trace)
+    if position in confidence.steps:
+        curves[f"{STEP_CONFIDENCE}classifier"] = confidence.steps[position]
+    return {
+        "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
+        "pieces": pieces.text,
+        "entropy": _rounded(pieces.entropy, 2),
+        "logprob": _rounded(pieces.logprob, 2),
+        "merged": {i: count for i, count in enumerate(pieces.tokens) if count > 1},
+        "excluded": [i for i, included in enumerate(pieces.included) if not included],
+        "starts": np.searchsorted(pieces.step, np.arange(trace.n_steps + 1)).tolist(),
+        "thinking": np.flatnonzero(trace.steps.get("thinking", ())).tolist(),
+        "curves": {name: _rounded(values, 3) for name, values in curves.items() if len(values)},
+        "suspect": _suspect(trace, confidence.first_error.get(position)),
+    }

@@ -1,0 +1,87 @@
+"""What `stepdiv generate` needs of whatever runs the model: prompts in, traces out."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from stepdiv.core.trace.trace import Trace
+
+BATCH_SIZES = {"transformers": 16, "vllm": 256}
+"""The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
+
+# These say where and how fast a model runs, so a run may go on with others.
+_OF_NO_TRACE = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization"),
+    *("max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
+)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A setting that is None is left to the model's generation config."""
+
+    max_new_tokens: int
+    do_sample: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+
+class Engine(Protocol):
+    """`engine_NAME.py` has a function `load(setup: Setup) -> Engine`."""
+
+    tokenizer: Any
+    dtype: str
+    """What the model runs in, such as "bfloat16"; never "auto"."""
+    model: Any
+    """The transformers model, which can score a text once more; None in any other engine."""
+
+    def generate(
+        self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]
+    ) -> list[Trace]:
+        """
+        One trace for each prompt, in order, with its prompt and its finish reason.
+
+        A ValueError means that some prompt cannot be used. The run then finds it and skips it.
+        """
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Which engine to start, and how."""
+
+    model: str
+    engine: str = "transformers"
+    device: str | None = None
+    dtype: str = "auto"
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """The engine's own."""
+    tracking: dict[str, Any] = field(default_factory=dict)
+    """Options of `Tracker`."""
+    probes: dict[str, Any] = field(default_factory=dict)
+    """Options that only `score` takes."""
+
+    def __post_init__(self) -> None:
+        if self.engine not in BATCH_SIZES:
+            raise ValueError(f"--engine takes {' or '.join(BATCH_SIZES)}, got {self.engine!r}")
+        if self.engine == "transformers":
+            if self.arguments:
+                raise ValueError("--engine-arg is for --engine vllm; transformers takes none")
+        elif asked := [name for name, wanted in self.probes.items() if wanted]:
+            raise ValueError(
+                f"--engine {self.engine} cannot serve --{asked[0].replace('_', '-')}, which runs "
+                "the model over the finished text; leave it out, or use --engine transformers"
+            )
+
+    def settings(self) -> dict[str, Any]:
+        """All of this that a trace depends on."""
+        found = {"model": self.model, "dtype": self.dtype, "engine": self.engine}
+        own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _OF_NO_TRACE}
+        tracking = dict(self.tracking)
+        if self.engine == "transformers":  # which recovers the SFC that passed the limit
+            tracking.pop("sfc_memory_mb", None)
+        return found | own | tracking | self.probes
+
+    def start(self) -> Engine:
+        return importlib.import_module(f"stepdiv.toolkit.runner.engine_{self.engine}").load(self)

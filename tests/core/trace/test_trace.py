@@ -1,0 +1,67 @@
+from xml.etree import ElementTree
+
+import awkward
+import numpy as np
+import pytest
+import toy
+
+import stepdiv
+from stepdiv.core.trace import notebook
+from stepdiv.core.trace.pieces import pieces_of
+
+
+def test_printing():
+    trace = toy.track(toy.encode("one\x1b[2J\ntwo<eos>"))
+    assert repr(trace) == "<Trace: 12 tokens, 2 steps, finish_reason='stop', \"one\\x1b[2J two\">"
+    first, last = str(trace).splitlines()[2:]
+    numbers = [
+        trace.steps["entropy"],
+        trace.steps["self_certainty"],
+        trace.csd["js"],
+        trace.sfc["js"],
+    ]
+    assert first.split() == ["0", *(f"{values[0]:.3f}" for values in numbers), "one\\x1b[2J"]
+    assert last.split()[-3:] == ["-", "-", "two"]
+    assert str(stepdiv.Trace()).startswith("Trace: 0 tokens, 0 steps")
+
+
+def test_tables():
+    trace = toy.track(toy.encode("a\nb\nc"))
+    trace.steps["hidden"] = np.zeros((3, 4))
+    steps, tokens = trace.to_pandas(), trace.to_pandas("token")
+    assert steps["text"].tolist() == ["a\n", "b\n", "c"]
+    np.testing.assert_equal(steps["sfc/kl"].to_numpy(), [*trace.sfc["kl"], np.nan])
+    assert tokens["step"].tolist() == [0, 0, 1, 1, 2]
+    assert tokens["token_id"].tolist() == toy.encode("a\nb\nc")
+
+
+def shown(trace):
+    return ElementTree.fromstring(trace._repr_html_().replace("&nbsp;", " "))
+
+
+def test_a_notebook_shows_text_as_text():
+    trace = awkward.hostile()
+    page = shown(trace)
+    assert {x.tag for x in page.iter()} == {"div", "b", "table", "tr", "th", "td", "span", "small"}
+    _, first, last = (["".join(cell.itertext()) for cell in row] for row in page.iter("tr"))
+    assert first[-2:] == ["0.250", awkward.MARKUP + "\\x1b[2J\\x9b31m\\u202e\n"]
+    assert last[-4:] == ["-", "-", "-", "=1+1"]
+    assert "▶" in (first, last)[trace.steps["entropy"].argmax()][0]
+    assert page.find(".//span").get("title") == f"entropy {trace.tokens['entropy'][0]:.2f}"
+
+
+def test_a_notebook_shows_odd_traces_and_the_start_of_long_ones(monkeypatch):
+    for trace in awkward.awkward().values():
+        cells = shown(trace).findall(".//td[@dir]")
+        assert "".join(x for cell in cells for x in cell.itertext()).rstrip("∎") == trace.text
+    monkeypatch.setattr(notebook, "MOST_PIECES", 3)
+    assert "5 more tokens" in awkward.track("a\nb\nc\nd\n")._repr_html_()
+
+
+def test_a_character_split_over_tokens_is_shaded_as_one():
+    trace = awkward.track(f"a{awkward.FAMILY}🇳🇴e\u0301<eos>")
+    pieces = pieces_of(trace)
+    assert pieces.text == ["a", awkward.FAMILY, "🇳🇴", "e\u0301", ""]
+    assert pieces.tokens == [1, 18, 8, 3, 1]
+    assert pieces.entropy[1] == trace.tokens["entropy"][1:19].max()
+    assert pieces.logprob[1] == pytest.approx(trace.tokens["logprob"][1:19].sum())

@@ -1,0 +1,130 @@
+"""What a tracker may not do: wait for the device, bring logits to the host, or keep them."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import toy
+from remote import Accelerator, Remote
+from stepping import assert_steps
+
+import stepdiv
+from stepdiv.core.integrations.cutting import ConfidenceCut, Windows
+from stepdiv.core.tracking import counts
+
+WIDTH = 5000
+
+
+def test_the_stand_in_device_sees_waits_and_copies():
+    with Accelerator() as device:
+        x = torch.ones(3, device="meta")
+        assert (x.sum().item(), x.cpu().tolist()) == (3, [1, 1, 1])
+    assert (device.waits, device.downloads) == (["_local_scalar_dense", "_to_copy"], [3])
+
+
+@pytest.mark.parametrize(
+    ("options", "live"), [({}, True), ({"sfc": False, "token_classes": ["numbers"]}, False)]
+)
+def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options, live):
+    steps = []
+    options = options | {"on_step": steps.append if live else None}
+    ids, ages, now = toy.encode("a1\nb\n" * 8), [], 0
+
+    def record_event():
+        recorded = now
+        return SimpleNamespace(
+            synchronize=lambda: ages.append(now - recorded), query=lambda: now - recorded >= 3
+        )
+
+    stream = SimpleNamespace(record_event=record_event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    logits, tracker = toy.logits_for(ids, width=WIDTH), stepdiv.Tracker(toy.tokenizer(), **options)
+    with Accelerator() as device:
+        rows, include = torch.arange(2, device="meta"), torch.ones(2, device="meta").bool()
+        for now, token in enumerate(ids):
+            tokens = torch.full((2,), token, device="meta")
+            tracker.update(Remote(logits[now].expand(2, -1)), tokens, rows, include)
+        assert device.waits == []
+        assert set(ages) == {counts.PERIOD}
+        traces = tracker.finish()
+    assert max(device.downloads) < WIDTH / 4
+    toy.assert_numbers(traces[1], logits)
+    if live:
+        assert_steps(steps, traces)
+
+
+def test_a_cut_is_decided_on_the_device():
+    tracker = stepdiv.Tracker(toy.tokenizer(), confidence_k=2)
+    logits = torch.tensor([[0.9, 0.1], [0.5, 0.5]]).log()
+    with Accelerator() as device:
+        windows, fallen = Windows(ConfidenceCut(1, window=2), tracker, Remote(logits)), []
+        for _ in range(2):
+            windows.observe(Remote(logits))
+            fallen.append(windows.fallen().held)
+    assert device.waits == device.downloads == []
+    assert torch.stack(fallen).tolist() == [[False, False], [False, True]]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_updates_never_synchronise_a_gpu(on):
+    ids, tracker = toy.encode("a1\nb\n" * 8), stepdiv.Tracker(toy.tokenizer(), backend=on.backend)
+    logits, tokens = on(toy.logits_for(ids, width=WIDTH)), on(ids)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for t in range(len(ids)):
+            tracker.update(logits[t : t + 1], tokens[t : t + 1])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    toy.assert_numbers(tracker.finish()[0], logits)
+
+
+PEAKS = """
+import re, sys, torch, stepdiv
+sys.path.insert(0, sys.argv[1])
+import toy
+from stepdiv.core.ops.samples import peaked_logits
+
+def status(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024 / 1e6
+
+def peak(work):
+    open("/proc/self/clear_refs", "w").write("5")
+    before = status("VmRSS")
+    work()
+    print(status("VmHWM") - before)
+
+def track():
+    tracker = stepdiv.Tracker(tokenizer)
+    for token in toy.encode(("a" * 99 + "\\n") * 20):
+        tracker.update(logits, [token] * 4)
+    assert [(t.n_tokens, t.n_steps) for t in tracker.finish()] == [(2000, 20)] * 4
+
+tokenizer, logits = toy.tokenizer(), peaked_logits(4, 151_936)
+view = torch.ones(16, 17, 151_999, dtype=torch.bfloat16)[:, :-1, :151_936].transpose(0, 1)
+peak(lambda: (stepdiv.token_stats(view, confidence_k=20), stepdiv.divergences(view, view)))
+peak(track)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_peak_memory():
+    """In a new process, whose allocator has no freed memory to hide growth in."""
+    command = [sys.executable, "-P", "-c", PEAKS, Path(toy.__file__).parent]
+    of_a_view, of_two_thousand_tokens = map(float, subprocess.check_output(command).split())
+    assert of_a_view < 20  # a copy of it is 78 MB
+    assert 40 < of_two_thousand_tokens < 150  # the 80 distributions alone are 49 MB
+
+
+def test_memory_grows_by_bytes_a_token():
+    def held(tokens):
+        tracker, logits = stepdiv.Tracker(toy.tokenizer(), steps=10_000), torch.zeros(8, WIDTH)
+        drawn = torch.zeros(8, dtype=torch.int64)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            for _ in range(tokens):
+                tracker.update(logits, drawn)
+        return sum(event.self_cpu_memory_usage for event in profile.events())
+
+    assert 0 < (held(4096) - held(256)) / (8 * (4096 - 256)) < 64

@@ -1,0 +1,258 @@
+"""One process: what stops a run, what it goes on from, and what it refuses."""
+
+import errno
+import inspect
+import json
+import os
+import shutil
+import sys
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import real
+import torch
+import toy
+from commands import run, save_model, sums, write
+
+import stepdiv
+from stepdiv.toolkit.cli import running
+from stepdiv.toolkit.models import loading as models
+from stepdiv.toolkit.runner import checkpoint, engine_transformers, lock
+from stepdiv.toolkit.runner.batches import Halving, cut
+from stepdiv.toolkit.runner.engine import Setup
+from stepdiv.toolkit.runner.solver import Solver
+
+pytestmark = pytest.mark.usefixtures("with_a_tiny_model")
+
+SHORT = ("--max-new-tokens", 3)
+
+# A new option of `generate` must join one of these.
+REFUSED = {
+    "model": ("../other",),
+    "max_new_tokens": (4,),
+    "dtype": ("bfloat16",),
+    "system": ("Be brief.",),
+    "instruction": ("Think.",),
+    "template_arg": ("enable_thinking=false",),
+    "temperature": (0.5,),
+    "top_p": (0.5,),
+    "top_k": (5,),
+    "seed": (1,),
+    "steps": (4,),
+    "token_class": ("words",),
+    "exclude": ("<<", ">>"),
+    "confidence_k": (5,),
+    "answer_probe": (),
+    "hidden_states": (),
+    "engine": ("vllm",),
+}
+SEEN_IN_THE_ROWS = {"file", "split", "limit", "samples"} | {
+    f"{role}_column" for role in ("question", "answer", "id", "options")
+}
+OF_NO_TRACE = {"output", "json", "batch_size", "device", "sfc_memory_mb"}
+
+
+def keys(folder="run"):
+    return [trace.group for trace in stepdiv.load(folder)]
+
+
+def test_every_setting_that_changes_a_trace_is_refused_by_name():
+    options = set(inspect.signature(running.generate).parameters)
+    assert options == {*REFUSED, *SEEN_IN_THE_ROWS, *OF_NO_TRACE, "engine_arg"}
+    command = ("generate", *write(*sums(2)), *SHORT, "--samples", 2)
+    run(*command, "--limit", 1)
+    for name, values in REFUSED.items():
+        with pytest.raises(ValueError, match=f"made with {name.removesuffix('_arg')}.*, and this"):
+            run(*command, f"--{name.replace('_', '-')}", *values)
+    with pytest.raises(ValueError, match="command='generate'"):
+        run("score", *write(*sums(2)))
+    assert run(*command, "--batch-size", 1, "--sfc-memory-mb", 5, "--device", "cpu")["traces"] == 4
+
+
+def test_another_model_under_the_same_name_is_refused(monkeypatch):
+    command = ("score", *write(*sums(2)))
+    run(*command, "--limit", 1)
+    save_model(seed=1)
+    with pytest.raises(ValueError, match=r"made with model\.safetensors='\d+ bytes, checksum"):
+        run(*command, "--limit", 1)
+    save_model()
+    Path("tiny/chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(ValueError, match=r"chat_template\.jinja=None"):
+        run(*command)
+    Path("tiny/chat_template.jinja").unlink()
+    load = models.load_model  # on a GPU, "auto" is the checkpoint's dtype
+    monkeypatch.setattr(models, "load_model", lambda name, *rest: load(name, "cpu", "bfloat16"))
+    with pytest.raises(ValueError, match="dtype='float32', and this command has dtype='bfloat16'"):
+        run(*command)
+    assert keys() == ["p0"]
+
+
+def test_a_model_from_the_hub_has_checksums():
+    real.load()
+    assert {"model.safetensors", "tokenizer.json"} < set(checkpoint.checksums(Setup(real.SMOL)))
+
+
+def test_rows_may_be_added_moved_and_removed_but_not_changed():
+    a, b, c = sums(3)
+    run("score", *write(a, b))
+    for rows, complaint in [
+        ((a, b | {"answer": 9}), r"line 2 has changed .* \(its reference\)"),
+        ((a | {"response": "No."}, b), r"line 1 has changed .* \(its response or label\)"),
+    ]:
+        for limit in ((), ("--limit", 1)):
+            with pytest.raises(ValueError, match=complaint):
+                run("score", *write(*rows), *limit)
+    assert run("score", *write(a, b), "--limit", 1)["traces"] == 2
+    assert run("score", *write(c, b, a))["traces"] == 3
+    with pytest.warns(UserWarning, match="sample 0 of problem 'p1'.* row is gone"):
+        assert run("score", *write(a, *sums(4)[2:]))["traces"] == 4
+
+
+def test_a_models_folder_may_be_spelled_another_way():
+    run("score", *write(*sums(1)))
+    assert run("score", *write(*sums(2)), "--model", "./tiny/")["traces"] == 2
+
+
+def test_samples_may_be_added():
+    command = ("generate", *write(*sums(2)), *SHORT, "--samples")
+    assert [run(*command, n)["traces"] for n in (2, 3)] == [4, 6]
+    with pytest.warns(UserWarning, match="--samples is lower"):
+        assert run(*command, 2)["traces"] == 6
+
+
+def test_a_run_of_format_version_1_goes_on(monkeypatch):
+    shutil.copytree(Path(__file__).parent / "files" / "run-v1", "run")
+    (old,), loaded = stepdiv.load("run"), models.load_model("tiny")
+    monkeypatch.setattr(models, "load_model", lambda *arguments: loaded)
+    row = {"id": "p", "question": "2+2?", "response": old.text, "answer": 4}
+    run("score", *write(row, *sums(2)), "--model", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert keys() == ["p", "p0", "p1"]
+    toy.assert_same(stepdiv.load("run")[0], old)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")])
+def test_a_stop_in_the_middle_of_a_write_loses_and_repeats_nothing(error, monkeypatch):
+    command = ("generate", *write(*sums(5)), *SHORT, "--temperature", 1, "--batch-size", 2)
+    run(*command, "-o", "whole")
+
+    def fsync(descriptor):
+        if list(Path("run").glob("shard-*")):
+            raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        if isinstance(error, OSError):
+            with pytest.raises(OSError, match="cannot save a batch in run: No space left"):
+                run(*command)
+        else:
+            assert "the same command goes on" in run(*command, code=130)
+    assert keys() == ["p0", "p1"]
+    Path("run/.0123456789abcdef.partial").write_text("of a process that was killed")
+    run(*command)
+    assert not list(Path("run").glob(".*"))
+    for resumed, whole in zip(stepdiv.load("run"), stepdiv.load("whole"), strict=True):
+        toy.assert_same(resumed, whole)
+
+
+def test_a_second_command_is_kept_out_while_any_rank_of_the_first_lives():
+    command, folder = ("score", *write(*sums(1))), Path("run")
+    folder.mkdir()
+    leader = lock.taking(folder)
+    with lock.joining(folder, leader.__enter__()):
+        for _ in ("with rank 0", "without it"):
+            with pytest.raises(OSError, match=f"in use by another command .* {os.getpid()} "):
+                run(*command)
+            leader.__exit__(None, None, None)
+    assert run(*command)["traces"] == 1
+
+
+def test_a_command_that_made_nothing_leaves_nothing():
+    with pytest.raises(OSError, match="cannot load the model"):
+        run("score", *write(*sums(1)), "--model", ".")
+    assert not Path("run").exists()
+    with pytest.raises(ValueError, match="not a stepdiv run folder"):
+        run("score", *write(*sums(1)), "-o", "tiny")
+    assert not list(Path("tiny").glob(".*"))
+
+
+def test_a_lack_of_memory_halves_the_batch(monkeypatch):
+    score, sizes = Solver.score, []
+
+    def within_memory(self, problems):
+        sizes.append(len(problems))
+        if len(problems) > 2:
+            raise torch.OutOfMemoryError
+        if "p7" in [problem.group for problem in problems]:
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return score(self, problems)
+
+    monkeypatch.setattr(Solver, "score", within_memory)
+    with pytest.warns(UserWarning, match="ran out of memory; going on with"):
+        result = run("score", *write(*sums(8)), "--batch-size", 4)
+    assert sizes == [4, 2, 2, 2, 2, 1, 1]
+    assert result["skipped"] == ["line 8: it runs out of memory, even by itself"]
+    assert keys() == [f"p{i}" for i in range(7)]
+
+
+@pytest.mark.filterwarnings("ignore:a batch of")
+def test_a_failed_batch_is_freed_and_the_size_comes_back():
+    held, sizes = weakref.WeakSet(), []
+
+    def work(problems):
+        assert not held
+        held.add(cache := torch.zeros(1))
+        sizes.append(len(problems))
+        if len(sizes) == 1:
+            raise torch.OutOfMemoryError(cache.shape)
+        return problems
+
+    halving = Halving(work, [SimpleNamespace(place="")] * 20, 4)
+    done = [
+        place for batch in cut(range(20), 4) for places, _ in halving(batch) for place in places
+    ]
+    assert (done, sizes) == (list(range(20)), [4, *[2] * 8, 4])
+    with pytest.raises(RuntimeError, match="size"):
+        next(Halving(lambda problems: torch.ones(2) @ torch.ones(3), [None], 1)([0]))
+
+
+def test_what_is_left_is_cut_where_a_whole_run_would_be():
+    assert cut([1, 4, 5, 6, 7, 10, 11, 14, 15], 4) == [[1], [4, 5, 6, 7], [10, 11, 14, 15]]
+
+
+def test_another_engine_shares_the_grading_and_is_refused_what_it_cannot_serve(monkeypatch):
+    def load(setup):
+        inner = engine_transformers.load(setup)
+        return SimpleNamespace(**vars(inner) | {"model": None, "generate": inner.generate})
+
+    monkeypatch.setitem(
+        sys.modules, "stepdiv.toolkit.runner.engine_vllm", SimpleNamespace(load=load)
+    )
+    command = ("generate", *write(*sums(2)), *SHORT, "--engine", "vllm")
+    run(*command, "--engine-arg", "max_model_len=99", "--limit", 1)
+    assert json.loads(Path("run/manifest.json").read_text())["settings"]["engine"] == "vllm"
+    for more, complaint in [
+        ((), "max_model_len=99, and"),
+        (("--answer-probe",), "vllm cannot serve --answer-probe"),
+        (("--engine", "other"), "takes transformers or vllm"),
+        (("--engine", "transformers", "--engine-arg", "a=1"), "transformers takes none"),
+        (("--engine-arg", "a"), "--engine-arg takes KEY=VALUE"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            run(*command, *more)
+    result = run(*command, "--engine-arg", "max_model_len=99", "--engine-arg", "max_num_seqs=2")
+    assert result["traces"] == result["right"] + result["wrong"] == 2
+
+
+def test_a_mended_or_inserted_row_repeats_no_other():
+    a, b = ({"question": "q", "response": f"It is {n}", "answer": 5} for n in (5, 6))
+    assert run("score", *write(a | {"response": ""}, b))["traces"] == 1
+    for _ in range(2):
+        assert run("score", *write(a | {"question": "other"}, a, b))["traces"] == 3
+    found = {(t.meta["question"], t.text): (t.group, t.sample) for t in stepdiv.load("run")}
+    assert found == {
+        ("q", "It is 6"): ("2", 0),
+        ("q", "It is 5"): ("2", 1),
+        ("other", "It is 5"): ("1", 0),
+    }
