@@ -15,7 +15,8 @@ from solutions import labels, solutions
 import stepdiv
 from stepdiv import metrics, plot
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.report import intervals, splits, steps, write_report
+from stepdiv.report import write_report
+from stepdiv.toolkit.report import intervals, splits, steps
 
 
 @pytest.fixture
