@@ -9,6 +9,18 @@ from typing import Any
 
 # Each old module, and the module that has its classes now.
 MOVED = {
+    "stepdiv.estimators.asking": "stepdiv.estimators",
+    "stepdiv.estimators.base": "stepdiv.estimators",
+    "stepdiv.estimators.case": "stepdiv.estimators",
+    "stepdiv.estimators.dialogues": "stepdiv.toolkit.confidence.dialogues",
+    "stepdiv.estimators.endpoint": "stepdiv.estimators",
+    "stepdiv.estimators.heads": "stepdiv.estimators",
+    "stepdiv.estimators.language_model": "stepdiv.estimators",
+    "stepdiv.estimators.local": "stepdiv.estimators",
+    "stepdiv.estimators.perturbations": "stepdiv.estimators",
+    "stepdiv.estimators.reading": "stepdiv.estimators",
+    "stepdiv.estimators.reward": "stepdiv.estimators",
+    "stepdiv.estimators.tags": "stepdiv.toolkit.confidence.tags",
     "stepdiv.hosts.cutting": "stepdiv",
     "stepdiv.hosts.vllm_worker": "stepdiv.core.integrations.vllm_worker",
     "stepdiv.learn.classifier": "stepdiv",

@@ -13,6 +13,9 @@ from stepdiv.toolkit.models.endpoint import Endpoint
 from stepdiv.toolkit.models.language_model import Missing
 from stepdiv.toolkit.models.local import LocalModel
 
+# Pickles name the submodules that this once had, and only a module with a path can have any.
+__path__: list[str] = []
+
 __all__ = [
     "ActivationRegressor",
     "Case",

@@ -40,6 +40,15 @@ def model(kind="llama", seed=0, **more):
     return auto.from_config(config(kind, **more)).eval()
 
 
+def counted():
+    """Its weights come from no random generator, so they are the same everywhere."""
+    made = model()
+    for i, weights in enumerate(made.parameters()):
+        values = (torch.arange(weights.numel()) ** 2 * (i + 3) % 101 - 50) / 128
+        weights.data = values.view_as(weights)
+    return made
+
+
 def local(kind="llama", seed=0, cache=None, **more):
     return LocalModel(model(kind, seed, **more), tokenizer(), cache=cache)
 

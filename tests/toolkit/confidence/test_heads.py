@@ -52,13 +52,7 @@ def test_a_head_learns_and_is_stored(kind, local, tmp_path):
 
 
 def counted_model():
-    """Its weights come from no random generator, so they are the same everywhere."""
-    model = tiny.model()
-    for i, weights in enumerate(model.parameters()):
-        weights.data = ((torch.arange(weights.numel()) ** 2 * (i + 3) % 101 - 50) / 128).view_as(
-            weights
-        )
-    return e.LocalModel(model, tiny.tokenizer())
+    return e.LocalModel(tiny.counted(), tiny.tokenizer())
 
 
 def test_a_head_of_format_1_opens():
