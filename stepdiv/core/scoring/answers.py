@@ -40,7 +40,7 @@ def as_number(text: str) -> Fraction | None:
     return Fraction(above) / int(below or 1)
 
 
-def _after_thinking(text: str) -> str:
+def after_thinking(text: str) -> str:
     return text.rpartition(CLOSE_THINKING)[2].partition(OPEN_THINKING)[0]
 
 
@@ -79,7 +79,7 @@ def _numbers_in(text: str) -> list[str]:
 
 def final_expression(text: str) -> str | None:
     """What is boxed; else the formula or number that is stated; else the last number."""
-    text = _after_thinking(text)
+    text = after_thinking(text)
     if box := boxed(text):
         return box
     stated = _stated(text)
@@ -95,7 +95,7 @@ def final_expression(text: str) -> str | None:
 
 
 def final_option(text: str, letters: Collection[str]) -> str | None:
-    text, letter = _after_thinking(text), f"([{''.join(letters)}])"
+    text, letter = after_thinking(text), f"([{''.join(letters)}])"
     # "A" and "I" are also words, which the next word gives away.
     alone = rf"(?<![\w\\'-]){letter}(?![\w'-])(?!(?<=[AI]) (?!is\b|as\b)[a-z])"
     if found := re.search(alone, boxed(text) or _stated(text)):
@@ -108,5 +108,5 @@ def final_option(text: str, letters: Collection[str]) -> str | None:
 
 
 def final_words(text: str) -> str | None:
-    text = _after_thinking(text).strip()
+    text = after_thinking(text).strip()
     return (boxed(text) or _stated(text) or text.rpartition("\n")[2]).strip(" .*") or None

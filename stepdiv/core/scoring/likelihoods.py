@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from stepdiv.core.ops.stats import token_stats
 from stepdiv.core.scoring.branches import attention_mask, takes_a_tree
@@ -119,6 +118,8 @@ def log_likelihoods(
 
     `processed` is what a processor made of the one prompt, with images, that they all continue.
     """
+    from transformers import DynamicCache
+
     split = SplitModel(model)
     text_only = model.config.get_text_config() is model.config
     trees = text_only and takes_a_tree(model, DynamicCache(config=model.config))

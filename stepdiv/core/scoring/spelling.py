@@ -1,14 +1,15 @@
 """Cuts a response into the tokens that its model would have written."""
 
+import copy
 from typing import Any
-
-from tokenizers import Tokenizer
-from transformers.utils import cached_file
 
 from stepdiv.core.tracking.vocabulary import vocabulary_of
 
 
 def _checkpoints_own(tokenizer: Any) -> Any:
+    from tokenizers import Tokenizer
+    from transformers.utils import cached_file
+
     try:
         path = cached_file(tokenizer.name_or_path, "tokenizer.json", local_files_only=True)
     except (OSError, ValueError):  # it was not loaded from a checkpoint
@@ -16,7 +17,7 @@ def _checkpoints_own(tokenizer: Any) -> Any:
     return Tokenizer.from_file(path).pre_tokenizer if path else None
 
 
-def speller_of(tokenizer: Any) -> Tokenizer:
+def speller_of(tokenizer: Any) -> Any:
     """
     A copy of the tokenizer's core, with the checkpoint's rule for splitting off digits, if any.
 
@@ -29,7 +30,7 @@ def speller_of(tokenizer: Any) -> Tokenizer:
             raise TypeError(
                 "this tokenizer gives no character offsets, so pass token ids as responses"
             )
-        speller = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        speller = copy.deepcopy(tokenizer.backend_tokenizer)
         speller.no_padding()
         speller.no_truncation()
         if "Digits(" in repr(own := _checkpoints_own(tokenizer)):

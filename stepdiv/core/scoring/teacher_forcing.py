@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import Cache
 
 from stepdiv.core.ops.layout import OPENS_STEP, PADDING
 from stepdiv.core.scoring.forward import SplitModel, decoder_layers
@@ -87,6 +86,8 @@ def run_pass(
     keep_cache: bool,
     layer: int | None,
 ) -> Pass:
+    from transformers import Cache
+
     if tracker._courier is not None:
         raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     model, outputs = split.model, []

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -88,6 +87,8 @@ class Transcriber:
         return ids or [self._tokenizer.bos_token_id]
 
     def render(self, messages: Messages, generation_prompt: bool) -> str:
+        import jinja2
+
         if not self._tokenizer.chat_template:
             raise ValueError("the tokenizer has no chat template, so give text instead of messages")
         for message in messages:
