@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import real
 import tiny
-import torch
 from transformers import AutoModelForSequenceClassification
 
 import stepdiv
