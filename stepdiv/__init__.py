@@ -10,7 +10,7 @@ from stepdiv.core.ops.stats import TokenStats, entropy, self_certainty, token_st
 from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.storage import load, save
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.courier import Step
+from stepdiv.core.tracking.callbacks import Step
 from stepdiv.core.tracking.tracker import Tracker
 
 _moved.install()

@@ -22,7 +22,7 @@ from stepdiv.core.integrations.vllm_support import (
 )
 from stepdiv.core.scoring.transcripts import Prompt, Transcriber
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import Numbers, assemble, attach_prompt
+from stepdiv.core.tracking.assembly import RawTrace, assemble, attach_prompt
 from stepdiv.core.tracking.distributions import warn_of_limit
 from stepdiv.core.tracking.rules import parse_rule, parse_span
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
@@ -93,7 +93,7 @@ def generate(
         llm, "stepdiv_begin", f"its sampler lacks stepdiv's processor; {HOW_TO_START}"
     )
     names = {name: hub_name(getattr(llm.model_config, name)) for name in ("model", "tokenizer")}
-    tracker._scheme.settings |= names | {"logits": "raw", "width": width}
+    tracker._config.settings |= names | {"logits": "raw", "width": width}
     by_key, traces = {request.key: request for request in requests}, {}
     try:
         for outputs in _run(engine, requests, rows, lora_request):
@@ -178,8 +178,8 @@ def _ask(llm: Any, method: str, otherwise: str, *arguments: Any) -> Any:
 
 
 def _trace(tracker: Tracker, request: _Request, completion: Any, packed: Any) -> Trace:
-    scheme = tracker._scheme
-    trace = assemble(scheme, Numbers.unpacked(packed, scheme), tracker._sfc)
+    config = tracker._config
+    trace = assemble(config, RawTrace.unpacked(packed, config), tracker._sfc)
     seen, returned = trace.token_ids.tolist(), list(completion.token_ids)
     reason = completion.finish_reason
     # vLLM notices a stop string late if the token that completes it ends inside a character.
@@ -190,7 +190,7 @@ def _trace(tracker: Tracker, request: _Request, completion: Any, packed: Any) ->
             f"vLLM returned {len(returned)} tokens that differ from the {len(seen)} that it showed "
             "stepdiv; generate without stepdiv, and pass the text to stepdiv.score"
         )
-    attach_prompt(trace, request.prompt["prompt_token_ids"], scheme)
+    attach_prompt(trace, request.prompt["prompt_token_ids"], config)
     trace.finish_reason = reason if reason in ("stop", "length") else "criterion"
     trace.sample = request.sample
     if request.params.structured_outputs is not None:

@@ -96,7 +96,7 @@ class Windows:
     """A cut's state in one `generate` call. All of it stays on the logits' device."""
 
     def __init__(self, cut: ConfidenceCut, tracker: Tracker, logits: Tensor) -> None:
-        settings = tracker._scheme.settings
+        settings = tracker._config.settings
         cut._check_settings(settings, "this recording")
         if not settings["confidence_k"]:
             raise ValueError(

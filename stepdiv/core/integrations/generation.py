@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.assembly import attach_prompt
-from stepdiv.core.tracking.courier import Courier
+from stepdiv.core.tracking.callbacks import CallbackThread
 from stepdiv.core.tracking.tracker import Tracker
 
 _REASONS = (None, "stop", "criterion", "confidence")
@@ -33,8 +33,8 @@ class Generation:
         self._rows: Tensor | None = None
         self._reasons: Tensor | None = None
 
-    def report_steps(self, courier: Courier, first_row: int) -> None:
-        self.tracker._send = functools.partial(courier.send, first_row=first_row)
+    def report_steps(self, callback: CallbackThread, first_row: int) -> None:
+        self.tracker._send = functools.partial(callback.send, first_row=first_row)
 
     def continues(self, input_ids: Tensor) -> bool:
         return input_ids.shape == (self.size, self.start + self.length)
@@ -64,7 +64,7 @@ class Generation:
         traces = self.tracker.finish()
         reasons = [0] * self.size if self._reasons is None else self._reasons.tolist()
         for trace, prompt, reason in zip(traces, prompts, reasons, strict=True):
-            attach_prompt(trace, prompt, self.tracker._scheme)
+            attach_prompt(trace, prompt, self.tracker._config)
             trace.settings |= settings
             if reason and trace.finish_reason == "length":
                 trace.finish_reason = _REASONS[reason]

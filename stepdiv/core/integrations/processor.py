@@ -11,8 +11,8 @@ from transformers import LogitsProcessor, StopStringCriteria
 
 from stepdiv.core.integrations.generation import RESCORE, Generation
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.courier import Courier, OnStep
-from stepdiv.core.tracking.scheme import EndIds
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep
+from stepdiv.core.tracking.config import EndIds
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
 
 _MOST_UNFINISHED_BYTES = 4e9
@@ -51,11 +51,11 @@ class StepDivProcessor(LogitsProcessor):
         **options: Unpack[TrackerOptions],
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
-        self._end_ids = Tracker(tokenizer, eos_token_id=eos_token_id, **options)._scheme.end_ids
+        self._end_ids = Tracker(tokenizer, eos_token_id=eos_token_id, **options)._config.end_ids
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or ())
         self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self._generations: list[Generation] = []
-        self._courier = None if on_step is None else Courier(on_step)
+        self._callback = None if on_step is None else CallbackThread(on_step)
         self._kept: list[Trace] = []
         """The traces of a `finish` that raised the callback's exception."""
 
@@ -78,9 +78,9 @@ class StepDivProcessor(LogitsProcessor):
         rows = list(_sequences(output))
         if self._generations or not self._kept:
             self._kept = self._finish_all(rows)
-        if self._courier is not None:
-            self._courier.wait()
-            self._courier.raise_error("finish(output) again gives them")
+        if self._callback is not None:
+            self._callback.wait()
+            self._callback.raise_error("finish(output) again gives them")
         traces, self._kept = self._kept, []
         return traces
 
@@ -113,8 +113,8 @@ class StepDivProcessor(LogitsProcessor):
             )
         tracker = Tracker(self._tokenizer, eos_token_id=self._end_ids, **self._options)
         generation = Generation(tracker, input_ids)
-        if self._courier is not None:
-            generation.report_steps(self._courier, sum(each.size for each in self._generations))
+        if self._callback is not None:
+            generation.report_steps(self._callback, sum(each.size for each in self._generations))
         self._generations.append(generation)
 
     def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from stepdiv.core.integrations.generation import Generation
 from stepdiv.core.integrations.hooks import Call, WatchedCriteria, refuse
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.courier import Courier, OnStep
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
 
 _OPEN = "_stepdiv_recording"
@@ -54,7 +54,7 @@ class Recording:
         self._thread = _Thread()
         self._idle = threading.Condition()
         self._running = 0
-        self._courier = None if on_step is None else Courier(on_step)
+        self._callback = None if on_step is None else CallbackThread(on_step)
         self._begun = 0
         """How many sequences have a trace, or are on their way to one."""
         self.traces: list[Trace] = []
@@ -90,16 +90,16 @@ class Recording:
                     del own[name]
                 else:
                     own[name] = before
-            if self._courier is not None and (kind is None or issubclass(kind, Exception)):
-                self._courier.wait()
-        if self._courier is not None and kind is None:
-            self._courier.raise_error("they are in the recording's traces")
+            if self._callback is not None and (kind is None or issubclass(kind, Exception)):
+                self._callback.wait()
+        if self._callback is not None and kind is None:
+            self._callback.raise_error("they are in the recording's traces")
 
     def _begin(self, input_ids: Tensor, end_ids: list[int]) -> Generation:
         generation = Generation(self._new_tracker(eos_token_id=end_ids), input_ids)
         with self._idle:
-            if self._courier is not None:
-                generation.report_steps(self._courier, self._begun)
+            if self._callback is not None:
+                generation.report_steps(self._callback, self._begun)
             self._begun += generation.size
         return generation
 

@@ -48,7 +48,7 @@ class Requests:
         self._states, self._device = states, states.device
         self._tracker = Tracker(tokenizer, **options)
         self._tracker._reserve(torch.zeros(1, states.vocab_size, device=self._device))
-        vocabulary = self._tracker._scheme.vocabulary
+        vocabulary = self._tracker._config.vocabulary
         compile_stops = functools.partial(StopStrings, vocabulary, states.vocab_size, self._device)
         self._stops = functools.lru_cache(16)(compile_stops)
         with torch.inference_mode(False):

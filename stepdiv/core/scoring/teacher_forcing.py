@@ -88,7 +88,7 @@ def run_pass(
 ) -> Pass:
     from transformers import Cache
 
-    if tracker._courier is not None:
+    if tracker._callback is not None:
         raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     model, outputs = split.model, []
     inputs, starts = model_inputs(model, [t.prompt for t in batch], [t.response for t in batch])
@@ -103,7 +103,7 @@ def run_pass(
 
     traces = tracker.finish(range(len(batch)))
     for trace, each in zip(traces, batch, strict=True):
-        attach_prompt(trace, each.prompt, tracker._scheme)
+        attach_prompt(trace, each.prompt, tracker._config)
         trace.settings |= {"model": model.config.name_or_path or None, "logits": "raw"}
         if not each.steps_given:
             trace.steps["turn"] = np.searchsorted(each.openings, trace.steps["start"], "right")

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from stepdiv.core.ops.layout import MEASURES, STATS
 from stepdiv.core.trace.trace import Columns, Trace
+from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.log import RECORD, Records
 from stepdiv.core.tracking.rules import has_letter
-from stepdiv.core.tracking.scheme import Scheme
 from stepdiv.core.tracking.vocabulary import (
     CLOSE_THINKING,
     OPEN_THINKING,
@@ -21,7 +21,7 @@ from stepdiv.core.tracking.vocabulary import (
 )
 
 
-class Numbers(NamedTuple):
+class RawTrace(NamedTuple):
     """All that a sequence leaves the device with. CSD and SFC are [measures, S − 1, classes]."""
 
     records: Records
@@ -33,9 +33,9 @@ class Numbers(NamedTuple):
         return [None if array is None else array.tobytes() for array in self]
 
     @classmethod
-    def unpacked(cls, packed: Sequence[Any], scheme: Scheme) -> Self:
+    def unpacked(cls, packed: Sequence[Any], config: TrackerConfig) -> Self:
         def table(data: bytes) -> NDArray[np.float32]:
-            return np.frombuffer(data, np.float32).reshape(len(MEASURES), -1, scheme.sums)
+            return np.frombuffer(data, np.float32).reshape(len(MEASURES), -1, config.sums)
 
         records, csd, sfc = packed
         return cls(np.frombuffer(records, RECORD), table(csd), None if sfc is None else table(sfc))
@@ -45,8 +45,8 @@ def included_of(records: Records) -> NDArray[np.bool_]:
     return records["stamp"] % 2 == 1
 
 
-def stat_names(scheme: Scheme) -> list[str]:
-    return [name for name in STATS if scheme.k or name != "top_k_confidence"]
+def stat_names(config: TrackerConfig) -> list[str]:
+    return [name for name in STATS if config.k or name != "top_k_confidence"]
 
 
 def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[int]) -> bool:
@@ -82,10 +82,10 @@ def _mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
     trace.steps["thinking"] = thinking
 
 
-def attach_prompt(trace: Trace, ids: Any, scheme: Scheme) -> None:
+def attach_prompt(trace: Trace, ids: Any, config: TrackerConfig) -> None:
     trace.prompt_ids = np.array(ids, np.int64)
-    trace.prompt = text_of(scheme.tokenizer, scheme.vocabulary, trace.prompt_ids.tolist())
-    _mark_thinking(trace, scheme.vocabulary)
+    trace.prompt = text_of(config.tokenizer, config.vocabulary, trace.prompt_ids.tolist())
+    _mark_thinking(trace, config.vocabulary)
 
 
 def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
@@ -96,12 +96,12 @@ def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Column
     }
 
 
-def assemble(scheme: Scheme, numbers: Numbers, wants_sfc: bool) -> Trace:
+def assemble(config: TrackerConfig, numbers: RawTrace, wants_sfc: bool) -> Trace:
     records, csd, sfc = numbers
     ids, included = records["token"].astype(np.int64), included_of(records)
     step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
-    texts = token_texts(scheme.tokenizer, scheme.vocabulary, ids.tolist())
-    names = stat_names(scheme)
+    texts = token_texts(config.tokenizer, config.vocabulary, ids.tolist())
+    names = stat_names(config)
     tokens: Columns = {"text": texts, "step": step, "included": included}
     tokens |= {name: records[name].copy() for name in names}
 
@@ -112,14 +112,14 @@ def assemble(scheme: Scheme, numbers: Numbers, wants_sfc: bool) -> Trace:
     steps["turn"] = np.zeros(len(lengths), np.int64)
     steps |= {name: step_means(tokens[name], included, step) for name in names}
     prefixes = [""]
-    for label, _, table in scheme.classes:
+    for label, _, table in config.classes:
         prefixes.append(prefix := f"{label}/")
         weights = table.take(ids, mode="clip") * (included & (ids < len(table)))
         tokens[prefix + "weight"] = weights
         steps[prefix + "weight"] = np.bincount(step, weights).astype(np.float32)
         steps |= {prefix + name: step_means(tokens[name], weights, step) for name in names}
 
-    ended = len(ids) > 0 and included[-1] and ids[-1] in scheme.end_ids
+    ended = len(ids) > 0 and included[-1] and ids[-1] in config.end_ids
     whole_sfc = np.full_like(csd, np.nan) if sfc is None else sfc
     trace = Trace(
         text="".join(texts),
@@ -130,7 +130,7 @@ def assemble(scheme: Scheme, numbers: Numbers, wants_sfc: bool) -> Trace:
         csd=_divergence_columns(csd, prefixes),
         sfc=_divergence_columns(whole_sfc, prefixes) if wants_sfc else {},
         sfc_missing=wants_sfc and sfc is None,
-        settings=copy.deepcopy(scheme.settings),
+        settings=copy.deepcopy(config.settings),
     )
-    _mark_thinking(trace, scheme.vocabulary)
+    _mark_thinking(trace, config.vocabulary)
     return trace

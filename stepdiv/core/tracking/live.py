@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stepdiv.core.tracking.assembly import included_of, stat_names, step_means
-from stepdiv.core.tracking.courier import Step
+from stepdiv.core.tracking.callbacks import Step
+from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.log import RECORD
 from stepdiv.core.tracking.rules import has_letter, starts_character
-from stepdiv.core.tracking.scheme import Scheme
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
 
 
@@ -31,8 +31,8 @@ class _Sequence:
 
 
 class LiveSteps:
-    def __init__(self, scheme: Scheme, send: Callable[[Step], None]) -> None:
-        self._scheme, self._send = scheme, send
+    def __init__(self, config: TrackerConfig, send: Callable[[Step], None]) -> None:
+        self._config, self._send = config, send
         self._copies: deque[tuple[Tensor, torch.Event | None, int]] = deque()
         self._sequences: dict[int, _Sequence] = {}
 
@@ -80,9 +80,9 @@ class LiveSteps:
         sequence.ids.append(token)
         sequence.records.append(record)
         if stamp % 2 and not sequence.has_letter:
-            sequence.has_letter = has_letter(self._scheme.vocabulary.piece(token))
+            sequence.has_letter = has_letter(self._config.vocabulary.piece(token))
         final = len(sequence.starts) - (1 if sequence.has_letter else 2)
-        if stamp % 2 and token in self._scheme.end_ids:
+        if stamp % 2 and token in self._config.end_ids:
             self._end(slot, sequence)
         elif final > sequence.reported and self._spells_whole_characters(sequence):
             self._report(slot, sequence, sequence.starts[sequence.reported + 1 : final + 1])
@@ -97,24 +97,24 @@ class LiveSteps:
     def _context(self, sequence: _Sequence) -> int:
         """Where decoding must begin for the unreported tokens to read as they do in the whole."""
         earlier = reversed(range(sequence.starts[sequence.reported]))
-        piece = self._scheme.vocabulary.piece
+        piece = self._config.vocabulary.piece
         return next((i for i in earlier if starts_character(piece(sequence.ids[i]))), 0)
 
     def _spells_whole_characters(self, sequence: _Sequence) -> bool:
         """Half a character can make a decoder garble the bytes before it, a newline among them."""
         ids = sequence.ids[self._context(sequence) :]
-        return not text_of(self._scheme.tokenizer, self._scheme.vocabulary, ids).endswith("\ufffd")
+        return not text_of(self._config.tokenizer, self._config.vocabulary, ids).endswith("\ufffd")
 
     def _report(self, slot: int, sequence: _Sequence, ends: list[int]) -> None:
-        scheme, context = self._scheme, self._context(sequence)
-        texts = token_texts(scheme.tokenizer, scheme.vocabulary, sequence.ids[context:])
+        config, context = self._config, self._context(sequence)
+        texts = token_texts(config.tokenizer, config.vocabulary, sequence.ids[context:])
         for end in ends:
             start = sequence.starts[sequence.reported]
             records = np.array(sequence.records[: end - start], RECORD)
             del sequence.records[: end - start]
             weights, one_step = included_of(records), np.zeros(len(records), np.int64)
             means = {
-                n: step_means(records[n], weights, one_step).item() for n in stat_names(scheme)
+                n: step_means(records[n], weights, one_step).item() for n in stat_names(config)
             }
             step = Step(
                 row=slot,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.ops import checks
+from stepdiv.core.tracking.config import fitted
 from stepdiv.core.tracking.rules import bytewise
-from stepdiv.core.tracking.scheme import fitted
 from stepdiv.core.tracking.vocabulary import Vocabulary
 
 START, STOPPED = 0, 1

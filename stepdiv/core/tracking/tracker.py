@@ -10,15 +10,15 @@ from torch import Tensor
 from stepdiv.core.ops import checks, dispatch
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import Numbers, assemble, last_step_joins
+from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, Step
 from stepdiv.core.tracking.classes import TokenClasses
-from stepdiv.core.tracking.courier import Courier, OnStep, Step
+from stepdiv.core.tracking.config import EndIds, TrackerConfig
+from stepdiv.core.tracking.device import DeviceTracker
 from stepdiv.core.tracking.distributions import StepDistributions
-from stepdiv.core.tracking.engine import Engine
 from stepdiv.core.tracking.live import LiveSteps
 from stepdiv.core.tracking.log import RECORD, Records
 from stepdiv.core.tracking.rules import Steps
-from stepdiv.core.tracking.scheme import EndIds, Scheme
 
 PerRow = Tensor | Sequence[int] | np.ndarray
 
@@ -95,16 +95,16 @@ class Tracker:
         self._width = None if width is None else checks.whole_number(width, "width", least=1)
         self._max_rows = checks.whole_number(max_rows, "max_rows")
         self._sfc, self._sfc_memory_mb, self._backend = bool(sfc), sfc_memory_mb, backend
-        self._scheme = Scheme(
+        self._config = TrackerConfig(
             tokenizer, steps, token_classes, exclude, eos_token_id, temperature, confidence_k
         )
-        self._engine: Engine | None = None
+        self._engine: DeviceTracker | None = None
         self._open: set[int] = set()
         self._given: dict[int, Container[int]] = {}
         """By slot, the positions at which a host opened steps."""
-        self._courier = None if on_step is None else Courier(on_step)
-        self._send: Callable[[Step], None] | None = self._courier.send if self._courier else None
-        """Where finished steps go. A host whose courier outlives the tracker sets its own."""
+        self._callback = None if on_step is None else CallbackThread(on_step)
+        self._send: Callable[[Step], None] | None = self._callback.send if self._callback else None
+        """Where finished steps go. A host whose callback outlives the tracker sets its own."""
 
     def update(
         self,
@@ -133,9 +133,9 @@ class Tracker:
 
         This is the one call that waits for the device.
         """
-        return [assemble(self._scheme, numbers, self._sfc) for numbers in self._drain(rows)]
+        return [assemble(self._config, numbers, self._sfc) for numbers in self._drain(rows)]
 
-    def _drain(self, rows: Iterable[int] | int | None) -> list[Numbers]:
+    def _drain(self, rows: Iterable[int] | int | None) -> list[RawTrace]:
         """The part of `finish` that needs the device."""
         wanted = None if rows is None else _host_slots(rows)
         engine = self._engine
@@ -247,23 +247,23 @@ class Tracker:
             )
         return logits
 
-    def _start(self, logits: Tensor) -> Engine:
+    def _start(self, logits: Tensor) -> DeviceTracker:
         width = logits.shape[1]
-        backend = dispatch.choose(self._backend, logits, min(self._scheme.k, width))
-        self._scheme.settings["width"] = width
+        backend = dispatch.choose(self._backend, logits, min(self._config.k, width))
+        self._config.settings["width"] = width
         distributions = StepDistributions(backend, self._sfc, self._sfc_memory_mb)
-        live = None if self._send is None else LiveSteps(self._scheme, self._send)
-        return Engine(self._scheme, backend, width, logits.device, distributions, live)
+        live = None if self._send is None else LiveSteps(self._config, self._send)
+        return DeviceTracker(self._config, backend, width, logits.device, distributions, live)
 
-    def _report_last_steps(self, engine: Engine, slots: list[int]) -> None:
+    def _report_last_steps(self, engine: DeviceTracker, slots: list[int]) -> None:
         if engine.live is not None:
             engine.live.end(slots)
-        if self._courier is not None:
+        if self._callback is not None:
             if (self._open | engine.log.slots()).issubset(slots):
-                self._courier.wait()
-            self._courier.raise_error("finish() again gives them")
+                self._callback.wait()
+            self._callback.raise_error("finish() again gives them")
 
-    def _check_records(self, engine: Engine, slot: int, records: Records) -> None:
+    def _check_records(self, engine: DeviceTracker, slot: int, records: Records) -> None:
         """The checks that had to wait because the tensors were on a GPU."""
         try:
             checks.check_token_ids(
@@ -278,13 +278,13 @@ class Tracker:
                 f"row {slot}: {error}. That row was dropped: finish() again gives the rest"
             ) from None
 
-    def _numbers(self, slot: int, records: Records) -> Numbers:
+    def _numbers(self, slot: int, records: Records) -> RawTrace:
         if self._engine is None or len(records) == 0:
-            none = np.zeros((len(MEASURES), 0, self._scheme.sums), np.float32)
-            return Numbers(records, none, none)
-        joins = last_step_joins(records, self._scheme.vocabulary, self._given.pop(slot, ()))
+            none = np.zeros((len(MEASURES), 0, self._config.sums), np.float32)
+            return RawTrace(records, none, none)
+        joins = last_step_joins(records, self._config.vocabulary, self._given.pop(slot, ()))
         csd, sfc = self._engine.divergences(slot, joins)
-        return Numbers(records, csd.cpu().numpy(), None if sfc is None else sfc.cpu().numpy())
+        return RawTrace(records, csd.cpu().numpy(), None if sfc is None else sfc.cpu().numpy())
 
 
 def _host_slots(rows: Any, skip: int | None = None) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.courier import Step
+from stepdiv.core.tracking.callbacks import Step
 from stepdiv.toolkit.confidence.base import Estimator, Floats, as_cases, as_model
 from stepdiv.toolkit.models.case import Case, chat, joined, user
 from stepdiv.toolkit.models.language_model import Missing, Prompt

@@ -67,7 +67,7 @@ def test_a_step_comes_as_soon_as_nothing_can_join_it():
     tracker = stepdiv.Tracker(toy.tokenizer(), on_step=steps.append)
     for text, expected in [("a\n$$\n", []), ("b", ["a\n"]), ("<eos>", ["a\n", "$$\nb"])]:
         feed(tracker, text)
-        tracker._courier.wait()
+        tracker._callback.wait()
         assert [step.text for step in steps] == expected
 
 

@@ -28,7 +28,7 @@ def _end_ids(ids: Any) -> list[int]:
     return sorted({checks.whole_number(i, "eos_token_id") for i in listed})
 
 
-class Scheme:
+class TrackerConfig:
     def __init__(
         self,
         tokenizer: Any,

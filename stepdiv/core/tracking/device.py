@@ -8,13 +8,13 @@ from stepdiv.core.ops import layout
 from stepdiv.core.ops.dispatch import Backend
 from stepdiv.core.ops.state import Batch, TrackerState
 from stepdiv.core.tracking import counts
+from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import StepDistributions
 from stepdiv.core.tracking.live import LiveSteps
 from stepdiv.core.tracking.log import TokenLog
-from stepdiv.core.tracking.scheme import Scheme
 
 
-class Engine:
+class DeviceTracker:
     """
     Each slot adds up its steps in a small ring. A row closes at most one step a launch, so a ring
     one deeper than the lag of the counts is always emptied before it wraps around.
@@ -22,7 +22,7 @@ class Engine:
 
     def __init__(
         self,
-        scheme: Scheme,
+        config: TrackerConfig,
         backend: Backend,
         width: int,
         device: torch.device,
@@ -34,8 +34,8 @@ class Engine:
         self.live = live
         self.on_host = device.type == "cpu"
         self._counts = counts.reader_for(device)()
-        tables, k = scheme.tables(width, device), min(scheme.k, width)
-        self._state = TrackerState(tables, self._counts.lag + 1, scheme.scale, k, backend.SLICED)
+        tables, k = config.tables(width, device), min(config.k, width)
+        self._state = TrackerState(tables, self._counts.lag + 1, config.scale, k, backend.SLICED)
         self._collected = np.zeros(0, np.int32)
         self._launches = 0
         self.capacity = 0

@@ -39,7 +39,7 @@ class Step:
 OnStep = Callable[[Step], object]
 
 
-class Courier:
+class CallbackThread:
     """One thread makes the calls, so they keep their order. It starts with the first of them."""
 
     def __init__(self, on_step: OnStep) -> None:
