@@ -8,7 +8,7 @@ import typer
 from stepdiv.toolkit.cli import (
     demo,
     doctor,
-    estimating,
+    estimate,
     evaluating,
     learning,
     reporting,
@@ -31,7 +31,7 @@ for command in (
     viewing.show,
     viewing.export,
     reporting.report,
-    estimating.estimate,
+    estimate.estimate,
     learning.fit,
     learning.predict,
     evaluating.evaluate,

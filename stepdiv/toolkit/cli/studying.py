@@ -13,8 +13,9 @@ import typer
 from typer import Argument, Option
 
 from stepdiv.core.trace.container import replacing
-from stepdiv.toolkit.cli import asking
+from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.learning import labelled
+from stepdiv.toolkit.cli.option_groups import with_option_groups
 from stepdiv.toolkit.cli.options import Limit
 from stepdiv.toolkit.cli.tabling import show
 from stepdiv.toolkit.cli.terminal import Json, note, working
@@ -42,76 +43,60 @@ def _counts(title: str, counts: Mapping[str, int]) -> list[Any]:
 
 
 @contextmanager
-def _study(name: str, given: dict[str, Any], usual: Sequence[str]) -> Iterator[tuple[Any, Any]]:
-    """Gives the cast and a list for the tables, which are then saved and shown."""
+def _study(
+    name: str, options: EstimatorOptions, folder: Path, json: bool, usual: Sequence[str]
+) -> Iterator[tuple[Any, Any]]:
+    """Gives the loader and a list for the tables, which are then saved and shown."""
     from stepdiv.toolkit.evaluation.studies.tables import Table
 
-    folder = given["output"]
-    cast, tables = asking.Cast(given, usual, folder / "cache.sqlite"), list[Table]()
+    loader, tables = EstimatorLoader(options, usual, folder / "cache.sqlite"), list[Table]()
     if name != "steps":
-        cast.refuse(asking.TRAINED, "learns from labelled steps, so only `study steps` has it")
+        loader.refuse(TRAINED, "learns from labelled steps, so only `study steps` has it")
     folder.mkdir(parents=True, exist_ok=True)
-    with cast.showing_progress(), warnings.catch_warnings():
+    with loader.progress, warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\w+ lacks some of")  # they get a table
-        yield cast, tables
-    if missing := cast.missing():
+        yield loader, tables
+    if missing := loader.missing():
         tables.append(Table("Missing values, which the figures leave out", missing))
-    show(tables, given["json"], folder / f"{name}.json")
+    show(tables, json, folder / f"{name}.json")
 
 
 @app.command()
+@with_option_groups
 def steps(
     file: Responses,
-    model: asking.Model,
+    options: EstimatorOptions,
     output: Folder,
-    estimator: asking.Names = None,
     limit: Limit = None,
-    samples: asking.Samples = 20,
-    max_new_tokens: asking.MaxNewTokens = 256,
     json: Json = False,
-    url: asking.Url = None,
-    judge: asking.JudgeName = None,
-    judge_url: asking.JudgeUrl = None,
-    reward_model: asking.RewardName = None,
-    batch_size: asking.BatchSize = 16,
-    device: asking.Device = None,
-    dtype: asking.Dtype = "auto",
 ) -> None:
     """Each estimator on a response's worst step, against the whole response."""
-    usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *asking.TRAINED]
-    with _study("steps", dict(locals()), usual) as (cast, tables):
+    usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *TRAINED]
+    with _study("steps", options, output, json, usual) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.sources import read_examples
         from stepdiv.toolkit.evaluation.studies.steps import study
 
-        examples, faults = read_examples(file, limit, lambda: cast.model)
+        examples, faults = read_examples(file, limit, lambda: loader.model)
         _skipped(faults)
-        tables += study(examples, cast.estimators())
+        tables += study(examples, loader.estimators())
 
 
 @app.command()
+@with_option_groups
 def dialogues(
     file: Annotated[str, Argument(help="Answers with their clues, or secrets to play games on.")],
-    model: asking.Model,
+    options: EstimatorOptions,
     output: Folder,
-    estimator: asking.Names = None,
     limit: Limit = None,
     about: Annotated[str, Option(help="The placebo test's answer: own or true.")] = "own",
     turns: Annotated[int, Option(min=1, help="The most that a game may take.")] = 10,
-    samples: asking.Samples = 20,
-    max_new_tokens: asking.MaxNewTokens = 256,
     json: Json = False,
-    url: asking.Url = None,
-    judge: asking.JudgeName = None,
-    judge_url: asking.JudgeUrl = None,
-    batch_size: asking.BatchSize = 16,
-    device: asking.Device = None,
-    dtype: asking.Dtype = "auto",
 ) -> None:
     """Confidence after each turn: calibration, its rise, a placebo, and a summary instead."""
     if about not in ("own", "true"):
         raise ValueError(f"--about takes own or true, got {about!r}")
-    with _study("dialogues", dict(locals()), ["p_true", "p_sufficient", "verbalized"]) as (
-        cast,
+    with _study("dialogues", options, output, json, ["p_true", "p_sufficient", "verbalized"]) as (
+        loader,
         tables,
     ):
         from stepdiv.estimators import play
@@ -122,23 +107,23 @@ def dialogues(
         _skipped(faults)
         given, dropped = [each for each in read if each.hints], Counter[str]()
         if secrets := [each for each in read if not each.hints]:
-            won, dropped = play(cast.model, cast.model, secrets, turns)
+            won, dropped = play(loader.model, loader.model, secrets, turns)
             with replacing(output / "games.jsonl") as games:
                 games.writelines(json_format.dumps(asdict(game)).encode() + b"\n" for game in won)
             given += won
         if not given:
             why = ", ".join(f"{count} {reason}" for reason, count in dropped.items())
             raise ValueError(f"no game was won in {turns} turns ({why}); try an abler model")
-        tables += study(given, cast.model, cast.estimators(), about)
+        tables += study(given, loader.model, loader.estimators(), about)
         tables += _counts("Games that were dropped", dropped)
 
 
 @app.command()
+@with_option_groups
 def robustness(
     file: Responses,
-    model: asking.Model,
+    options: EstimatorOptions,
     output: Folder,
-    estimator: asking.Names = None,
     limit: Limit = None,
     change: Annotated[
         list[str] | None,
@@ -147,37 +132,31 @@ def robustness(
             "pairs, or if it has none the other three."
         ),
     ] = None,
-    samples: asking.Samples = 20,
-    max_new_tokens: asking.MaxNewTokens = 256,
     json: Json = False,
-    url: asking.Url = None,
-    judge: asking.JudgeName = None,
-    judge_url: asking.JudgeUrl = None,
-    batch_size: asking.BatchSize = 16,
-    device: asking.Device = None,
-    dtype: asking.Dtype = "auto",
 ) -> None:
     """A judge's robustness, sensitivity and calibration. --model writes the rewordings."""
-    with _study("robustness", dict(locals()), ["judge"]) as (cast, tables):
+    with _study("robustness", options, output, json, ["judge"]) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.robustness import choose_kinds, perturb, study
         from stepdiv.toolkit.evaluation.studies.sources import read_examples
 
-        cast.refuse(["self_certainty"], "gives no probability, which these scores need")
-        examples, faults = read_examples(file, limit, lambda: cast.model)
+        loader.refuse(
+            ["self_certainty", "reward_model"], "gives no probability, which these scores need"
+        )
+        examples, faults = read_examples(file, limit, lambda: loader.model)
         _skipped(faults)
         kinds = choose_kinds(examples, change)
-        made = {kind: perturb(examples, kind, lambda: cast.model) for kind in kinds}
-        tables += study(examples, {k: pairs for k, (pairs, _) in made.items()}, cast.estimators())
+        made = {kind: perturb(examples, kind, lambda: loader.model) for kind in kinds}
+        tables += study(examples, {k: pairs for k, (pairs, _) in made.items()}, loader.estimators())
         rejected = {f"{k}: {why}": n for k, (_, own) in made.items() for why, n in own.items()}
         tables += _counts("Rewrites that were rejected", rejected)
 
 
 @app.command()
+@with_option_groups
 def tags(
     file: Annotated[str, Argument(help="Problems with their answers.")],
-    model: asking.Model,
+    options: EstimatorOptions,
     output: Folder,
-    estimator: asking.Names = None,
     limit: Limit = None,
     tag: Annotated[
         list[str] | None, Option(help="WORD=PROBABILITY, repeated from the surest tag down.")
@@ -185,18 +164,10 @@ def tags(
     existing: Annotated[
         bool, Option("--existing", help="The file has labelled responses; generate none.")
     ] = False,
-    samples: asking.Samples = 20,
-    max_new_tokens: asking.MaxNewTokens = 256,
     json: Json = False,
-    url: asking.Url = None,
-    judge: asking.JudgeName = None,
-    judge_url: asking.JudgeUrl = None,
-    batch_size: asking.BatchSize = 16,
-    device: asking.Device = None,
-    dtype: asking.Dtype = "auto",
 ) -> None:
     """The error rate of each confidence tag, and their calibration against no tags."""
-    with _study("tags", dict(locals()), ["verbalized", "p_true"]) as (cast, tables):
+    with _study("tags", options, output, json, ["verbalized", "p_true"]) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.sources import read_examples
         from stepdiv.toolkit.evaluation.studies.tags import (
             solve_twice,
@@ -205,17 +176,17 @@ def tags(
             without_tags,
         )
 
-        cast.refuse(["written_tags", "tag_logits"], "is in this study already")
+        loader.refuse(["written_tags", "tag_logits"], "is in this study already")
         vocabulary = vocabulary_from(tag)
         if existing:
-            tagged, faults = read_examples(file, limit, lambda: cast.model)
+            tagged, faults = read_examples(file, limit, lambda: loader.model)
             untagged = without_tags(tagged, vocabulary)
         else:
             tagged, untagged, faults = solve_twice(
-                file, limit, cast.model, vocabulary, max_new_tokens
+                file, limit, loader.model, vocabulary, options.max_new_tokens
             )
         _skipped(faults)
-        tables += study(tagged, untagged, cast.model, vocabulary, cast.estimators())
+        tables += study(tagged, untagged, loader.model, vocabulary, loader.estimators())
 
 
 @app.command()

@@ -48,7 +48,7 @@ class LanguageModel:
     def __init__(self, name: str, identity: Any, cache: str | os.PathLike[str] | None) -> None:
         self.name, self._identity = name, identity
         self._memory = None if cache is None else Memory(cache)
-        self._on_progress: Callable[[int, int], None] = lambda done, total: None
+        self.on_progress: Callable[..., None] = lambda completed, total: None
 
     def choose(self, prompts: Sequence[Any], choices: Sequence[str]) -> list[Any]:
         """
@@ -86,5 +86,5 @@ class LanguageModel:
             known |= found
             if self._memory:
                 self._memory.put({k: x for k, x in found.items() if not isinstance(x, Missing)})
-            self._on_progress(done := done + len(found), len(wanted))
+            self.on_progress(completed=(done := done + len(found)), total=len(wanted))
         return [known[key] for key in keys]

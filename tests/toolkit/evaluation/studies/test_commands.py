@@ -10,7 +10,7 @@ from tiny import Scripted, said
 from typer.testing import CliRunner
 
 import stepdiv
-from stepdiv.toolkit.cli import asking
+from stepdiv.toolkit.cli import estimator_options
 from stepdiv.toolkit.cli.app import app
 from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
 from stepdiv.toolkit.evaluation.studies.sources import lines_of, read_examples
@@ -53,7 +53,9 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def scripted(monkeypatch, tmp_path):
     def cast(write=None, choose=None):
-        monkeypatch.setattr(asking.Cast, "_load", lambda *arguments: Scripted(write, choose))
+        monkeypatch.setattr(
+            estimator_options.EstimatorLoader, "_load", lambda *arguments: Scripted(write, choose)
+        )
         return ["--model", "m", "-o", tmp_path / "out"]
 
     return cast
@@ -64,7 +66,7 @@ def sees_bad_steps(prompt):
 
 
 def test_steps_with_every_local_estimator(folder, tmp_path):
-    names = [name for name in asking.NAMES if name != "reward_model"]
+    names = [name for name in estimator_options.ESTIMATORS if name != "reward_model"]
     options = [part for name in names for part in ("-e", name)]
     file = write(tmp_path / "s.jsonl", SOLUTIONS)
     command = ["study", "steps", file, "--model", folder, "-o", tmp_path, *options]

@@ -6,34 +6,26 @@ from typing import Annotated
 from typer import Option
 
 import stepdiv
-from stepdiv.toolkit.cli import asking
+from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
+from stepdiv.toolkit.cli.option_groups import with_option_groups
 from stepdiv.toolkit.cli.terminal import Json, note, print_json
 from stepdiv.toolkit.cli.viewing import RunPath
 
 
+@with_option_groups
 def estimate(
     run: RunPath,
-    model: asking.Model,
+    options: EstimatorOptions,
     output: Annotated[Path, Option("--output", "-o", help="A .safetensors file for the traces.")],
-    estimator: asking.Names = None,
     train: Annotated[
         str | None,
         Option(help="Labelled responses to other problems, for the heads to learn from."),
     ] = None,
-    samples: asking.Samples = 20,
-    max_new_tokens: asking.MaxNewTokens = 256,
     json: Json = False,
-    url: asking.Url = None,
-    judge: asking.JudgeName = None,
-    judge_url: asking.JudgeUrl = None,
-    reward_model: asking.RewardName = None,
-    batch_size: asking.BatchSize = 16,
-    device: asking.Device = None,
-    dtype: asking.Dtype = "auto",
 ) -> None:
     """Add a judge's or another estimator's confidences to traces, for fit and evaluate."""
-    usual = [] if judge or reward_model else ["p_true"]
-    cast = asking.Cast(dict(locals()), usual, output.with_suffix(".cache.sqlite"))
+    defaults = [] if options.judge or options.reward_model else ["p_true"]
+    loader = EstimatorLoader(options, defaults, output.with_suffix(".cache.sqlite"))
     from stepdiv.toolkit.evaluation.studies import training
     from stepdiv.toolkit.evaluation.studies.sources import read_examples
 
@@ -41,10 +33,10 @@ def estimate(
         raise ValueError(f"-o must name a .safetensors file in a folder that exists, got {output}")
     traces = stepdiv.load(run)
     if not train:
-        cast.refuse(asking.TRAINED, "has to be trained; give labelled responses with --train")
-    with cast.showing_progress():
+        loader.refuse(TRAINED, "has to be trained; give labelled responses with --train")
+    with loader.progress:
         if train:
-            examples, faults = read_examples(train, None, lambda: cast.model)
+            examples, faults = read_examples(train, None, lambda: loader.model)
             for fault in faults:
                 note(f"skipped {fault}")
             asked = {repr(stepdiv.estimators.Case.from_trace(trace).context) for trace in traces}
@@ -53,11 +45,11 @@ def estimate(
                     f"{train} and {run} share {len(shared)} problems, such as {min(shared):.60}; "
                     "a head would have seen their labels"
                 )
-        for each in cast.estimators():
-            if each.name in asking.TRAINED:
+        for each in loader.estimators():
+            if each.name in TRAINED:
                 training.train(each, examples)
             each.add_to(traces)
     stepdiv.save(traces, output)
     if json:
-        print_json({"traces": len(traces), "estimators": cast.names, "missing": cast.missing()})
-    note(f"wrote {len(traces)} traces to {output}, with {', '.join(cast.names)}")
+        print_json({"traces": len(traces), "estimators": loader.names, "missing": loader.missing()})
+    note(f"wrote {len(traces)} traces to {output}, with {', '.join(loader.names)}")
