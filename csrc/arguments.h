@@ -36,12 +36,22 @@ inline Rows unpack_rows(const pybind11::tuple& values) {
           in.array<const int64_t>()};
 }
 
+inline Scale unpack_scale(const pybind11::tuple& values) {
+  Unpacker in(values);
+  return {in.next<double>(), in.array<const float>()};
+}
+
+inline PairOptions unpack_options(const pybind11::tuple& values) {
+  Unpacker in(values);
+  return {unpack_scale(in.next<pybind11::tuple>()), in.next<int>(), in.next<double>()};
+}
+
 inline TrackerState unpack_state(const pybind11::tuple& values) {
   Unpacker in(values);
-  return {in.array<int32_t>(), in.array<float>(), in.array<float>(), in.array<float>(),
+  return {in.array<int32_t>(), in.array<float>(), in.array<void>(), in.array<float>(),
           in.array<const int32_t>(), in.array<const int32_t>(), in.array<const float>(),
           in.size(), in.size(), in.size(), in.size(), in.size(), in.size(), in.size(),
-          in.next<double>()};
+          in.next<double>(), in.next<int>()};
 }
 
 inline Batch unpack_batch(const pybind11::tuple& values) {

@@ -64,6 +64,24 @@ struct Rows {
   STEPDIV_SHARED int64_t item_size() const { return dtype == kFloat32 ? 4 : 2; }
 };
 
+// 1 / temperature. A row whose scale is 0 is not read, and its results and gradient are 0.
+// NaN makes it broken.
+struct Scale {
+  double all;
+  const float* by_row;  // if set, it takes the place of `all`
+
+  STEPDIV_SHARED double of(int64_t r) const { return by_row ? by_row[r] : all; }
+};
+
+// How two rows are compared.
+struct PairOptions {
+  Scale scale;
+  int measures;  // a bit for each Measure that is asked for
+  double beta;   // p's share of the mixture in JS
+
+  STEPDIV_SHARED bool wants(Measure measure) const { return measures >> measure & 1; }
+};
+
 // One committed token, as it travels to the host.
 struct Record {
   int32_t slot;  // -1 where the row committed nothing
@@ -77,13 +95,14 @@ struct Record {
 struct TrackerState {
   int32_t* fields;
   float* sums;
-  float* pending;
+  void* pending;
   float* partials;
   const int32_t* kinds;
   const int32_t* moves;
   const float* weights;
   int64_t slots, depth, classes, width, rule_states, slices, confidence_k;
   double scale;
+  int pending_dtype;  // that of the logits, or else kFloat32
 };
 
 // One launch of a tracker's kernel.

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from stepdiv import _moved
 from stepdiv._version import __version__
 from stepdiv.core.ops.divergence import Divergences, divergences, pairwise_divergences
-from stepdiv.core.ops.stats import TokenStats, entropy, self_certainty, token_stats
+from stepdiv.core.ops.linear import linear_divergences, linear_token_stats
+from stepdiv.core.ops.stats import TokenStats, entropy, logprobs, self_certainty, token_stats
 from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.storage import load, save
 from stepdiv.core.trace.trace import Trace
@@ -78,8 +79,11 @@ __all__ = [
     "entropy",
     "estimators",
     "join",
+    "linear_divergences",
+    "linear_token_stats",
     "load",
     "load_estimator",
+    "logprobs",
     "metrics",
     "pairwise_divergences",
     "plot",

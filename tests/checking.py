@@ -29,7 +29,9 @@ def check_stats(logits, on, temperature=1.0, k=5):
     return result
 
 
-def check_divergences(p, q, on):
-    result = stepdiv.divergences(p, q, backend=on.backend)
-    assert_fields(result, reference.divergences(p, q))
+def check_divergences(p, q, on, measures=None, **options):
+    result = stepdiv.divergences(p, q, measures=measures, backend=on.backend, **options)
+    expected = reference.divergences(p, q, **options)
+    assert_fields(result, {name: expected.pop(name) for name in measures or list(expected)})
+    assert all(getattr(result, name) is None for name in expected)
     return result

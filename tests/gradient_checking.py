@@ -33,24 +33,21 @@ def _stats(row, token, temperature, k):
     return stats | ({"logprob": log_p[token]} if token != PADDING and live[token] else {})
 
 
-def _measures(x, y):
-    (log_p, p, in_p), (log_q, q, in_q) = _log_softmax(x), _log_softmax(y)
-    log_m = ((p + q) / 2).clamp(min=1e-300).log()
+def _measures(x, y, temperature=1.0, beta=0.5):
+    (log_p, p, in_p), (log_q, q, in_q) = _log_softmax(x, temperature), _log_softmax(y, temperature)
+    log_m = (beta * p + (1 - beta) * q).clamp(min=1e-300).log()
     squares = ((log_p / 2).exp() * in_p - (log_q / 2).exp() * in_q).square().sum()
     measures = {
         "kl": (p * (log_p - log_q)).sum(),
         "reverse_kl": (q * (log_q - log_p)).sum(),
-        "js": (p * (log_p - log_m) + q * (log_q - log_m)).sum() / 2,
+        "js": (beta * p * (log_p - log_m) + (1 - beta) * q * (log_q - log_m)).sum(),
         "hellinger": (squares / 2).sqrt(),
         "cosine": p @ q / (p.norm() * q.norm()),
         "entropy_diff": (p * log_p).sum() - (q * log_q).sum(),
     }
-    flat = {
-        "kl": (in_p & ~in_q).any(),
-        "reverse_kl": (in_q & ~in_p).any(),
-        "hellinger": squares == 0,
-    }
-    return {name: value for name, value in measures.items() if not flat.get(name)}
+    if squares == 0:
+        del measures["hellinger"]
+    return measures
 
 
 def _exact(logits):
@@ -96,10 +93,12 @@ def check_stats_gradient(logits, on, names, tokens=None, temperature=1.0, k=3):
     return _compare(result, [logits], rows, [exact], on, names)[0]
 
 
-def check_divergence_gradients(p, q, on, names, wanted=(True, True)):
+def check_divergence_gradients(p, q, on, names, wanted=(True, True), measures=None, **options):
+    """No KL among the `names` may be infinite."""
     p, q = p.detach().requires_grad_(wanted[0]), q.detach().requires_grad_(wanted[1])
-    result, exact = stepdiv.divergences(p, q, backend=on.backend), (_exact(p), _exact(q))
-    rows = [_measures(*pair) for pair in zip(*exact, strict=True)]
+    result = stepdiv.divergences(p, q, measures=measures, backend=on.backend, **options)
+    exact = _exact(p), _exact(q)
+    rows = [_measures(*pair, **options) for pair in zip(*exact, strict=True)]
     sides = [side for side in (0, 1) if wanted[side]]
     return _compare(result, [(p, q)[i] for i in sides], rows, [exact[i] for i in sides], on, names)
 

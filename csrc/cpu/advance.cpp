@@ -1,5 +1,6 @@
 // A tracker's update: a row's statistics, the step rule, and its probabilities added to its step.
 #include <cmath>
+#include <cstring>
 
 #include "ops.h"
 
@@ -39,10 +40,21 @@ void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, 
   }
 }
 
+// `to` has the dtype of `from`, or else float32.
+void copy_row(const Row& from, const Row& to) {
+  from.each_block([&](int64_t b) {
+    const Span source = from.block(b);
+    char* target = const_cast<char*>(to.block(b).data);
+    if (to.dtype == kFloat32) return from.runtime.kernels->widen(source, reinterpret_cast<float*>(target));
+    if (source.stride == 1) return void(std::memcpy(target, source.data, 2 * source.length));
+    for (int64_t i = 0; i < source.length; ++i) std::memcpy(target + 2 * i, source.data + 2 * i * source.stride, 2);
+  });
+}
+
 }  // namespace
 
 void advance(const Runtime& runtime, const TrackerState& t, const Batch& batch) {
-  const Rows pending{t.pending, kFloat32, t.slots, t.width, t.width, 1, nullptr};
+  const Rows pending{t.pending, t.pending_dtype, t.slots, t.width, t.width, 1, nullptr};
   each_row(runtime, batch.logits.count, t.width, [&](int64_t r, const Runtime& on) {
     Record& record = batch.records[r];
     record.slot = -1;
@@ -58,8 +70,7 @@ void advance(const Runtime& runtime, const TrackerState& t, const Batch& batch) 
     const bool observes = batch.late && batch.logits.data && field(t, kRuleState, slot) != kEnded;
     field(t, kWaiting, slot) = observes ? kItsToken : kNothing;
     if (!observes) return;
-    const Row row(on, batch.logits, r);
-    row.each_block([&](int64_t b) { on.kernels->widen(row.block(b), t.pending + slot * t.width + b * kBlock); });
+    copy_row(Row(on, batch.logits, r), Row(on, pending, slot));
   });
 }
 

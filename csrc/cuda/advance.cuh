@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
   const int32_t token = stashed ? field[kToken] : new_token;
 
   const float scale = t.scale, rate = scale * kLog2EFloat;
-  float* pending = t.pending + slot * t.width;
+  float* pending = static_cast<float*>(t.pending) + slot * t.width;
   const int64_t half = t.slices * (kPartialWords + k);
   const Slice slice = own_slice(t.width, tiles);
 

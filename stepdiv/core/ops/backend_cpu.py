@@ -5,7 +5,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import MEASURES, STATS
+from stepdiv.core.ops import backend_torch
+from stepdiv.core.ops.layout import MEASURES, PLAIN_PAIR, STATS, PairOptions, Scale
 from stepdiv.core.ops.rows import Rows, address
 from stepdiv.core.ops.state import Batch, TrackerState
 
@@ -28,8 +29,10 @@ def refusal(device: torch.device) -> str | None:
 
 
 def token_stats(
-    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+    logits: Rows, tokens: Tensor | None, scale: Scale, k: int, saved: Tensor | None = None
 ) -> Tensor:
+    if isinstance(scale, Tensor):
+        return backend_torch.token_stats(logits, tokens, scale, k, saved)
     rows = logits.addresses()  # the third is their number
     out, threads = logits.new_floats(len(STATS), rows[2]), torch.get_num_threads()
     if saved is None:
@@ -39,7 +42,11 @@ def token_stats(
     return out
 
 
-def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
+def divergences(
+    p: Rows, q: Rows, saved: Tensor | None = None, options: PairOptions = PLAIN_PAIR
+) -> Tensor:
+    if isinstance(options.scale, Tensor) or options != PLAIN_PAIR:
+        return backend_torch.divergences(p, q, saved, options)
     rows = p.addresses()
     out, threads = p.new_floats(len(MEASURES), rows[2]), torch.get_num_threads()
     if saved is None:
@@ -50,15 +57,25 @@ def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
 
 
 def stats_backward(
-    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: Scale, out: Rows
 ) -> None:
+    if isinstance(scale, Tensor):
+        return backend_torch.stats_backward(logits, saved, weights, tokens, scale, out)
     given = (saved.data_ptr(), weights.data_ptr(), tokens.data_ptr(), tokens.shape[1], scale)
     native.stats_backward(logits.addresses(), *given, out.addresses(), torch.get_num_threads())
 
 
 def divergences_backward(
-    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+    p: Rows,
+    q: Rows,
+    saved: Tensor,
+    weights: Tensor,
+    p_out: Rows | None,
+    q_out: Rows | None,
+    options: PairOptions = PLAIN_PAIR,
 ) -> None:
+    if isinstance(options.scale, Tensor) or options != PLAIN_PAIR:
+        return backend_torch.divergences_backward(p, q, saved, weights, p_out, q_out, options)
     given = (p.addresses(), q.addresses(), saved.data_ptr(), weights.data_ptr())
     p_to, q_to = (_NO_ROWS if out is None else out.addresses() for out in (p_out, q_out))
     native.divergences_backward(*given, p_to, q_to, torch.get_num_threads())

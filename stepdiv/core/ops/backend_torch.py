@@ -1,12 +1,13 @@
 """The definitions in plain PyTorch, for any device. Everything is float32: some have no float64."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf, nan
 
 import torch
 from torch import Tensor
 
 from stepdiv.core.ops import layout
+from stepdiv.core.ops.layout import PLAIN_PAIR, PairOptions, Scale
 from stepdiv.core.ops.pairwise import exchanged
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.state import Batch, TrackerState
@@ -28,12 +29,14 @@ class _Softmax:
     torch.log_softmax is not used: its sum loses up to 1e-4 over a large vocabulary.
     """
 
-    def __init__(self, logits: Tensor, scale: float = 1.0) -> None:
+    def __init__(self, logits: Tensor, scale: Scale) -> None:
         x = self.logits = logits.float().contiguous()
+        self.scale = scale[:, None] if isinstance(scale, Tensor) else x.new_full((1, 1), scale)
+        self.skipped = self.scale[:, 0] == 0
         self.live = ~(x <= layout.MASKED)
         self.max = x.amax(1)
-        self.broken = ~self.max.isfinite() | (self.max <= layout.MASKED)
-        shifted = ((x - self.max[:, None]) * scale).clamp(min=torch.finfo(torch.float32).min)
+        self.broken = ~self.max.isfinite() | (self.max <= layout.MASKED) | self.scale[:, 0].isnan()
+        shifted = ((x - self.max[:, None]) * self.scale).clamp(min=torch.finfo(torch.float32).min)
         self.shifted = shifted.where(self.live, 0)
         exps = self.shifted.exp().where(self.live, 0)
         total = exps.sum(1, keepdim=True)
@@ -48,7 +51,7 @@ class _Softmax:
         return terms.sum(1).clamp(min=0).masked_fill((self.live & ~other.live).any(1), inf)
 
 
-def _stats(s: _Softmax, tokens: Tensor | None, scale: float, k: int) -> Tensor:
+def _stats(s: _Softmax, tokens: Tensor | None, k: int) -> Tensor:
     width, n = s.p.shape[1], s.live.sum(1)
     centred = s.log_p + s.entropy[:, None]
     top = s.shifted.where(s.live, -inf).topk(min(max(k, 2), width)).values
@@ -60,7 +63,7 @@ def _stats(s: _Softmax, tokens: Tensor | None, scale: float, k: int) -> Tensor:
         logprob = s.log_p.gather(1, at).where(s.live.gather(1, at), -inf)[:, 0]
         logprob = logprob.where(tokens == at[:, 0], nan).where(tokens != layout.PADDING, 0)
     stats = {
-        "logsumexp": s.max * scale + s.log_sum,
+        "logsumexp": s.max * s.scale[:, 0] + s.log_sum,
         "entropy": s.entropy,
         "varentropy": (s.p * centred * centred).sum(1),
         "self_certainty": (s.log_sum - (s.shifted / n[:, None]).sum(1) - n.float().log()).relu(),
@@ -69,44 +72,68 @@ def _stats(s: _Softmax, tokens: Tensor | None, scale: float, k: int) -> Tensor:
         "logprob": logprob,
         "top_k_confidence": s.log_sum - top[:, :k].nan_to_num(neginf=0).sum(1) / n.clamp(max=k),
     }
-    return torch.stack([stats[name] for name in layout.STATS]).masked_fill(s.broken, nan)
+    stacked = torch.stack([stats[name] for name in layout.STATS])
+    return stacked.masked_fill(s.broken, nan).masked_fill(s.skipped, 0)
 
 
-def _measures(first: _Softmax, second: _Softmax) -> Tensor:
+def _js(first: _Softmax, second: _Softmax, beta: float) -> Tensor:
     p, q = first.p, second.p
-    # With t = (p - q)/(p + q), p/m is 1 + t and q/m is 1 - t.
-    t = ((p - q) / (p + q)).nan_to_num(0)
-    js = (p + q) / 4 * (torch.special.xlog1py(1 + t, t) + torch.special.xlog1py(1 - t, -t))
-    measures = {
-        "kl": first.kl(second),
-        "reverse_kl": second.kl(first),
-        "js": js.sum(1).clamp(0, layout.JS_CEILING),
-        "hellinger": ((p.sqrt() - q.sqrt()).square().sum(1) / 2).sqrt().clamp(max=1),
-        "cosine": ((p * q).sum(1) / ((p * p).sum(1) * (q * q).sum(1)).sqrt()).clamp(max=1),
-        "entropy_diff": second.entropy - first.entropy,
+    m = beta * p + (1 - beta) * q
+    # With t = (p - q)/m, p/m is 1 + (1 - β)·t and q/m is 1 - β·t.
+    t = ((p - q) / m).nan_to_num(0)
+    up, down = ((1 - beta) * t).clamp(min=-1), (-beta * t).clamp(min=-1)
+    terms = beta * torch.special.xlog1py(1 + up, up) + (1 - beta) * torch.special.xlog1py(
+        1 + down, down
+    )
+    return (m * terms).sum(1).clamp(0, layout.JS_CEILING)
+
+
+def _measures(first: _Softmax, second: _Softmax, options: PairOptions) -> Tensor:
+    p, q = first.p, second.p
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "kl": lambda: first.kl(second),
+        "reverse_kl": lambda: second.kl(first),
+        "js": lambda: _js(first, second, options.beta),
+        "hellinger": lambda: ((p.sqrt() - q.sqrt()).square().sum(1) / 2).sqrt().clamp(max=1),
+        "cosine": lambda: ((p * q).sum(1) / ((p * p).sum(1) * (q * q).sum(1)).sqrt()).clamp(max=1),
+        "entropy_diff": lambda: second.entropy - first.entropy,
     }
-    stacked = torch.stack([measures[name] for name in layout.MEASURES])
-    return stacked.masked_fill(first.broken | second.broken, nan)
+    measures = [
+        formulas[name]() if options.measures >> i & 1 else torch.zeros_like(first.max)
+        for i, name in enumerate(layout.MEASURES)
+    ]
+    stacked = torch.stack(measures).masked_fill(first.broken | second.broken, nan)
+    return stacked.masked_fill(first.skipped, 0)
 
 
-def _chunks(rows: Rows) -> Iterator[tuple[int, int]]:
+def _chunks(rows: Rows, scale: Scale) -> Iterator[tuple[slice, _Softmax]]:
     step = max(1, _ENTRIES_AT_ONCE // rows.width)
-    return ((start, start + step) for start in range(0, max(rows.size, 1), step))
+    for start in range(0, max(rows.size, 1), step):
+        some = slice(start, start + step)
+        yield some, _Softmax(rows.take(some), scale[some] if isinstance(scale, Tensor) else scale)
+
+
+def _pairs(p: Rows, q: Rows, scale: Scale) -> Iterator[tuple[slice, _Softmax, _Softmax]]:
+    for (some, first), (_, second) in zip(_chunks(p, scale), _chunks(q, scale), strict=True):
+        yield some, first, second
 
 
 def token_stats(
-    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+    logits: Rows, tokens: Tensor | None, scale: Scale, k: int, saved: Tensor | None = None
 ) -> Tensor:
-    parts = []
-    for start, stop in _chunks(logits):
-        drawn = None if tokens is None else tokens[start:stop]
-        parts.append(_stats(_Softmax(logits.take(start, stop), scale), drawn, scale, k))
-    return torch.cat(parts, 1)
+    out = logits.new_floats(len(layout.STATS), logits.size)
+    for some, softmax in _chunks(logits, scale):
+        out[:, some] = _stats(softmax, None if tokens is None else tokens[some], k)
+        if saved is not None:
+            saved.view(-1, layout.SAVED_ROW_WORDS)[some, 0] = softmax.max
+    return out
 
 
-def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
-    pairs = ((_Softmax(p.take(*chunk)), _Softmax(q.take(*chunk))) for chunk in _chunks(p))
-    return torch.cat([_measures(*pair) for pair in pairs], 1)
+def divergences(
+    p: Rows, q: Rows, saved: Tensor | None = None, options: PairOptions = PLAIN_PAIR
+) -> Tensor:
+    pairs = _pairs(p, q, options.scale)
+    return torch.cat([_measures(first, second, options) for _, first, second in pairs], 1)
 
 
 def _stats_gradient(s: _Softmax, weights: Tensor, tokens: Tensor) -> Tensor:
@@ -122,51 +149,57 @@ def _stats_gradient(s: _Softmax, weights: Tensor, tokens: Tensor) -> Tensor:
     of_p = logsumexp + certainty - spikes.sum(1, True) - spread * varentropy
     gradient = s.p * ((spread * u + 2 * spread - entropy) * u + of_p)
     gradient = (gradient - certainty / s.live.sum(1, True)).scatter_add_(1, at, spikes)
-    return gradient.masked_fill_(broken[:, None], nan).masked_fill_(unused[:, None] | ~s.live, 0)
+    return _by_logits(s, gradient, broken, unused)
 
 
-def _side_gradient(own: _Softmax, other: _Softmax, measures: Tensor, weights: Tensor) -> Tensor:
+def _by_logits(s: _Softmax, by_z: Tensor, broken: Tensor, unused: Tensor) -> Tensor:
+    gradient = by_z.mul_(s.scale).masked_fill_(broken[:, None], nan)
+    return gradient.masked_fill_((unused | s.skipped)[:, None] | ~s.live, 0)
+
+
+def _side_gradient(
+    own: _Softmax, other: _Softmax, measures: Tensor, weights: Tensor, beta: float
+) -> Tensor:
     """By the logits of `own`, which is the p of the [len(MEASURES), rows] measures and weights."""
-    flat = measures.isinf()
-    flat[layout.MEASURES.index("hellinger")] = measures[layout.MEASURES.index("hellinger")] == 0
-    kl, _, _, hellinger, cosine, _ = measures.masked_fill(flat, 1)[:, :, None]
-    w_kl, w_reverse, w_js, w_hellinger, w_cosine, w_entropy = weights.masked_fill(flat, 0)[
-        ..., None
-    ]
+    kl, _, _, hellinger, cosine, _ = measures[..., None]
+    w_kl, w_reverse, w_js, w_hellinger, w_cosine, w_entropy = weights[..., None]
     p, q = own.p, other.p
     pp, qq = (p * p).sum(1, True), (q * q).sum(1, True)
-    pivot = other.max[:, None] + (other.log_sum - own.log_sum)[:, None] - kl
-    terms = p * w_kl * (own.shifted - (other.logits.clamp(min=layout.MASKED) - pivot))
-    terms += w_reverse * (p - q) + w_js / 2 * torch.xlogy(p, (2 * p / (p + q)).nan_to_num(1))
-    terms += w_hellinger / (4 * hellinger) * p.sqrt() * (p.sqrt() - q.sqrt())
+    offset = (other.log_sum - own.log_sum)[:, None] - kl.nan_to_num(posinf=0)
+    pivot = other.max[:, None] + offset / own.scale
+    gap = own.shifted - (other.logits.clamp(min=layout.MASKED) - pivot) * own.scale
+    terms = p * w_kl * gap + w_reverse * (p - q)
+    terms += w_js * beta * torch.xlogy(p, (p / (beta * p + (1 - beta) * q)).nan_to_num(1, 1))
+    w_hellinger = (w_hellinger / (4 * hellinger)).masked_fill(hellinger == 0, 0)
+    terms += w_hellinger * p.sqrt() * (p.sqrt() - q.sqrt())
     terms += w_cosine * p * (q / (pp * qq).sqrt() - cosine * p / pp) + p * w_entropy * own.shifted
-    gradient = (terms - p * terms.sum(1, True)).masked_fill_(
-        (own.broken | other.broken)[:, None], nan
-    )
-    return gradient.masked_fill_((weights == 0).all(0)[:, None] | ~own.live, 0)
+    broken = own.broken | other.broken | (kl.isinf() & (w_kl != 0))[:, 0]
+    return _by_logits(own, terms - p * terms.sum(1, True), broken, (weights == 0).all(0))
 
 
 def stats_backward(
-    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: Scale, out: Rows
 ) -> None:
-    for start, stop in _chunks(logits):
-        softmax = _Softmax(logits.take(start, stop), scale)
-        out.put(
-            start, stop, scale * _stats_gradient(softmax, weights[start:stop], tokens[start:stop])
-        )
+    for some, softmax in _chunks(logits, scale):
+        out.put(some, _stats_gradient(softmax, weights[some], tokens[some]))
 
 
 def divergences_backward(
-    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+    p: Rows,
+    q: Rows,
+    saved: Tensor,
+    weights: Tensor,
+    p_out: Rows | None,
+    q_out: Rows | None,
+    options: PairOptions = PLAIN_PAIR,
 ) -> None:
-    for start, stop in _chunks(p):
-        first, second = _Softmax(p.take(start, stop)), _Softmax(q.take(start, stop))
-        measures, given = _measures(first, second), weights[start:stop].T
+    for some, first, second in _pairs(p, q, options.scale):
+        measures, given = _measures(first, second, options), weights[some].T
         if p_out is not None:
-            p_out.put(start, stop, _side_gradient(first, second, measures, given))
+            p_out.put(some, _side_gradient(first, second, measures, given, options.beta))
         if q_out is not None:
-            gradient = _side_gradient(second, first, exchanged(measures), exchanged(given))
-            q_out.put(start, stop, gradient)
+            as_p = exchanged(measures), exchanged(given), 1 - options.beta
+            q_out.put(some, _side_gradient(second, first, *as_p))
 
 
 def advance(state: TrackerState, batch: Batch) -> None:
@@ -194,7 +227,7 @@ def advance(state: TrackerState, batch: Batch) -> None:
     records[:, 0] = reported
 
     if batch.late and batch.logits is not None:
-        state.pending[slots] = batch.logits.float()
+        state.pending[slots] = batch.logits.to(state.pending.dtype)
         fields[layout.WAITING].index_fill_(0, slots, layout.ITS_TOKEN)
     else:
         fields[layout.WAITING].index_fill_(0, slots, layout.NOTHING)
@@ -220,4 +253,4 @@ def _commit(
     weights = (tables.weights[:, at] * include).T[:, :, None]
     before = state.sums[slots, step % state.depth].where(earlier[:, None, None] > 0, 0)
     state.sums[slots, step % state.depth] = before + (weights * p[:, None]).where(weights > 0, 0)
-    return step, include, _stats(softmax, tokens, state.scale, state.k)
+    return step, include, _stats(softmax, tokens, state.k)

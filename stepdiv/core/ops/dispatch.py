@@ -7,7 +7,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import LARGEST_GPU_K
+from stepdiv.core.ops.layout import LARGEST_GPU_K, PLAIN_PAIR, PairOptions, Scale
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.state import Batch, TrackerState
 
@@ -25,7 +25,7 @@ class Backend(Protocol):
         """Why tensors on `device` cannot be taken, if they cannot."""
 
     def token_stats(
-        self, logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+        self, logits: Rows, tokens: Tensor | None, scale: Scale, k: int, saved: Tensor | None = None
     ) -> Tensor:
         """
         The [len(STATS), rows] statistics of `scale` times the logits.
@@ -33,11 +33,13 @@ class Backend(Protocol):
         `saved` has SAVED_ROW_WORDS floats a row, for whatever this backend's backward pass needs.
         """
 
-    def divergences(self, p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
+    def divergences(
+        self, p: Rows, q: Rows, saved: Tensor | None = None, options: PairOptions = PLAIN_PAIR
+    ) -> Tensor:
         """The [len(MEASURES), rows] divergences. `saved` has SAVED_SIDE_WORDS floats a side."""
 
     def stats_backward(
-        self, logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+        self, logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: Scale, out: Rows
     ) -> None:
         """
         Write the gradient of a weighted sum of statistics to `out`, whose rows are contiguous.
@@ -53,6 +55,7 @@ class Backend(Protocol):
         weights: Tensor,
         p_out: Rows | None,
         q_out: Rows | None,
+        options: PairOptions = PLAIN_PAIR,
     ) -> None:
         """The same for the divergences, with [rows, len(MEASURES)] weights."""
 

@@ -14,7 +14,10 @@ A divergence's derivative by p's logits is t − p·Σt, where t is
 
     kl          p·(ln(p/q) − kl)        hellinger      √p·(√p − √q) / (4·hellinger)
     reverse_kl  p − q                   cosine         p·(q/(|p|·|q|) − cosine·p/|p|²)
-    js          p·ln(p/m) / 2           entropy_diff   p·(z − max z)
+    js          β·p·ln(p/m)             entropy_diff   p·(z − max z)
+
+Where KL(p ‖ q) is infinite and has weight, the gradient by p's logits is NaN. That by q's logits
+keeps its limit, q − p.
 
 The kernels sum t afresh, even where Σt is known. That cancels the rounding of the saved numbers,
 which a large KL or a small Hellinger distance would magnify past the tolerance. The CPU kernel
@@ -27,7 +30,15 @@ import torch
 from torch import Tensor
 
 from stepdiv.core.ops.dispatch import Backend
-from stepdiv.core.ops.layout import DENSE_STATS, MASKED, PADDING, SAVED_SIDE_WORDS, STATS
+from stepdiv.core.ops.layout import (
+    DENSE_STATS,
+    MASKED,
+    PADDING,
+    SAVED_SIDE_WORDS,
+    STATS,
+    PairOptions,
+    Scale,
+)
 from stepdiv.core.ops.pairwise import exchanged
 from stepdiv.core.ops.rows import Rows, as_rows
 
@@ -52,7 +63,7 @@ def _weights(upstream: Upstream, logits: Tensor) -> Tensor:
 
 
 def _by_rank(
-    backend: Backend, logits: Tensor, scale: float, k: int, upstream: Upstream
+    backend: Backend, logits: Tensor, scale: Scale, k: int, upstream: Upstream
 ) -> tuple[Tensor, Tensor]:
     """Each row's largest entries, and the weights on their logprobs that `upstream` amounts to."""
     of_max, of_margin, of_confidence = _weights(upstream, logits)[:, :, None].unbind(1)
@@ -63,7 +74,8 @@ def _by_rank(
     weights = of_max * (rank == 0) - of_confidence * counted / counted.sum(1, True).clamp(min=1)
     if upstream[1] is not None:
         top = backend.token_stats(as_rows(logits), None, scale, 0)[STATS.index("max_logprob")]
-        p = ((values.float() - values[:, :1]) * scale + top[:, None]).exp()
+        by_row = scale[:, None] if isinstance(scale, Tensor) else scale
+        p = ((values.float() - values[:, :1]) * by_row + top[:, None]).exp()
         # In a broken row, a weight of 0 must stay 0.
         weights += of_margin * p.nan_to_num(1) * (1 - 2 * rank) * (rank < 2)
     return ids, weights
@@ -73,7 +85,7 @@ def of_stats(
     backend: Backend,
     logits: Tensor,
     tokens: Tensor | None,
-    scale: float,
+    scale: Scale,
     k: int,
     saved: Tensor,
     upstream: Upstream,
@@ -92,6 +104,16 @@ def of_stats(
     return out
 
 
+def of_logprobs(
+    backend: Backend, logits: Tensor, ids: Tensor, scale: Scale, saved: Tensor, upstream: Tensor
+) -> Tensor:
+    """`ids` is [rows, k]."""
+    weights = torch.nn.functional.pad(upstream.reshape(ids.shape), (DENSE_STATS, 0)).contiguous()
+    out = empty_gradient(logits)
+    backend.stats_backward(as_rows(logits), saved, weights, ids, scale, as_rows(out))
+    return out
+
+
 def of_divergences(
     backend: Backend,
     p: Tensor,
@@ -99,11 +121,13 @@ def of_divergences(
     saved: Tensor,
     upstream: Upstream,
     wanted: Sequence[bool],
+    options: PairOptions,
 ) -> list[Tensor]:
     """The gradients of those of p and q that are `wanted`."""
     outs = [empty_gradient(x) if want else None for x, want in zip((p, q), wanted, strict=True)]
     p_out, q_out = (None if out is None else as_rows(out) for out in outs)
-    backend.divergences_backward(as_rows(p), as_rows(q), saved, _weights(upstream, p), p_out, q_out)
+    weights = _weights(upstream, p)
+    backend.divergences_backward(as_rows(p), as_rows(q), saved, weights, p_out, q_out, options)
     return [out for out in outs if out is not None]
 
 

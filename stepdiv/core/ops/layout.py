@@ -1,5 +1,7 @@
 """Constants and field orders that every backend shares. csrc/layout.h has the same for C++."""
 
+from typing import NamedTuple
+
 import torch
 
 MASKED = -65504.0
@@ -28,10 +30,33 @@ STATS = (
 )
 MEASURES = ("kl", "reverse_kl", "js", "hellinger", "cosine", "entropy_diff")
 
+Scale = float | torch.Tensor
+"""
+1 / temperature: a number, or a contiguous float32 for each row.
+
+A row whose scale is 0 is not read, and its results and gradient are 0. NaN makes it broken.
+"""
+
+ALL_MEASURES = 2 ** len(MEASURES) - 1
+
+
+class PairOptions(NamedTuple):
+    """How two rows are compared."""
+
+    scale: Scale = 1.0
+    measures: int = ALL_MEASURES
+    """Bit i asks for MEASURES[i]. The others' results may be anything, and have weight 0."""
+    beta: float = 0.5
+    """p's share of the mixture in `js`."""
+
+
+PLAIN_PAIR = PairOptions()
+
 DENSE_STATS = 4
 """This many statistics, the first, have a gradient that singles out no entry."""
 
 # How many floats a forward pass saves for the backward one: of a row, and of each side of a pair.
+# A row's first is its largest logit. The rest are each backend's own.
 SAVED_ROW_WORDS, SAVED_SIDE_WORDS = 5, 7
 
 # A slot's state is one int32 for each of these.

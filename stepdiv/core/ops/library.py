@@ -4,6 +4,7 @@ The ops as `torch.ops.stepdiv`, which autograd, the compiler and tracers can see
 Anyone may call these, so each checks its arguments before a kernel is given an address.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,14 @@ from torch import Tensor
 from stepdiv.core.ops import checks, gradients
 from stepdiv.core.ops.dispatch import choose_for_device
 from stepdiv.core.ops.gradients import Upstream
-from stepdiv.core.ops.layout import MEASURES, SAVED_ROW_WORDS, SAVED_SIDE_WORDS, STATS
+from stepdiv.core.ops.layout import (
+    MASKED,
+    MEASURES,
+    PADDING,
+    SAVED_ROW_WORDS,
+    SAVED_SIDE_WORDS,
+    STATS,
+)
 from stepdiv.core.ops.pairwise import compare_all
 from stepdiv.core.ops.registration import define, define_composite
 from stepdiv.core.ops.rows import as_rows
@@ -32,15 +40,40 @@ def _apart(results: Tensor, shape: Sequence[int]) -> Tensors:
     return tuple(copies(results.view(len(results), *shape)))
 
 
+def _temperature(number: float, by_row: Tensor | None) -> float | Tensor:
+    if by_row is not None and number != 1:
+        raise ValueError("give temperature or row_temperatures, not both")
+    return number if by_row is None else by_row
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    ctx.save_for_backward(output[-1], *(x if isinstance(x, Tensor) else None for x in inputs))
+    ctx.others = [None if isinstance(x, Tensor) else x for x in inputs]
+    ctx.mark_non_differentiable(output[-1])
+    ctx.set_materialize_grads(False)
+
+
+def _kept(ctx: Any) -> list[Any]:
+    """The forward pass's first two arguments, what it saved, and its other arguments."""
+    saved, *tensors = ctx.saved_tensors
+    inputs = [
+        x if tensor is None else tensor for tensor, x in zip(tensors, ctx.others, strict=True)
+    ]
+    return [inputs[:2], saved, inputs[2:]]
+
+
 def _token_stats(
     logits: Tensor,
     tokens: Tensor | None = None,
     temperature: float = 1.0,
     confidence_k: int = 0,
     backend: str = "auto",
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensors:
     checks.check_logits(logits)
-    tokens, scale, k = checks.stats_options(logits, tokens, temperature, confidence_k)
+    either = _temperature(temperature, row_temperatures)
+    tokens, scale, k = checks.stats_options(logits, tokens, either, confidence_k, mask)
     saved = logits.new_zeros((*logits.shape[:-1], SAVED_ROW_WORDS), dtype=torch.float32)
     chosen = choose_for_device(backend, logits, k)
     stats = chosen.token_stats(as_rows(logits), tokens, scale, k, saved)
@@ -61,9 +94,12 @@ def _token_stats_backward(
     temperature: float,
     confidence_k: int,
     backend: str,
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     checks.check_logits(logits)
-    tokens, scale, k = checks.stats_options(logits, tokens, temperature, confidence_k)
+    either = _temperature(temperature, row_temperatures)
+    tokens, scale, k = checks.stats_options(logits, tokens, either, confidence_k, mask)
     checks.check_floats([saved], 1, (*logits.shape[:-1], SAVED_ROW_WORDS), logits.device)
     checks.check_floats(upstream, len(STATS), logits.shape[:-1], logits.device)
     chosen = choose_for_device(backend, logits, k)
@@ -71,50 +107,135 @@ def _token_stats_backward(
 
 
 def _differentiate_token_stats(ctx: Any, *upstream: Tensor | None) -> Gradients:
-    gradient = token_stats_backward(*ctx.saved_tensors, upstream[:-1], *ctx.options)
-    return gradient, None, None, None, None
+    given, saved, options = _kept(ctx)
+    return (
+        token_stats_backward(*given, saved, upstream[:-1], *options),
+        None,
+        *[None] * len(options),
+    )
 
 
-def _divergences(p: Tensor, q: Tensor, backend: str = "auto") -> Tensors:
+def _logprobs(
+    logits: Tensor,
+    ids: Tensor,
+    temperature: float = 1.0,
+    backend: str = "auto",
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensors:
+    checks.check_logits(logits)
+    scale = checks.row_scales(logits, _temperature(temperature, row_temperatures), mask)
+    at = checks.token_ids(logits, checks.ids_by_row(logits, ids), scale)
+    saved = logits.new_zeros((*logits.shape[:-1], SAVED_ROW_WORDS), dtype=torch.float32)
+    stats = choose_for_device(backend, logits).token_stats(as_rows(logits), None, scale, 0, saved)
+    inside = at.clamp(0, logits.shape[-1] - 1)
+    x = logits.gather(-1, inside.view(ids.shape)).float().view(at.shape)
+    # From the largest logit and its logprob, since x − logsumexp loses digits if both are large.
+    top, top_logprob = saved.view(-1, SAVED_ROW_WORDS)[:, :1], stats[STATS.index("max_logprob")]
+    shifted = (x - top) * (scale[:, None] if isinstance(scale, Tensor) else scale)
+    shifted = shifted.masked_fill(x <= MASKED, -math.inf).where(at == inside, math.nan)
+    values = shifted.masked_fill(at == PADDING, 0) + top_logprob[:, None] * (at != PADDING)
+    return values.view(ids.shape), saved
+
+
+def _fake_logprobs(logits: Tensor, ids: Tensor, *options: Any) -> Tensors:
+    checks.check_logits(logits)
+    return _floats(logits, ids.shape) + _floats(logits, (*logits.shape[:-1], SAVED_ROW_WORDS))
+
+
+def _logprobs_backward(
+    logits: Tensor,
+    ids: Tensor,
+    saved: Tensor,
+    upstream: Tensor,
+    temperature: float,
+    backend: str,
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    checks.check_logits(logits)
+    scale = checks.row_scales(logits, _temperature(temperature, row_temperatures), mask)
+    at = checks.token_ids(logits, checks.ids_by_row(logits, ids), scale)
+    checks.check_floats([saved], 1, (*logits.shape[:-1], SAVED_ROW_WORDS), logits.device)
+    checks.check_floats([upstream], 1, ids.shape, logits.device)
+    chosen = choose_for_device(backend, logits)
+    return gradients.of_logprobs(chosen, logits, at, scale, saved.contiguous(), upstream)
+
+
+def _differentiate_logprobs(ctx: Any, upstream: Tensor | None, _: None) -> Gradients:
+    given, saved, options = _kept(ctx)
+    gradient = None if upstream is None else logprobs_backward(*given, saved, upstream, *options)
+    return gradient, None, *[None] * len(options)
+
+
+def _divergences(
+    p: Tensor,
+    q: Tensor,
+    backend: str = "auto",
+    measures: Sequence[str] | None = None,
+    temperature: float = 1.0,
+    beta: float = 0.5,
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensors:
     checks.check_pair(p, q)
+    either = _temperature(temperature, row_temperatures)
+    options = checks.pair_options(p, measures, either, beta, mask)
     saved = p.new_zeros((*p.shape[:-1], 2, SAVED_SIDE_WORDS), dtype=torch.float32)
-    measures = choose_for_device(backend, p).divergences(as_rows(p), as_rows(q), saved)
-    return *_apart(measures, p.shape[:-1]), saved
+    found = choose_for_device(backend, p).divergences(as_rows(p), as_rows(q), saved, options)
+    return *_asked_for(_apart(found, p.shape[:-1]), measures), saved
 
 
-def _fake_divergences(p: Tensor, q: Tensor, *options: Any) -> Tensors:
+def _asked_for(results: Tensors, measures: Sequence[str] | None) -> Tensors:
+    """An op cannot return None, so the others are empty."""
+    if measures is None:
+        return results
+    named = zip(MEASURES, results, strict=True)
+    return tuple(x if name in measures else x.new_empty(0) for name, x in named)
+
+
+def _fake_divergences(
+    p: Tensor, q: Tensor, backend: str = "auto", measures: Any = None, *options: Any
+) -> Tensors:
     checks.check_pair(p, q)
     leading = p.shape[:-1]
-    return _floats(p, leading, len(MEASURES)) + _floats(p, (*leading, 2, SAVED_SIDE_WORDS))
+    results = _asked_for(_floats(p, leading, len(MEASURES)), measures)
+    return results + _floats(p, (*leading, 2, SAVED_SIDE_WORDS))
 
 
 def _divergences_backward(
-    p: Tensor, q: Tensor, saved: Tensor, upstream: Upstream, wanted: Sequence[bool], backend: str
+    p: Tensor,
+    q: Tensor,
+    saved: Tensor,
+    upstream: Upstream,
+    wanted: Sequence[bool],
+    backend: str,
+    measures: Sequence[str] | None = None,
+    temperature: float = 1.0,
+    beta: float = 0.5,
+    row_temperatures: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> list[Tensor]:
     checks.check_pair(p, q)
+    either = _temperature(temperature, row_temperatures)
+    options = checks.pair_options(p, measures, either, beta, mask)
+    upstream = [x if options.measures >> i & 1 else None for i, x in enumerate(upstream)]
     checks.check_floats([saved], 1, (*p.shape[:-1], 2, SAVED_SIDE_WORDS), p.device)
     checks.check_floats(upstream, len(MEASURES), p.shape[:-1], p.device)
     chosen = choose_for_device(backend, p)
-    return gradients.of_divergences(chosen, p, q, saved.contiguous(), upstream, wanted)
+    return gradients.of_divergences(chosen, p, q, saved.contiguous(), upstream, wanted, options)
 
 
 def _fake_divergences_backward(
-    p: Tensor, q: Tensor, saved: Tensor, upstream: Upstream, wanted: Sequence[bool], backend: str
+    p: Tensor, q: Tensor, saved: Tensor, upstream: Upstream, wanted: Sequence[bool], *options: Any
 ) -> list[Tensor]:
     return [gradients.empty_gradient(x) for x, want in zip((p, q), wanted, strict=True) if want]
 
 
 def _differentiate_divergences(ctx: Any, *upstream: Tensor | None) -> Gradients:
-    wanted = ctx.needs_input_grad[:2]
-    found = iter(divergences_backward(*ctx.saved_tensors, upstream[:-1], wanted, *ctx.options))
-    return *(next(found) if want else None for want in wanted), None
-
-
-def _keep_two_and_saved(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-    ctx.save_for_backward(*inputs[:2], output[-1])
-    ctx.mark_non_differentiable(output[-1])
-    ctx.set_materialize_grads(False)
-    ctx.options = inputs[2:]
+    (given, saved, options), wanted = _kept(ctx), ctx.needs_input_grad[:2]
+    found = iter(divergences_backward(*given, saved, upstream[:-1], wanted, *options))
+    return *(next(found) if want else None for want in wanted), *[None] * len(options)
 
 
 def _pairwise(logits: Tensor, backend: str = "auto") -> Tensors:
@@ -158,21 +279,32 @@ def _returns(*names: str) -> str:
 
 
 _BACKEND = "str backend='auto'"
+_BY_ROW = "Tensor? row_temperatures=None, Tensor? mask=None"
+_OF_PAIRS = f"str[]? measures=None, float temperature=1.0, float beta=0.5, {_BY_ROW}"
 
 token_stats = define(
     "token_stats(Tensor logits, Tensor? tokens=None, float temperature=1.0, int confidence_k=0, "
-    f"{_BACKEND}) -> {_returns(*STATS, 'saved')}",
+    f"{_BACKEND}, {_BY_ROW}) -> {_returns(*STATS, 'saved')}",
     _token_stats,
     _fake_token_stats,
     _differentiate_token_stats,
-    _keep_two_and_saved,
+    _keep_inputs,
+)
+logprobs = define(
+    f"logprobs(Tensor logits, Tensor ids, float temperature=1.0, {_BACKEND}, {_BY_ROW}) -> "
+    + _returns("logprobs", "saved"),
+    _logprobs,
+    _fake_logprobs,
+    _differentiate_logprobs,
+    _keep_inputs,
 )
 divergences = define(
-    f"divergences(Tensor p_logits, Tensor q_logits, {_BACKEND}) -> {_returns(*MEASURES, 'saved')}",
+    f"divergences(Tensor p_logits, Tensor q_logits, {_BACKEND}, {_OF_PAIRS}) -> "
+    + _returns(*MEASURES, "saved"),
     _divergences,
     _fake_divergences,
     _differentiate_divergences,
-    _keep_two_and_saved,
+    _keep_inputs,
 )
 pairwise_divergences = define(
     f"pairwise_divergences(Tensor logits, {_BACKEND}) -> {_returns(*MEASURES)}",
@@ -185,13 +317,19 @@ _define_statistic("entropy")
 _define_statistic("self_certainty")
 token_stats_backward = define(
     "_token_stats_backward(Tensor logits, Tensor? tokens, Tensor saved, Tensor?[] upstream, "
-    "float temperature, int confidence_k, str backend) -> Tensor",
+    f"float temperature, int confidence_k, str backend, {_BY_ROW}) -> Tensor",
     _token_stats_backward,
+    lambda logits, *rest: gradients.empty_gradient(logits),
+)
+logprobs_backward = define(
+    "_logprobs_backward(Tensor logits, Tensor ids, Tensor saved, Tensor upstream, "
+    f"float temperature, str backend, {_BY_ROW}) -> Tensor",
+    _logprobs_backward,
     lambda logits, *rest: gradients.empty_gradient(logits),
 )
 divergences_backward = define(
     "_divergences_backward(Tensor p_logits, Tensor q_logits, Tensor saved, Tensor?[] upstream, "
-    "bool[2] wanted, str backend) -> Tensor[]",
+    f"bool[2] wanted, str backend, {_OF_PAIRS}) -> Tensor[]",
     _divergences_backward,
     _fake_divergences_backward,
 )

@@ -50,15 +50,15 @@ def _kl(log_p: Floats, log_q: Floats) -> float:
     return (np.exp(log_p[live]) * (log_p[live] - log_q[live])).sum()
 
 
-def measures(log_p: Floats | None, log_q: Floats | None) -> list[float]:
+def measures(log_p: Floats | None, log_q: Floats | None, beta: float = 0.5) -> list[float]:
     if log_p is None or log_q is None:
         return [math.nan] * len(MEASURES)
     p, q = np.exp(log_p), np.exp(log_q)
-    log_m = np.logaddexp(log_p, log_q) - math.log(2)
+    log_m = np.logaddexp(log_p + math.log(beta), log_q + math.log1p(-beta))
     return [
         _kl(log_p, log_q),
         _kl(log_q, log_p),
-        (_kl(log_p, log_m) + _kl(log_q, log_m)) / 2,
+        beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m),
         math.sqrt(((np.sqrt(p) - np.sqrt(q)) ** 2).sum() / 2),
         (p * q).sum() / math.sqrt((p * p).sum() * (q * q).sum()),
         (p[p > 0] * log_p[p > 0]).sum() - (q[q > 0] * log_q[q > 0]).sum(),
@@ -79,9 +79,12 @@ def token_stats(
     return _columns(STATS, stats, logits)
 
 
-def divergences(p_logits: Tensor, q_logits: Tensor) -> dict[str, Floats]:
+def divergences(
+    p_logits: Tensor, q_logits: Tensor, temperature: float = 1.0, beta: float = 0.5
+) -> dict[str, Floats]:
     pairs = zip(_rows(p_logits), _rows(q_logits), strict=True)
-    return _columns(MEASURES, [measures(*map(log_softmax, pair)) for pair in pairs], p_logits)
+    logs = ((log_softmax(p, temperature), log_softmax(q, temperature)) for p, q in pairs)
+    return _columns(MEASURES, [measures(*pair, beta) for pair in logs], p_logits)
 
 
 def tolerance_used(result: object, expected: dict[str, Floats]) -> float:

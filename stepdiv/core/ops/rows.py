@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import DTYPES
+from stepdiv.core.ops.layout import DTYPES, PairOptions, Scale
 
 
 class Rows(NamedTuple):
@@ -23,13 +23,12 @@ class Rows(NamedTuple):
     def width(self) -> int:
         return self.base.shape[1]
 
-    def take(self, start: int, stop: int) -> Tensor:
+    def take(self, some: slice) -> Tensor:
         """Some of the rows as a tensor, which may be a copy."""
-        return self.base[start:stop] if self.picks is None else self.base[self.picks[start:stop]]
+        return self.base[some if self.picks is None else self.picks[some]]
 
-    def put(self, start: int, stop: int, values: Tensor) -> None:
-        where = slice(start, stop) if self.picks is None else self.picks[start:stop]
-        self.base[where] = values.to(self.base.dtype)
+    def put(self, some: slice, values: Tensor) -> None:
+        self.base[some if self.picks is None else self.picks[some]] = values.to(self.base.dtype)
 
     def select(self, which: Tensor) -> "Rows":
         return Rows(self.base, which if self.picks is None else self.picks[which])
@@ -46,6 +45,16 @@ class Rows(NamedTuple):
 
 def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def scale_fields(scale: Scale) -> tuple[float, int]:
+    """The fields of `Scale` in csrc/layout.h."""
+    return (1.0, scale.data_ptr()) if isinstance(scale, Tensor) else (scale, 0)
+
+
+def option_fields(options: PairOptions) -> tuple[object, ...]:
+    """The fields of `PairOptions` in csrc/layout.h."""
+    return scale_fields(options.scale), options.measures, options.beta
 
 
 def as_rows(logits: Tensor) -> Rows:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import FIELDS, PARTIAL_WORDS
+from stepdiv.core.ops.layout import DTYPES, FIELDS, PARTIAL_WORDS
 from stepdiv.core.ops.rows import Rows, address
 
 SLICE = 4096
@@ -68,7 +68,7 @@ class TrackerState:
             own copy, so that no GPU program reads what another is writing.
         sums: float32 [slots, depth, classes, V]. Step s adds up its weighted probabilities, times
             SUM_SCALE, in `sums[slot, s % depth]`. Its first token overwrites what was there.
-        pending: float32 [slots, V], the logits whose token is still to be committed.
+        pending: [slots, V], the logits whose token is still to be committed, in their own dtype.
         partials: float32 [slots, 2, slices, PARTIAL_WORDS + k], those logits' sums by slice. A
             launch reads one of the two halves and writes the other.
     """
@@ -80,6 +80,7 @@ class TrackerState:
         self.slices = -(-self.width // self.slice_width) if sliced else 1
         self._partial_shape = (2, self.slices, PARTIAL_WORDS + k if sliced else 0)
         self.slots = 0
+        self.dtype: torch.dtype | None = None
         self.fields, self.sums, self.pending, self.partials = self._allocate(0)
         self.addresses: tuple[object, ...] = ()
         """The fields of `TrackerState` in csrc/layout.h."""
@@ -91,9 +92,17 @@ class TrackerState:
             return (
                 self.tables.kinds.new_zeros((FIELDS, self.slices, slots)),
                 floats.new_empty((slots, self.depth, self.classes, self.width)),
-                floats.new_empty((slots, self.width)),
+                floats.new_empty((slots, self.width), dtype=self.dtype),
                 floats.new_empty((slots, *self._partial_shape)),
             )
+
+    def hold(self, dtype: torch.dtype) -> None:
+        """Make `pending` fit such logits. It takes the first dtype, and float32 after a second."""
+        if dtype is not self.dtype and self.dtype is not torch.float32:
+            self.dtype = dtype if self.dtype is None else torch.float32
+            with torch.inference_mode(False):
+                self.pending = self.pending.to(self.dtype)
+            self._locate()
 
     def grow(self, slots: int) -> None:
         fields, sums, pending, partials = arrays = self._allocate(slots)
@@ -102,8 +111,11 @@ class TrackerState:
         pending[:used], partials[:used] = self.pending, self.partials
         self.fields, self.sums, self.pending, self.partials = arrays
         self.slots = slots
+        self._locate()
+
+    def _locate(self) -> None:
         self.addresses = (
-            *map(address, (*arrays, *self.tables)),
-            *(slots, self.depth, self.classes, self.width, self.tables.moves.shape[2]),
-            *(self.slices, self.k, self.scale),
+            *map(address, (self.fields, self.sums, self.pending, self.partials, *self.tables)),
+            *(self.slots, self.depth, self.classes, self.width, self.tables.moves.shape[2]),
+            *(self.slices, self.k, self.scale, DTYPES[self.pending.dtype]),
         )

@@ -1,6 +1,7 @@
 """Statistics of single rows of logits."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,35 +40,29 @@ class TokenStats:
 
 
 def _reduce(
-    logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
+    logits: Tensor, tokens: Any, temperature: float | Tensor, k: int, mask: Any, backend: str
 ) -> Tensor | tuple[Tensor, ...]:
     """The statistics in the order of STATS."""
     checks.check_logits(logits)
-    if watched(logits):
-        return _as_op(logits, tokens, temperature, k, backend)
-    tokens, scale, k = checks.stats_options(logits, tokens, temperature, k)
+    if watched(logits) or isinstance(temperature, Tensor):
+        if tokens is not None:
+            leading = logits.shape[:-1]
+            tokens = checks.one_per_row(tokens, "tokens", leading, torch.int64).view(leading)
+        number, *by_row = checks.op_options(logits, temperature, mask)
+        k = checks.whole_number(k, "confidence_k")
+        return library.token_stats(logits, tokens, number, k, backend, *by_row)
+    tokens, scale, k = checks.stats_options(logits, tokens, temperature, k, mask)
     stats = choose(backend, logits, k).token_stats(as_rows(logits), tokens, scale, k)
     return stats if logits.ndim == 2 else stats.view(len(STATS), *logits.shape[:-1])
-
-
-def _as_op(
-    logits: Tensor, tokens: Tensor | None, temperature: float, k: int, backend: str
-) -> tuple[Tensor, ...]:
-    # The op checks the rest. These are what its schema would convert, or refuse less clearly.
-    checks.inverse_temperature(temperature)
-    if tokens is not None:
-        leading = logits.shape[:-1]
-        tokens = checks.one_per_row(tokens, "tokens", leading, torch.int64).view(leading)
-    k = checks.whole_number(k, "confidence_k")
-    return library.token_stats(logits, tokens, float(temperature), k, backend)
 
 
 def token_stats(
     logits: Tensor,
     tokens: Tensor | None = None,
     *,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     confidence_k: int = 0,
+    mask: Tensor | None = None,
     backend: str = "auto",
 ) -> TokenStats:
     """
@@ -79,24 +74,59 @@ def token_stats(
     Args:
         logits: [..., V] in float32, bfloat16 or float16, with any strides.
         tokens: [...] ids drawn from the rows, for `logprob`. The id −100 gives 0.
-        temperature: What the logits are divided by.
+        temperature: What the logits are divided by: a number, or [...] with one for each row.
         confidence_k: The k of `top_k_confidence`, or 0 to leave it out.
+        mask: [...] booleans. A row where it is False is not read: its results and gradient are 0.
         backend: "auto", "cpu", "triton", "cuda" or "torch". Only "auto" falls back.
 
     >>> token_stats(torch.tensor([0.75, 0.25]).log()).self_certainty
     tensor(0.1438)
     """
-    stats = _reduce(logits, tokens, temperature, confidence_k, backend)
+    stats = _reduce(logits, tokens, temperature, confidence_k, mask, backend)
     stats = stats if isinstance(stats, tuple) else stats.unbind()
     logprob, top_k = None if tokens is None else stats[6], stats[7] if confidence_k else None
     return TokenStats(stats[0], stats[1], stats[2], stats[3], stats[4], stats[5], logprob, top_k)
 
 
-def entropy(logits: Tensor, *, temperature: float = 1.0, backend: str = "auto") -> Tensor:
+def entropy(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
     """−Σ p ln p of each row of [..., V] logits. The options are those of `token_stats`."""
-    return _reduce(logits, None, temperature, 0, backend)[STATS.index("entropy")]
+    return _reduce(logits, None, temperature, 0, mask, backend)[STATS.index("entropy")]
 
 
-def self_certainty(logits: Tensor, *, temperature: float = 1.0, backend: str = "auto") -> Tensor:
+def self_certainty(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
     """KL(uniform ‖ p) of each row of [..., V] logits. The options are those of `token_stats`."""
-    return _reduce(logits, None, temperature, 0, backend)[STATS.index("self_certainty")]
+    return _reduce(logits, None, temperature, 0, mask, backend)[STATS.index("self_certainty")]
+
+
+def logprobs(
+    logits: Tensor,
+    ids: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """
+    ln p of the [..., k] ids in each row of [..., V] logits, such as a teacher's top k.
+
+    The id −100 gives 0. The options are those of `token_stats`.
+
+    >>> logprobs(torch.tensor([0.5, 0.25, 0.25]).log(), torch.tensor([2, 0]))
+    tensor([-1.3863, -0.6931])
+    """
+    checks.check_logits(logits)
+    number, *by_row = checks.op_options(logits, temperature, mask)
+    ids = checks.as_tensor(ids, "ids", torch.int64)
+    return library.logprobs(logits, ids, number, backend, *by_row)[0]

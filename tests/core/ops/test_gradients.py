@@ -2,7 +2,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from checking import check_divergences, check_stats
+from checking import assert_close, check_divergences, check_stats
 from gradient_checking import (
     check_divergence_gradients,
     check_pairwise_gradient,
@@ -110,17 +110,28 @@ def test_masked_pairs(on):
     p[0, ::2] = q[0, ::2] = -inf
     q[1, 200:] = -65504
     p[2, :150] = q[2, 150:] = -inf
-    check_divergence_gradients(on(p), on(q), on, MEASURES)
+    check_divergence_gradients(on(p[:1]), on(q[:1]), on, MEASURES)
+    check_divergence_gradients(on(p[:2]), on(q[:2]), on, MEASURES[1:])
+    check_divergence_gradients(on(p), on(q), on, MEASURES[2:])
     if on.backend == "cpu":
-        check_divergence_gradients(p, q, on, MEASURES[:-1])
+        check_divergence_gradients(p, q, on, MEASURES[2:-1])
 
 
-def test_zero_where_kl_is_infinite_or_hellinger_is_zero(on):
-    p = on([[0.0, 1, 2]] * 2).requires_grad_()
-    q = on([[0.0, 3, -inf], [0, 1, 2]]).requires_grad_()
+def test_zero_where_hellinger_is_zero(on):
+    p, q = on([0.0, 1, 2]).requires_grad_(), on([0.0, 1, 2]).requires_grad_()
     d = stepdiv.divergences(p, q, backend=on.backend)
-    # Squaring makes the upstream gradient infinite too.
-    assert not torch.cat(torch.autograd.grad(d.kl[0] ** 2 + d.hellinger[1], [p, q])).any()
+    assert not torch.cat(torch.autograd.grad(d.hellinger, [p, q])).any()
+
+
+@pytest.mark.parametrize("name", ["kl", "reverse_kl"])
+@pytest.mark.parametrize("alone", [False, True])
+def test_an_infinite_kl_has_its_limit_on_one_side_and_nan_on_the_other(on, name, alone):
+    whole, cut = on([0.0, 1, 2, -inf]).requires_grad_(), on([0.0, 3, -inf, -inf]).requires_grad_()
+    pair = (whole, cut) if name == "kl" else (cut, whole)
+    d = stepdiv.divergences(*pair, measures=[name] if alone else None, backend=on.backend)
+    by_whole, by_cut = torch.autograd.grad(getattr(d, name), [whole, cut])
+    assert_close(by_whole, [nan, nan, nan, 0])
+    assert_close(by_cut, [0.047426 - 0.090031, 0.952574 - 0.244728, 0, 0])
 
 
 def test_a_broken_row_is_nan_if_it_is_used_and_zero_if_not(on):
@@ -178,6 +189,8 @@ def test_views(on, view):
 def test_pairwise(on):
     logits = peaked_logits(*((2, 50) if on.interpreted else (2, 3, 50))) / 3
     logits[..., 0, 3] = -inf
+    check_pairwise_gradient(on(logits), on, MEASURES[2:])
+    logits[..., 3] = -inf
     check_pairwise_gradient(on(logits), on, MEASURES)
 
 

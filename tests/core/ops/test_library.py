@@ -8,11 +8,12 @@ from torch.profiler import profile
 
 import stepdiv
 from stepdiv.core.ops import dispatch, gradients
-from stepdiv.core.ops.layout import MEASURES, STATS
+from stepdiv.core.ops.layout import MEASURES, PLAIN_PAIR, STATS
 from stepdiv.core.ops.samples import peaked_logits
 
 OPS = torch.ops.stepdiv
 TOKENS = torch.tensor([[3, -100, 0], [39, 1, 1]])
+BY_ROW = (torch.tensor([[0.5], [2.0]]), TOKENS > 0)
 
 
 def leaf(*shape, seed=0, dtype=torch.float32):
@@ -23,6 +24,9 @@ def loss(p, q, tokens, backend="auto"):
     stats = stepdiv.token_stats(p, tokens, temperature=0.7, confidence_k=3, backend=backend)
     d = stepdiv.divergences(p[:, :-1], q[:, 1:], backend=backend)
     total = (stats.logprob + stats.margin + stepdiv.self_certainty(q, backend=backend)).sum()
+    by_row = {"temperature": tokens.abs() / 50 + 0.5, "mask": tokens != 3, "backend": backend}
+    total += stepdiv.logprobs(q, tokens[..., None], **by_row).sum()
+    total += stepdiv.divergences(p, q, measures=["js"], beta=0.2, **by_row).js.sum()
     return total + d.js.sum() + stepdiv.pairwise_divergences(q, backend=backend).kl.sum()
 
 
@@ -35,6 +39,8 @@ def forward_calls():
     yield OPS.token_stats, (leaf().transpose(0, 1), TOKENS.T, 0.7, 3)
     yield OPS.divergences, (leaf(dtype=torch.bfloat16), leaf(seed=1).detach())
     yield OPS.pairwise_divergences, (leaf(),)
+    yield OPS.logprobs, (leaf(), TOKENS[..., None].repeat(1, 1, 2), 1.0, "auto", *BY_ROW)
+    yield OPS.divergences, (leaf(), leaf(seed=1), "auto", ["js"], 1.0, 0.2, *BY_ROW)
     yield OPS.entropy, (leaf(40),)
     yield OPS.self_certainty, (leaf()[:, :0], 2.0)
 
@@ -168,7 +174,7 @@ def test_no_backward_pass_reads_a_value_on_the_host():
     backend, tokens = dispatch.choose("torch", x), torch.zeros(4, dtype=torch.int64, device="meta")
     found = [
         gradients.of_stats(backend, x, tokens, 1.0, 3, ones, [ones] * 8),
-        *gradients.of_divergences(backend, x, x, ones, [ones] * 6, [True, True]),
+        *gradients.of_divergences(backend, x, x, ones, [ones] * 6, [True, True], PLAIN_PAIR),
     ]
     assert [each.shape for each in found] == [x.shape] * 3
 

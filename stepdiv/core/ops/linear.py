@@ -1,0 +1,240 @@
+"""
+Statistics and divergences straight from hidden states, with no [tokens, V] tensor.
+
+The tokens go in chunks: a matrix product, then the kernel. The backward pass repeats both for each
+chunk, and adds the chunk's share to the gradients of the hidden states and of the head.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from stepdiv.core.ops import checks
+from stepdiv.core.ops.divergence import Divergences, divergences
+from stepdiv.core.ops.layout import MEASURES, STATS
+from stepdiv.core.ops.stats import TokenStats, token_stats
+
+_FEWEST_IN_CHUNK = 64
+
+Reduce = Callable[..., Sequence[Tensor | None]]
+"""From a chunk's place among the tokens, and its logits under each head, to its results."""
+
+
+class _Head(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+
+    def logits(self, chunk: slice) -> Tensor:
+        logits = torch.nn.functional.linear(self.hidden[chunk], self.weight, self.bias)
+        if self.softcap is not None:
+            return logits.float().mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
+        return logits if self.scale == 1 else logits.float().mul_(self.scale)
+
+    def add_gradients(
+        self, chunk: slice, logits: Tensor, by_logits: Tensor, totals: Sequence[Tensor | None]
+    ) -> None:
+        """Add to the gradients of `hidden`, `weight` and `bias`. The other two are overwritten."""
+        if self.softcap is not None:
+            by_logits *= logits.div_(self.softcap).square_().neg_().add_(1)
+        if self.scale != 1:
+            by_logits *= self.scale
+        by_logits, states = by_logits.to(self.weight.dtype), self.hidden[chunk]
+        by_hidden, by_weight, by_bias = totals
+        if by_hidden is not None:
+            by_hidden[chunk] = by_logits @ self.weight
+        if by_bias is not None:
+            by_bias += by_logits.sum(0, dtype=torch.float32)
+        if by_weight is not None and states.dtype is torch.float32:
+            by_weight.addmm_(by_logits.T, states)
+        elif by_weight is not None:
+            # A product in 16 bits cannot be added in place to float32, so it is made in parts.
+            for total, part in zip(by_weight.chunk(8), by_logits.T.chunk(8), strict=True):
+                total += part @ states
+
+
+def _chunks(heads: Sequence[_Head]) -> list[slice]:
+    """A chunk's logits take a third of the weight's memory, so wide models get large products."""
+    size = max(_FEWEST_IN_CHUNK, max(head.weight.shape[1] for head in heads) // 3 // 16 * 16)
+    return [slice(start, start + size) for start in range(0, max(len(heads[0].hidden), 1), size)]
+
+
+class _InChunks(torch.autograd.Function):
+    """After `reduce` come the fields of each head."""
+
+    @staticmethod
+    def forward(ctx: Any, reduce: Reduce, *fields: Any) -> tuple[Tensor | None, ...]:
+        heads = [_Head(*fields[i : i + 5]) for i in range(0, len(fields), 5)]
+        ctx.save_for_backward(*(tensor for head in heads for tensor in head[:3]))
+        ctx.reduce, ctx.numbers = reduce, [head[3:] for head in heads]
+        ctx.set_materialize_grads(False)
+        parts = [reduce(chunk, *(head.logits(chunk) for head in heads)) for chunk in _chunks(heads)]
+        return tuple(None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        kept = ctx.saved_tensors
+        heads = [_Head(*kept[3 * i : 3 * i + 3], *rest) for i, rest in enumerate(ctx.numbers)]
+        fields = [field for head in heads for field in head]
+        totals = [
+            torch.zeros_like(field, dtype=torch.float32) if wanted else None
+            for field, wanted in zip(fields, ctx.needs_input_grad[1:], strict=True)
+        ]
+        by_head = [totals[i : i + 3] for i in range(0, len(totals), 5)]
+        with _without_autocast(kept[0]):
+            for chunk in _chunks(heads):
+                _differentiate_chunk(ctx.reduce, chunk, heads, upstream, by_head)
+        return None, *totals  # autograd rounds each to its input's dtype
+
+
+def _differentiate_chunk(
+    reduce: Reduce,
+    chunk: slice,
+    heads: Sequence[_Head],
+    upstream: Sequence[Tensor | None],
+    totals: Sequence[Sequence[Tensor | None]],
+) -> None:
+    logits = [head.logits(chunk) for head in heads]
+    learning = [i for i, own in enumerate(totals) if any(total is not None for total in own)]
+    leaves = [logits[i].requires_grad_() for i in learning]
+    with torch.enable_grad():
+        pairs = zip(reduce(chunk, *logits), upstream, strict=True)
+    results, weights = zip(*((x, by[chunk]) for x, by in pairs if by is not None), strict=True)
+    for i, by_logits in zip(learning, torch.autograd.grad(results, leaves, weights), strict=True):
+        heads[i].add_gradients(chunk, logits[i].detach(), by_logits, totals[i])
+
+
+def _without_autocast(like: Tensor) -> torch.autocast:
+    return torch.autocast(like.device.type, enabled=False)
+
+
+def _head(
+    side: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, softcap: Any
+) -> _Head:
+    """Checked, and in the dtype that `torch.nn.Linear` would compute in."""
+    checks.check_head(side, hidden, weight, bias)
+    for name, number in (("scale", scale), ("softcap", 1 if softcap is None else softcap)):
+        if not isinstance(number, int | float) or not 0 < number < math.inf:
+            raise ValueError(f"{side}{name} must be a positive, finite number, got {number!r}")
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    if hidden.dtype != weight.dtype:
+        raise TypeError(
+            f"{side}hidden and {side}weight must have the same dtype outside autocast, "
+            f"got {hidden.dtype} and {weight.dtype}"
+        )
+    return _Head(hidden, weight, None if bias is None else bias.to(weight.dtype), scale, softcap)
+
+
+def _run(
+    op: Callable[..., Any],
+    names: Sequence[str],
+    heads: Sequence[_Head],
+    tokens: Any,
+    temperature: float | Tensor,
+    mask: Any,
+) -> list[Any]:
+    """The named fields of what `op` gives for the heads' logits."""
+    if torch.compiler.is_compiling():  # the backward pass calls autograd, which cannot be traced
+        return torch.compiler.disable(_run)(op, names, heads, tokens, temperature, mask)
+    like, leading = heads[0].hidden, heads[0].hidden.shape[:-1]
+    number, temperatures, mask = checks.op_options(like, temperature, mask)
+    by_row = {}
+    if tokens is not None:
+        by_row["tokens"] = checks.one_per_row(tokens, "tokens", leading, torch.int64)
+    if temperatures is not None:
+        by_row["temperature"] = checks.row_temperatures(temperatures, leading)
+    if mask is not None:
+        by_row["mask"] = checks.moved(mask.flatten(), like.device)
+    by_row = {name: values.clone() for name, values in by_row.items()}  # for the backward pass
+
+    def reduce(chunk: slice, *logits: Tensor) -> list[Tensor | None]:
+        options = {"temperature": number} | {name: x[chunk] for name, x in by_row.items()}
+        result = op(*logits, **options)
+        return [getattr(result, name) for name in names]
+
+    fields: list[Any] = []
+    for head in heads:
+        states = head.hidden.reshape(leading.numel(), head.hidden.shape[-1])
+        # A NaN in a masked row would reach the weight's gradient, even times 0.
+        fields += [states if mask is None else states.where(by_row["mask"][:, None], 0), *head[1:]]
+    with _without_autocast(like):
+        results = _InChunks.apply(reduce, *fields)
+    return [None if x is None else x.view(leading) for x in results]
+
+
+def linear_token_stats(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    confidence_k: int = 0,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> TokenStats:
+    """
+    `token_stats` of the logits `(hidden @ weight.T + bias) * scale`, which are never held whole.
+
+    `hidden`, `weight` and `bias` get gradients. The other options are those of `token_stats`.
+
+    Args:
+        hidden: [..., H], the input of the model's head.
+        weight: [V, H], such as `model.lm_head.weight`.
+        tokens: [...] ids, for `logprob`.
+        bias: [V].
+        scale: What the head's output is multiplied by, such as Cohere's `logit_scale`.
+        softcap: If given, the logits are then `softcap * tanh(logits / softcap)`, as in Gemma 2.
+    """
+    head = _head("", hidden, weight, bias, scale, softcap)
+    op = functools.partial(token_stats, confidence_k=confidence_k, backend=backend)
+    return TokenStats(*_run(op, STATS, [head], tokens, temperature, mask))
+
+
+def linear_divergences(
+    p_hidden: Tensor,
+    p_weight: Tensor,
+    q_hidden: Tensor,
+    q_weight: Tensor,
+    *,
+    p_bias: Tensor | None = None,
+    q_bias: Tensor | None = None,
+    p_scale: float = 1.0,
+    q_scale: float = 1.0,
+    p_softcap: float | None = None,
+    q_softcap: float | None = None,
+    measures: Iterable[str] | None = None,
+    temperature: float | Tensor = 1.0,
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Divergences:
+    """
+    `divergences` between the logits of two heads, which are never held whole.
+
+    Each side's arguments are those of `linear_token_stats`, and the other options are those of
+    `divergences`. The sides share their leading shape and V, and may differ in H and dtype.
+    """
+    p = _head("p_", p_hidden, p_weight, p_bias, p_scale, p_softcap)
+    q = _head("q_", q_hidden, q_weight, q_bias, q_scale, q_softcap)
+    p_shape, q_shape = ([*side.hidden.shape[:-1], len(side.weight)] for side in (p, q))
+    if p_shape != q_shape:
+        raise ValueError(
+            f"the two sides' logits must have the same shape, and would have {p_shape} and "
+            f"{q_shape}; if the vocabularies differ in padding, slice the wider weight"
+        )
+    names = checks.measure_names(measures)
+    op = functools.partial(divergences, measures=names, beta=beta, backend=backend)
+    return Divergences(*_run(op, MEASURES, [p, q], None, temperature, mask))
