@@ -68,6 +68,8 @@ class DeviceTracker:
         records, offset = self.log.room(size)
         self._launches = (self._launches + 1) % 2**30
         batch = Batch(size, logits, tokens, rows, flags, records, offset, self._launches, late)
+        if logits is not None:
+            self._state.hold(logits.dtype)
         self.backend.advance(self._state, batch)
         self.log.written(size)
         if self.live is not None:
