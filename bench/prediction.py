@@ -14,8 +14,8 @@ import warnings
 import numpy as np
 
 import stepdiv
-from stepdiv.toolkit.classifiers.catalogue import make_classifier
-from stepdiv.toolkit.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
+from stepdiv.toolkit.classifiers.registry import make_classifier
+from stepdiv.toolkit.evaluation.cross_validation import SINGLE_SIGNALS, CrossValidation
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]

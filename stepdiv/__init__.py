@@ -19,18 +19,18 @@ _moved.install()
 # These need transformers or scikit-learn, which take seconds to import.
 _LAZY = {
     "ConfidenceCut": "core.integrations.cutting",
-    "CorrectnessClassifier": "toolkit.classifiers.classifier",
+    "CorrectnessClassifier": "toolkit.classifiers.correctness_classifier",
     "Gate": "toolkit.classifiers.gate",
     "Recording": "core.integrations.recording",
-    "SequenceClassifier": "toolkit.classifiers.sequence",
-    "StepClassifier": "toolkit.classifiers.steps",
+    "SequenceClassifier": "toolkit.classifiers.sequence_classifier",
+    "StepClassifier": "toolkit.classifiers.step_classifier",
     "StepDivProcessor": "core.integrations.processor",
     "TraceFeatures": "toolkit.classifiers.features",
-    "load_estimator": "toolkit.classifiers.storage",
+    "load_estimator": "toolkit.classifiers.persistence",
     "record": "core.integrations.recording",
-    "save_estimator": "toolkit.classifiers.storage",
+    "save_estimator": "toolkit.classifiers.persistence",
     "score": "core.scoring.score",
-    "vote": "toolkit.classifiers.votes",
+    "vote": "toolkit.classifiers.voting",
 }
 _MODULES = ("estimators", "metrics", "plot", "report", "vllm")
 
@@ -40,13 +40,13 @@ if TYPE_CHECKING:
     from stepdiv.core.integrations.processor import StepDivProcessor
     from stepdiv.core.integrations.recording import Recording, record
     from stepdiv.core.scoring.score import score
-    from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+    from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
     from stepdiv.toolkit.classifiers.features import TraceFeatures
     from stepdiv.toolkit.classifiers.gate import Gate
-    from stepdiv.toolkit.classifiers.sequence import SequenceClassifier
-    from stepdiv.toolkit.classifiers.steps import StepClassifier
-    from stepdiv.toolkit.classifiers.storage import load_estimator, save_estimator
-    from stepdiv.toolkit.classifiers.votes import vote
+    from stepdiv.toolkit.classifiers.persistence import load_estimator, save_estimator
+    from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
+    from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
+    from stepdiv.toolkit.classifiers.voting import vote
 else:
 
     def __getattr__(name: str) -> Any:

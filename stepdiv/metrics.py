@@ -1,8 +1,7 @@
 """Measures of how well confidences tell right answers from wrong ones."""
 
-from stepdiv.toolkit.classifiers.steps import first_error_f1
-from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
-from stepdiv.toolkit.evaluation.metrics import (
+from stepdiv.toolkit.classifiers.step_classifier import first_error_f1
+from stepdiv.toolkit.evaluation.answer_metrics import (
     auroc,
     auroc_interval,
     coverage_at_risk,
@@ -10,6 +9,7 @@ from stepdiv.toolkit.evaluation.metrics import (
     flawed_reasoning_recall,
     fpr_at_recall,
 )
+from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
 from stepdiv.toolkit.evaluation.turn_metrics import info_ece, monotonicity
 
 __all__ = [

@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from stepdiv import Divergences
 from stepdiv._extras import optional
-from stepdiv.core.ops.divergence import Divergences
-from stepdiv.core.trace.display import printable, shakiest_step, step_confidences
+from stepdiv.core.trace import Trace, as_traces, printable, shakiest_step, step_confidences
 from stepdiv.core.trace.palette import PENS, SHADE
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.report import splits, steps, verdicts
+from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
 from stepdiv.toolkit.report.chart import Chart, Series
 from stepdiv.toolkit.report.confidence import Confidence, confidence_of
 
@@ -83,21 +81,21 @@ def _draw(chart: Chart, ax: "Axes | None") -> "Axes":
     return ax
 
 
-def _graded(traces: Iterable[Trace], confidence: Any) -> verdicts.Graded:
+def _graded(traces: Iterable[Trace], confidence: Any) -> confidence_charts.Graded:
     listed = as_traces(traces)
-    return verdicts.Graded(listed, confidence_of(listed, confidence))
+    return confidence_charts.Graded(listed, confidence_of(listed, confidence))
 
 
 def trajectories(
     traces: Iterable[Trace], column: str = "csd/js", *, ax: "Axes | None" = None
 ) -> "Axes":
     """The mean course of a step column in right and in wrong answers, with 95% bands."""
-    return _draw(steps.trajectories(as_traces(traces), column), ax)
+    return _draw(step_charts.trajectories(as_traces(traces), column), ax)
 
 
 def roc(traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     """The ROC curve and its area with a 95% interval, beside those of length."""
-    return _draw(verdicts.roc(_graded(traces, confidence)), ax)
+    return _draw(confidence_charts.roc(_graded(traces, confidence)), ax)
 
 
 def reliability(
@@ -108,14 +106,14 @@ def reliability(
     found = confidence_of(listed, confidence)
     if isinstance(confidence, list | tuple) or hasattr(confidence, "shape"):
         found = dataclasses.replace(found, is_probability=True)
-    return _draw(verdicts.reliability(verdicts.Graded(listed, found)), ax)
+    return _draw(confidence_charts.reliability(confidence_charts.Graded(listed, found)), ax)
 
 
 def risk_coverage(
     traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None
 ) -> "Axes":
     """The share wrong among the most confident answers, against the share accepted."""
-    return _draw(verdicts.risk_coverage(_graded(traces, confidence)), ax)
+    return _draw(confidence_charts.risk_coverage(_graded(traces, confidence)), ax)
 
 
 def histogram(
@@ -123,7 +121,7 @@ def histogram(
 ) -> "Axes":
     """How the confidence is spread, for each label."""
     listed = as_traces(traces)
-    return _draw(verdicts.histogram(listed, confidence_of(listed, confidence)), ax)
+    return _draw(confidence_charts.histogram(listed, confidence_of(listed, confidence)), ax)
 
 
 def by_difficulty(
@@ -142,11 +140,11 @@ def by_difficulty(
     if show not in ("auroc", "right", "confidence"):
         raise ValueError(f'show must be "auroc", "right" or "confidence", got {show!r}')
     listed = as_traces(traces)
-    split, found = splits.split_by(listed, by), confidence_of(listed, confidence)
+    split, found = split_charts.split_by(listed, by), confidence_of(listed, confidence)
     if show == "confidence":
-        return _draw(splits.mean_confidence(listed, found, split), ax)
-    figure = splits.auroc if show == "auroc" else splits.accuracy
-    return _draw(figure(verdicts.Graded(listed, found), split), ax)
+        return _draw(split_charts.mean_confidence(listed, found, split), ax)
+    figure = split_charts.auroc if show == "auroc" else split_charts.accuracy
+    return _draw(figure(confidence_charts.Graded(listed, found), split), ax)
 
 
 def step_curves(
@@ -160,10 +158,10 @@ def step_curves(
     if not isinstance(trace, Trace):
         raise TypeError(f"trace must be one Trace, got {type(trace).__name__}")
     named = [columns] if isinstance(columns, str) else columns or ()
-    if lacking := [name for name in named if not len(steps.step_column(trace, name))]:
+    if lacking := [name for name in named if not len(step_charts.step_column(trace, name))]:
         raise ValueError(f"this trace has no value of {lacking[0]!r}")
     usual = ["entropy", "csd/js", "sfc/js", *step_confidences(trace)]
-    ax = _draw(steps.of_one_trace(trace, named or usual), ax)
+    ax = _draw(step_charts.of_one_trace(trace, named or usual), ax)
     if (step := shakiest_step(trace)) is not None:
         ax.axvline(step, color=SHADE, alpha=0.3, linewidth=12, zorder=0, label="highest entropy")
         ax.legend()
@@ -182,8 +180,8 @@ def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
     if not source.n_steps:
         raise ValueError("this trace has no steps")
     if model is None:
-        return steps.stored_matrix(source, measure)
-    from stepdiv.toolkit.report.matrix import recomputed  # this imports transformers
+        return step_charts.stored_matrix(source, measure)
+    from stepdiv.toolkit.report.divergence_matrix import recomputed  # this imports transformers
 
     return recomputed(model, source, measure)
 
@@ -201,15 +199,17 @@ def divergence_matrix(
             distributions, so without this only the pairs of CSD and SFC are drawn.
         ax: Where to draw.
     """
-    if measure not in steps.MEASURE_NAMES:
-        raise ValueError(f"measure must be one of {list(steps.MEASURE_NAMES)}, got {measure!r}")
+    if measure not in step_charts.MEASURE_NAMES:
+        raise ValueError(
+            f"measure must be one of {list(step_charts.MEASURE_NAMES)}, got {measure!r}"
+        )
     values, ax = _matrix_of(source, measure, model), _axes(ax)
     colours: dict[str, Any] = {"cmap": "cividis", "vmin": 0}
     if measure == "entropy_diff":
         reach = np.max(abs(values), initial=1e-6, where=np.isfinite(values))
         colours = {"cmap": "PuOr", "vmin": -reach, "vmax": reach}
     image = ax.imshow(values, interpolation="nearest", **colours)
-    ax.figure.colorbar(image, ax=ax, label=steps.MEASURE_NAMES[measure])
+    ax.figure.colorbar(image, ax=ax, label=step_charts.MEASURE_NAMES[measure])
     ax.patch.set(hatch="///", edgecolor=PENS["guide"].colour)
     partial = isinstance(source, Trace) and model is None and np.isnan(values).any()
     title = "Step against step" + "\n(hatched: not in the trace; pass model=)" * bool(partial)

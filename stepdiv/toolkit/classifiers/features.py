@@ -9,13 +9,18 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.classifiers.base import TakesTraces
+from stepdiv.core.trace import Trace, as_traces
+from stepdiv.toolkit.classifiers.feature_groups import (
+    GROUPS,
+    USUAL,
+    Features,
+    confidences_in,
+    group_named,
+)
 from stepdiv.toolkit.classifiers.fitting import medians
-from stepdiv.toolkit.classifiers.groups import GROUPS, USUAL, Features, confidences_in, group_named
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 _MADE_WITH = {
     "sfc": "sfc=True",

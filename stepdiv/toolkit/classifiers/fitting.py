@@ -9,7 +9,7 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 from stepdiv.toolkit.classifiers.labels import Indices
-from stepdiv.toolkit.classifiers.models import KINDS, Fitted, Floats
+from stepdiv.toolkit.classifiers.learners import KINDS, Fitted, Floats
 
 Splits = Sequence[tuple[Indices, Indices]]
 

@@ -12,12 +12,11 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import CUT_OFF, Trace, usable
-from stepdiv.toolkit.classifiers.base import TakesTraces
-from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+from stepdiv.core.trace import CUT_OFF, Trace, as_traces, usable
+from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.labels import labels_of, problem_numbers
 from stepdiv.toolkit.classifiers.provenance import difference, provenance_of
+from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 
 def error_bound(errors: int, size: int, doubt: float) -> float:

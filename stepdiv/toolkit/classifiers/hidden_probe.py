@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.linear_model import Ridge
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers import fitting
+from stepdiv.toolkit.classifiers.feature_groups import pooled_hidden_states
 from stepdiv.toolkit.classifiers.features import MissingSignal
-from stepdiv.toolkit.classifiers.groups import pooled_hidden_states
-from stepdiv.toolkit.classifiers.models import Fitted, Floats
+from stepdiv.toolkit.classifiers.learners import Fitted, Floats
 
 
 def _states(traces: Sequence[Trace], size: int | None = None) -> Floats:

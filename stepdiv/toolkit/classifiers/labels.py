@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import StratifiedGroupKFold
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace
 
 Indices = NDArray[np.intp]
 

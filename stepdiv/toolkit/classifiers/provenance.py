@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from stepdiv.core.trace.display import STEP_CONFIDENCE
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace
 
 Provenance = dict[str, list[Any]]
 """The values that each setting had."""

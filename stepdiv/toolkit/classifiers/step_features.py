@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepdiv.core.trace.display import STEP_CONFIDENCE
-from stepdiv.core.trace.trace import Columns, Trace, holds_digit
-from stepdiv.toolkit.classifiers.groups import confidences_in
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.core.trace import STEP_CONFIDENCE, Columns, Trace, holds_digit
+from stepdiv.toolkit.classifiers.feature_groups import confidences_in
+from stepdiv.toolkit.classifiers.learners import Floats
 
 USUAL = (
     *("entropy", "self_certainty", "logprob", "log_length", "log_position"),

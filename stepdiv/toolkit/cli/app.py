@@ -6,15 +6,15 @@ import warnings
 import typer
 
 from stepdiv.toolkit.cli import (
+    classifier_commands,
     demo,
     doctor,
     estimate,
     evaluating,
-    learning,
     reporting,
     running,
-    studying,
-    viewing,
+    study_commands,
+    trace_commands,
 )
 from stepdiv.toolkit.cli.terminal import fail, note
 
@@ -28,17 +28,17 @@ for command in (
     demo.demo,
     running.generate,
     running.score,
-    viewing.show,
-    viewing.export,
+    trace_commands.show,
+    trace_commands.export,
     reporting.report,
     estimate.estimate,
-    learning.fit,
-    learning.predict,
+    classifier_commands.fit,
+    classifier_commands.predict,
     evaluating.evaluate,
     doctor.doctor,
 ):
     app.command()(command)
-app.add_typer(studying.app, name="study")
+app.add_typer(study_commands.app, name="study")
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from stepdiv.core.trace.display import printable
 from stepdiv.core.trace.trace import Trace
 from stepdiv.toolkit.cli.options import Device, Model
 from stepdiv.toolkit.cli.terminal import note, out, print_table, progress
-from stepdiv.toolkit.cli.viewing import print_trace
+from stepdiv.toolkit.cli.trace_commands import print_trace
 from stepdiv.toolkit.data.grading import Grader
 from stepdiv.toolkit.data.problems import Problem
 from stepdiv.toolkit.runner.engine import Sampling, Setup

@@ -9,7 +9,7 @@ import stepdiv
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.option_groups import with_option_groups
 from stepdiv.toolkit.cli.terminal import Json, note, print_json
-from stepdiv.toolkit.cli.viewing import RunPath
+from stepdiv.toolkit.cli.trace_commands import RunPath
 
 
 @with_option_groups
@@ -26,8 +26,8 @@ def estimate(
     """Add a judge's or another estimator's confidences to traces, for fit and evaluate."""
     defaults = [] if options.judge or options.reward_model else ["p_true"]
     loader = EstimatorLoader(options, defaults, output.with_suffix(".cache.sqlite"))
-    from stepdiv.toolkit.evaluation.studies import training
-    from stepdiv.toolkit.evaluation.studies.sources import read_examples
+    from stepdiv.toolkit.evaluation.studies import head_training
+    from stepdiv.toolkit.evaluation.studies.example_files import read_examples
 
     if output.suffix != ".safetensors" or not output.parent.is_dir():
         raise ValueError(f"-o must name a .safetensors file in a folder that exists, got {output}")
@@ -47,7 +47,7 @@ def estimate(
                 )
         for each in loader.estimators():
             if each.name in TRAINED:
-                training.train(each, examples)
+                head_training.train(each, examples)
             each.add_to(traces)
     stepdiv.save(traces, output)
     if json:

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.toolkit.cli.learning import CLASSIFIERS, Features, labelled
+from stepdiv.toolkit.cli.classifier_commands import CLASSIFIERS, Features, labelled
 from stepdiv.toolkit.cli.terminal import Json, print_json, print_table, progress
-from stepdiv.toolkit.cli.viewing import RunPath
+from stepdiv.toolkit.cli.trace_commands import RunPath
 
 _HEADINGS = {
     "pr_auc": "PR",
@@ -84,9 +84,9 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Cross-validate classifiers, beside length and the other single signals."""
-    from stepdiv.toolkit.classifiers.catalogue import OF_RESPONSES, make_classifier
-    from stepdiv.toolkit.evaluation import comparisons as studies
-    from stepdiv.toolkit.evaluation.protocol import CrossValidation
+    from stepdiv.toolkit.classifiers.registry import OF_RESPONSES, make_classifier
+    from stepdiv.toolkit.evaluation import evaluate as studies
+    from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 
     validation = CrossValidation(labelled(run), folds, repeats, seed)
     estimators = {

@@ -7,7 +7,7 @@ from typer import Option
 
 import stepdiv
 from stepdiv.toolkit.cli.terminal import note, working
-from stepdiv.toolkit.cli.viewing import RunPath
+from stepdiv.toolkit.cli.trace_commands import RunPath
 
 
 def report(

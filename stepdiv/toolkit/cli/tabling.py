@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepdiv.core.trace.container import replacing
-from stepdiv.core.trace.display import printable
+from stepdiv.core.trace import printable, replacing
 from stepdiv.toolkit.cli.terminal import as_plain, out, print_json, print_table
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepdiv.core.trace.display import STEP_CONFIDENCE
 from stepdiv.core.trace.storage import as_traces
 from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.classifiers.groups import WHOLE_CONFIDENCE
+from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing
 

@@ -16,7 +16,7 @@ from stepdiv.core.trace import container
 from stepdiv.core.trace.trace import Trace
 from stepdiv.toolkit.classifiers import fitting
 from stepdiv.toolkit.classifiers.labels import as_labels, folds, known_steps
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.confidence.base import as_cases
 from stepdiv.toolkit.confidence.reading import Reader, Reading, read
 from stepdiv.toolkit.models.case import Case

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from stepdiv.toolkit.classifiers.labels import as_labels
-from stepdiv.toolkit.evaluation.metrics import as_probabilities, ece
+from stepdiv.toolkit.evaluation.answer_metrics import as_probabilities, ece
 
 
 @dataclass(frozen=True)

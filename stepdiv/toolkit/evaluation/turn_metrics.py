@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from stepdiv.core.ops.checks import whole_number
 from stepdiv.toolkit.classifiers.labels import as_labels
-from stepdiv.toolkit.evaluation.metrics import as_confidences, as_probabilities
+from stepdiv.toolkit.evaluation.answer_metrics import as_confidences, as_probabilities
 
 
 def info_ece(correct: Sequence[ArrayLike], confidence: Sequence[ArrayLike], bins: int = 5) -> float:

@@ -11,16 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace, usable
-from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+from stepdiv.core.trace import Trace, as_traces, usable
+from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
+from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE
 from stepdiv.toolkit.classifiers.features import MissingSignal
 from stepdiv.toolkit.classifiers.gate import Gate
-from stepdiv.toolkit.classifiers.groups import WHOLE_CONFIDENCE
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
-from stepdiv.toolkit.classifiers.steps import StepClassifier
-from stepdiv.toolkit.evaluation.protocol import SINGLE_SIGNALS, CrossValidation
+from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
+from stepdiv.toolkit.evaluation.cross_validation import SINGLE_SIGNALS, CrossValidation
 
 FEWEST_PROBLEMS = 10
 """With a right answer, and with a wrong one. Under that, cross-validation gives mostly noise."""

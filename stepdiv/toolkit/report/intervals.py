@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from stepdiv.toolkit.classifiers.labels import Indices
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 
 
 def mean_interval(values: Floats, problems: Indices) -> tuple[Floats, Floats, Floats]:

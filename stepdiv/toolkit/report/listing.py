@@ -7,12 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace.display import STEP_CONFIDENCE, shakiest_step, spelled_out, step_confidences
-from stepdiv.core.trace.pieces import pieces_of
-from stepdiv.core.trace.trace import CUT_OFF, Trace, usable
+from stepdiv.core.trace import (
+    CUT_OFF,
+    STEP_CONFIDENCE,
+    Trace,
+    pieces_of,
+    shakiest_step,
+    spelled_out,
+    step_confidences,
+    usable,
+)
 from stepdiv.toolkit.report.confidence import Confidence
 from stepdiv.toolkit.report.overview import DIVERGENCES, SCALARS
-from stepdiv.toolkit.report.steps import step_column
+from stepdiv.toolkit.report.step_charts import step_column
 
 _INTERNAL = ("row_checksum",)
 

@@ -4,18 +4,19 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepdiv.core.trace.display import step_confidences
-from stepdiv.core.trace.trace import Trace, usable
+from stepdiv.core.trace import Trace, step_confidences, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.report import splits, steps, verdicts
+from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
 from stepdiv.toolkit.report.chart import Chart, Undefined
 from stepdiv.toolkit.report.confidence import Confidence
 
 SCALARS = ("entropy", "self_certainty", "logprob")
-DIVERGENCES = tuple(f"{t}/{name}" for t in steps.TABLE_NAMES for name in steps.MEASURE_NAMES)
+DIVERGENCES = tuple(
+    f"{t}/{name}" for t in step_charts.TABLE_NAMES for name in step_charts.MEASURE_NAMES
+)
 
 
-def _headlines(traces: Sequence[Trace], graded: verdicts.Graded) -> list[list[str]]:
+def _headlines(traces: Sequence[Trace], graded: confidence_charts.Graded) -> list[list[str]]:
     """Each a name, a number and a remark."""
     problems = len(set(problem_numbers(traces)))
     found = [["traces", f"{len(traces):,}", f"of {problems:,} problem{'s' * (problems != 1)}"]]
@@ -24,7 +25,7 @@ def _headlines(traces: Sequence[Trace], graded: verdicts.Graded) -> list[list[st
         found.append(["right", f"{sum(labels) / len(labels):.0%}", remark])
     if len(set(graded.right)) == 2:
         for ranking, (area, *interval) in zip(graded.rankings, graded.aurocs, strict=True):
-            remark = verdicts.interval_text(*interval)
+            remark = confidence_charts.interval_text(*interval)
             found.append([f"AUROC, {ranking.name}", f"{area:.2f}", remark])
     return found
 
@@ -34,14 +35,14 @@ def _trajectories(traces: Sequence[Trace]) -> dict[str, Chart]:
     found = {}
     for column in (*SCALARS, *own, *DIVERGENCES):
         with contextlib.suppress(Undefined):
-            found[column] = steps.trajectories(traces, column)
+            found[column] = step_charts.trajectories(traces, column)
     return found
 
 
 def overview(
-    traces: Sequence[Trace], confidence: Confidence, by: Sequence[splits.Split]
+    traces: Sequence[Trace], confidence: Confidence, by: Sequence[split_charts.Split]
 ) -> dict[str, Any]:
-    graded, missing = verdicts.Graded(traces, confidence), {}
+    graded, missing = confidence_charts.Graded(traces, confidence), {}
 
     def chart(name: str, make: Callable[..., Chart], *arguments: Any) -> list[Chart]:
         try:
@@ -50,16 +51,18 @@ def overview(
             missing[name] = str(reason)
             return []
 
-    def of_split(split: splits.Split) -> list[Chart]:
+    def of_split(split: split_charts.Split) -> list[Chart]:
         if not graded.which:
-            return chart("split", splits.mean_confidence, traces, confidence, split)
-        accuracy = chart("split", splits.accuracy, graded, split)
-        return accuracy + chart("AUROC", splits.auroc, graded, split)
+            return chart("split", split_charts.mean_confidence, traces, confidence, split)
+        accuracy = chart("split", split_charts.accuracy, graded, split)
+        return accuracy + chart("AUROC", split_charts.auroc, graded, split)
 
-    curves = chart("ROC", verdicts.roc, graded) + chart("reliability", verdicts.reliability, graded)
-    curves += chart("risk–coverage", verdicts.risk_coverage, graded)
+    curves = chart("ROC", confidence_charts.roc, graded) + chart(
+        "reliability", confidence_charts.reliability, graded
+    )
+    curves += chart("risk–coverage", confidence_charts.risk_coverage, graded)
     if len(curves) < 3:
-        curves += chart("histogram", verdicts.histogram, traces, confidence)
+        curves += chart("histogram", confidence_charts.histogram, traces, confidence)
     parts = [{"column": split.column, "charts": of_split(split)} for split in by]
     notes = [
         f"No {' or '.join(name for name in missing if missing[name] == reason)} figure: {reason}."

@@ -14,17 +14,13 @@ from typing import Any
 
 import jinja2
 
-from stepdiv._version import __version__
-from stepdiv.core.trace import palette
-from stepdiv.core.trace.container import replacing
-from stepdiv.core.trace.display import printable
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.report import listing, steps
+from stepdiv import __version__
+from stepdiv.core.trace import Trace, as_traces, palette, printable, replacing
+from stepdiv.toolkit.report import listing, step_charts
 from stepdiv.toolkit.report.chart import Chart, Series
 from stepdiv.toolkit.report.confidence import Confidence, confidence_of
 from stepdiv.toolkit.report.overview import overview
-from stepdiv.toolkit.report.splits import split_by
+from stepdiv.toolkit.report.split_charts import split_by
 
 _SCRIPTS = ("dom.js", "chart.js", "table.js", "overview.js", "list.js", "detail.js", "main.js")
 _BLOCK = 32
@@ -107,8 +103,8 @@ def write_report(
         data |= {
             "isProbability": judged.is_probability,
             "block": _BLOCK,
-            "measures": steps.MEASURE_NAMES,
-            "tables": steps.TABLE_NAMES,
+            "measures": step_charts.MEASURE_NAMES,
+            "tables": step_charts.TABLE_NAMES,
             "dashes": {name: pen.dashes for name, pen in palette.PENS.items()},
             "stepPens": palette.STEP_PENS,
             "darkestAt": palette.DARKEST_AT,

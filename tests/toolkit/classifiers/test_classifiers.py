@@ -13,16 +13,16 @@ from solutions import labels, oddities, solutions, with_hidden_states
 
 import stepdiv
 from stepdiv import CorrectnessClassifier, SequenceClassifier, StepClassifier, metrics
-from stepdiv.toolkit.classifiers import catalogue, models
+from stepdiv.toolkit.classifiers import learners, registry
 
 FILES = Path(__file__).parent / "files"
-NAMES = [*catalogue.OF_RESPONSES, "steps"]
+NAMES = [*registry.OF_RESPONSES, "steps"]
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_learns_is_calibrated_and_survives_saving(name, tmp_path):
     seen, unseen = solutions(), solutions(seed=1)
-    fitted = catalogue.make_classifier(name).fit(seen, labels(seen))
+    fitted = registry.make_classifier(name).fit(seen, labels(seen))
     probabilities = fitted.predict_proba(unseen + oddities())
     np.testing.assert_allclose(probabilities.sum(1), 1)
     assert metrics.auroc(labels(unseen), probabilities[:-3, 1]) > 0.9
@@ -47,7 +47,7 @@ def test_format_version_1_opens(name):
 def test_the_stored_forest_is_scikit_learns():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(80, 4)), random.random(80) < 0.5
-    ours = models.KINDS["forest"].score(models.KINDS["forest"].fit(x, y, 1, 0), x)
+    ours = learners.KINDS["forest"].score(learners.KINDS["forest"].fit(x, y, 1, 0), x)
     theirs = RandomForestClassifier(100, min_samples_leaf=5, random_state=0).fit(x, y)
     np.testing.assert_allclose(1 / (1 + np.exp(-ours)), theirs.predict_proba(x)[:, 1])
 
@@ -71,7 +71,7 @@ def test_hidden_states_are_used_and_then_required():
 @pytest.mark.parametrize("name", ["logistic", "mlp", "steps"])
 def test_another_model_is_warned_of(name):
     traces = solutions()[:12]
-    fitted = catalogue.make_classifier(name).fit(traces)
+    fitted = registry.make_classifier(name).fit(traces)
     traces[2].settings["model"] = "other"
     with pytest.warns(UserWarning, match="trace 2 .* model is 'other'") as caught:
         fitted.predict(traces)
@@ -153,14 +153,14 @@ def test_the_first_wrong_step():
 @pytest.mark.parametrize("name", ["logistic", "gru", "steps"])
 def test_wrong_labels(name, y, message):
     with pytest.raises(ValueError, match=message):
-        catalogue.make_classifier(name).fit(solutions(), y)
+        registry.make_classifier(name).fit(solutions(), y)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_two_traces_are_enough_to_fit(name):
     traces = solutions()[:2]
     assert np.isfinite(
-        catalogue.make_classifier(name).fit(traces, [0, 1]).predict_proba(traces)
+        registry.make_classifier(name).fit(traces, [0, 1]).predict_proba(traces)
     ).all()
 
 

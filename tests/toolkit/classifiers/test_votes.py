@@ -3,7 +3,7 @@ import pytest
 from solutions import solutions
 
 import stepdiv
-from stepdiv.toolkit.evaluation.studies.votes import study
+from stepdiv.toolkit.evaluation.studies.voting_study import study
 
 
 def sample(answer, certainty=1.0, confidences=(1.0,), **more):

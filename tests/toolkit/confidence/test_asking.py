@@ -13,8 +13,8 @@ import stepdiv
 from stepdiv import estimators as e
 from stepdiv.estimators import Case, Missing
 from stepdiv.toolkit.confidence.stated import stated_confidence
-from stepdiv.toolkit.evaluation.comparisons import compare
-from stepdiv.toolkit.evaluation.protocol import CrossValidation
+from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.evaluation.evaluate import compare
 
 CASE = Case("What is 2 + 3 + 4?", ["2 + 3 = 5", "5 + 4 = 10", "The answer is 10."])
 TALK = Case("A story.", ["Ann", "in Rome"], questions=["Who?", "Where?"])

@@ -5,7 +5,7 @@ from tiny import Scripted, said
 from stepdiv import estimators as e
 from stepdiv.estimators import Dialogue
 from stepdiv.toolkit.data.words import agrees
-from stepdiv.toolkit.evaluation.studies.dialogues import study
+from stepdiv.toolkit.evaluation.studies.dialogue_study import study
 
 OWL = Dialogue(["It flies.", "It hunts.", "It hoots.", "It is wise."], "owl", aliases=["tawny"])
 

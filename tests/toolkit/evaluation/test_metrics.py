@@ -3,7 +3,7 @@ import pytest
 from solutions import solutions
 
 from stepdiv import metrics
-from stepdiv.toolkit.evaluation.protocol import CrossValidation
+from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 
 CORRECT = [True, True, False, True, False]
 CONFIDENCE = [0.9, 0.8, 0.7, 0.3, 0.0]

@@ -16,7 +16,7 @@ import stepdiv
 from stepdiv import metrics, plot
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.report import write_report
-from stepdiv.toolkit.report import intervals, splits, steps
+from stepdiv.toolkit.report import intervals, split_charts, step_charts
 
 
 @pytest.fixture
@@ -110,7 +110,7 @@ def test_trajectories_weigh_steps_by_overlap_and_skip_gaps(ax):
     traces = [awkward.track("a\nb\nc\nd"), awkward.track("a"), awkward.broken()]
     for trace, values in zip(traces, ([0, 4, np.nan, 8], [2], [9, 9, 9]), strict=True):
         trace.steps["confidence/x"], trace.label = np.array(values, np.float32), True
-    alone = steps.trajectories(traces[:1], "confidence/x").series[0].y
+    alone = step_charts.trajectories(traces[:1], "confidence/x").series[0].y
     np.testing.assert_allclose(alone, [0, 0, 2, 4, 4, np.nan, np.nan, 8, 8, 8])
     drawn = curves(plot.trajectories(traces, "confidence/x", ax=ax))
     np.testing.assert_allclose(drawn["right (2)"][1], [1, 1, 2, 3, 3, 2, 2, 5, 5, 5])
@@ -138,7 +138,7 @@ def test_repeating_each_problem_narrows_no_interval(samples):
     ],
 )
 def test_parts(values, parts):
-    split = splits.split_by([stepdiv.Trace(meta={"Difficulty": value}) for value in values])
+    split = split_charts.split_by([stepdiv.Trace(meta={"Difficulty": value}) for value in values])
     assert [(name, among.sum()) for name, among in split.parts.items()] == list(parts.items())
 
 

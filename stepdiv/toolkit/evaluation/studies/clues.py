@@ -8,7 +8,7 @@ from stepdiv.toolkit.confidence.dialogues import Dialogue
 from stepdiv.toolkit.data.cells import is_blank
 from stepdiv.toolkit.data.readers import read_rows
 from stepdiv.toolkit.data.rows import Row
-from stepdiv.toolkit.evaluation.studies.cells import cells_of, listed
+from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
 
 _ANSWERS = ("answer", "secret")
 

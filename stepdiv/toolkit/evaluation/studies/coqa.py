@@ -12,8 +12,8 @@ from stepdiv.toolkit.data.columns import ROLES
 from stepdiv.toolkit.data.readers import read_rows
 from stepdiv.toolkit.data.rows import Row, column_key
 from stepdiv.toolkit.data.words import agrees
-from stepdiv.toolkit.evaluation.studies.cells import cells_of, listed
 from stepdiv.toolkit.evaluation.studies.example import Example
+from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
 from stepdiv.toolkit.models.case import Case, chat
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 

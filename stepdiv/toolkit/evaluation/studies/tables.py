@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepdiv.toolkit.evaluation import metrics
+from stepdiv.toolkit.evaluation import answer_metrics
 
 _DRAWS = 1000
 
@@ -60,11 +60,11 @@ def known(confidence: ArrayLike, *others: ArrayLike) -> list[NDArray[Any]]:
 
 def auroc(correct: ArrayLike, confidence: ArrayLike, groups: ArrayLike) -> Figure:
     values, right, own = known(confidence, correct, groups)
-    if math.isnan(value := defined(metrics.auroc, right, values)):
+    if math.isnan(value := defined(answer_metrics.auroc, right, values)):
         return Figure(value)
-    return Figure(value, *metrics.auroc_interval(right, values, own.tolist()))
+    return Figure(value, *answer_metrics.auroc_interval(right, values, own.tolist()))
 
 
 def ece(correct: ArrayLike, confidence: ArrayLike, groups: ArrayLike) -> Figure:
     values, right, own = known(confidence, correct, groups)
-    return bootstrap(lambda rows: metrics.ece(right[rows], values[rows]), own.tolist())
+    return bootstrap(lambda rows: answer_metrics.ece(right[rows], values[rows]), own.tolist())

@@ -13,7 +13,7 @@ import stepdiv
 from stepdiv.toolkit.cli import estimator_options
 from stepdiv.toolkit.cli.app import app
 from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
-from stepdiv.toolkit.evaluation.studies.sources import lines_of, read_examples
+from stepdiv.toolkit.evaluation.studies.example_files import lines_of, read_examples
 
 SOLUTIONS = [
     {"problem": f"Q{i}", "steps": ["a good one", "a bad one" if i % 2 else "a fine one"]}

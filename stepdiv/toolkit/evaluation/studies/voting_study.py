@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.integrations.cutting import ConfidenceCut
-from stepdiv.core.trace.trace import Trace
-from stepdiv.core.trace.windows import window_means
-from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+from stepdiv import ConfidenceCut
+from stepdiv.core.trace import Trace, window_means
+from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
-from stepdiv.toolkit.classifiers.votes import vote
+from stepdiv.toolkit.classifiers.voting import vote
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.tables import Table
 

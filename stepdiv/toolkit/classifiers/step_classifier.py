@@ -8,10 +8,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import expit
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, as_traces
 from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.base import TraceClassifier
 from stepdiv.toolkit.classifiers.labels import (
     as_labels,
     folds,
@@ -19,9 +17,10 @@ from stepdiv.toolkit.classifiers.labels import (
     labels_of,
     problem_numbers,
 )
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.step_features import choose_columns, signals_in, step_matrices
+from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
 
 
 def first_error_f1(first_error: ArrayLike, predicted: ArrayLike) -> float:

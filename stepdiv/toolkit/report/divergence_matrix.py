@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.divergence import pairwise_divergences
-from stepdiv.core.ops.stats import entropy
+from stepdiv import entropy, pairwise_divergences
 from stepdiv.core.scoring.forward import SplitModel, evaluating
 from stepdiv.core.scoring.score import check_fits
 from stepdiv.core.scoring.teacher_forcing import LOGITS_AT_ONCE, model_inputs
-from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.core.trace import Trace
+from stepdiv.toolkit.classifiers.learners import Floats
 
 _SAME_ENTROPY = 0.1
 """Half precision moves the tokens' entropies by a smaller share than this, another model more."""

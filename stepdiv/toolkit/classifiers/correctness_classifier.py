@@ -6,15 +6,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, as_traces
 from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.base import TraceClassifier
 from stepdiv.toolkit.classifiers.features import TraceFeatures
 from stepdiv.toolkit.classifiers.hidden_probe import apply_probe, fit_probe
 from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
 
 # Many weak features would dilute the few strong ones. Scaling a standardised feature up lowers
 # its penalty, so these groups need less evidence, and the divergences of wording need more.

@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.core.trace.display import STEP_CONFIDENCE
-from stepdiv.core.trace.trace import Trace, holds_digit
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit
 
 Features = dict[str, float]
 

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, as_traces
 from stepdiv.toolkit.classifiers.labels import labels_of
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.classifiers.catalogue import make_classifier
-from stepdiv.toolkit.evaluation.protocol import (
+from stepdiv.toolkit.classifiers.registry import make_classifier
+from stepdiv.toolkit.evaluation.cross_validation import (
     BASELINES,
     SINGLE_SIGNALS,
     CrossValidation,

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
 from stepdiv.toolkit.report.confidence import Confidence, as_number
+from stepdiv.toolkit.report.confidence_charts import Graded
 from stepdiv.toolkit.report.intervals import mean_interval, share_interval
-from stepdiv.toolkit.report.verdicts import Graded
 
 MOST_PARTS = 8
 _DIFFICULTY = ("difficulty", "level")

@@ -6,10 +6,9 @@ from typing import Annotated, Any
 from typer import Option, echo
 
 import stepdiv
-from stepdiv.core.trace.display import printable
-from stepdiv.core.trace.trace import Trace, usable
+from stepdiv.core.trace import Trace, printable, usable
 from stepdiv.toolkit.cli.terminal import Json, note, print_json, print_table, working
-from stepdiv.toolkit.cli.viewing import RunPath, identity, trace_row, write_csv
+from stepdiv.toolkit.cli.trace_commands import RunPath, identity, trace_row, write_csv
 
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
@@ -50,7 +49,7 @@ def fit(
     json: Json = False,
 ) -> None:
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
-    from stepdiv.toolkit.classifiers.catalogue import make_classifier
+    from stepdiv.toolkit.classifiers.registry import make_classifier
 
     _keep(run, output)
     traces, estimator = labelled(run), make_classifier(classifier, features)

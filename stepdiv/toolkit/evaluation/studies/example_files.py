@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace.storage import load
+from stepdiv.core.trace import load
 from stepdiv.toolkit.classifiers.labels import known_steps
 from stepdiv.toolkit.data.cells import as_label, is_blank
 from stepdiv.toolkit.data.problems import Problem, Problems, read_problems
 from stepdiv.toolkit.data.rows import column_key
-from stepdiv.toolkit.evaluation.studies.cells import images_in, listed
 from stepdiv.toolkit.evaluation.studies.coqa import conversations, coqa_rows
 from stepdiv.toolkit.evaluation.studies.example import Example
+from stepdiv.toolkit.evaluation.studies.row_values import images_in, listed
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel
 

@@ -13,10 +13,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from stepdiv.core.trace.container import replacing
-from stepdiv.core.trace.display import printable
-from stepdiv.core.trace.storage import load
-from stepdiv.core.trace.trace import CUT_OFF, Trace
+from stepdiv.core.trace import CUT_OFF, Trace, load, printable, replacing
 from stepdiv.toolkit.cli.terminal import Json, note, out, print_json, print_steps
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]

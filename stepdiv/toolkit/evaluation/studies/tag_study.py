@@ -12,7 +12,7 @@ from stepdiv.toolkit.confidence.tags import TagConfidence, Tags
 from stepdiv.toolkit.data.problems import Problem
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.sources import lines_of, problems_in
+from stepdiv.toolkit.evaluation.studies.example_files import lines_of, problems_in
 from stepdiv.toolkit.evaluation.studies.tables import Table
 from stepdiv.toolkit.models.case import Case, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from stepdiv.toolkit.confidence.base import Estimator, Floats
-from stepdiv.toolkit.evaluation import metrics
+from stepdiv.toolkit.evaluation import answer_metrics
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.example import Example
+from stepdiv.toolkit.evaluation.studies.head_training import confidences
 from stepdiv.toolkit.evaluation.studies.tables import Table
-from stepdiv.toolkit.evaluation.studies.training import confidences
 
 
 def labelled_steps(examples: Sequence[Example], steps: Sequence[Floats]) -> list[Any]:
@@ -28,8 +28,8 @@ def _at_thresholds(right: Any, flawed: Any, confidence: Floats) -> list[float]:
     values, right, flawed = tables.known(confidence, right, flawed)
     half = np.median(values) if len(values) else np.nan
     return [
-        tables.defined(metrics.fpr_at_recall, right, values),
-        tables.defined(metrics.flawed_reasoning_recall, right, values, flawed, half),
+        tables.defined(answer_metrics.fpr_at_recall, right, values),
+        tables.defined(answer_metrics.flawed_reasoning_recall, right, values, flawed, half),
     ]
 
 
@@ -64,7 +64,7 @@ def study(examples: Sequence[Example], estimators: Iterable[Estimator]) -> list[
         for how, values in (("whole", whole), ("worst", worst)):
             row[f"FPR {how}"], row[f"flawed {how}"] = _at_thresholds(right, flawed, values)
         known = tables.known(whole, right)[::-1]
-        row["ECE whole"] = tables.defined(metrics.ece, *known) if probability else np.nan
+        row["ECE whole"] = tables.defined(answer_metrics.ece, *known) if probability else np.nan
         flags.rows.append(row)
 
     lengths = [-np.array([*map(len, each.case.steps)], float) for each in examples]

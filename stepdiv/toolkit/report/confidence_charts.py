@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
 
-from stepdiv.core.trace.trace import Trace, usable
+from stepdiv.core.trace import Trace, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
-from stepdiv.toolkit.evaluation import metrics
-from stepdiv.toolkit.evaluation.protocol import SINGLE_SIGNALS
+from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.evaluation import answer_metrics
+from stepdiv.toolkit.evaluation.cross_validation import SINGLE_SIGNALS
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
 from stepdiv.toolkit.report.confidence import Confidence
 from stepdiv.toolkit.report.intervals import share_interval
-from stepdiv.toolkit.report.steps import LABELS
+from stepdiv.toolkit.report.step_charts import LABELS
 
 _UNIT = (0.0, 1.0)
 _BINS = 10
@@ -60,9 +60,9 @@ class Graded:
         right, values, problems = self.right[among], ranking.values[among], self.problems[among]
         fewest = min(len(set(problems[right])), len(set(problems[~right])))
         if fewest < _FEWEST_TO_RESAMPLE:
-            return metrics.auroc(right, values) if fewest else np.nan, np.nan, np.nan
-        interval = metrics.auroc_interval(right, values, problems.tolist())
-        return metrics.auroc(right, values), *interval
+            return answer_metrics.auroc(right, values) if fewest else np.nan, np.nan, np.nan
+        interval = answer_metrics.auroc_interval(right, values, problems.tolist())
+        return answer_metrics.auroc(right, values), *interval
 
     @functools.cached_property
     def aurocs(self) -> list[tuple[float, float, float]]:
@@ -90,8 +90,8 @@ def reliability(graded: Graded) -> Chart:
     if not graded.is_probability:
         raise Undefined(f"{graded.confidence.name} is not a probability")
     right, values = graded.right, graded.confidence.values
-    name = f"{graded.confidence.name}, ECE {metrics.ece(right, values, _BINS):.2f}"
-    which = metrics.bin_of(values, _BINS)
+    name = f"{graded.confidence.name}, ECE {answer_metrics.ece(right, values, _BINS):.2f}"
+    which = answer_metrics.bin_of(values, _BINS)
     bins = [which == i for i in np.unique(which)]
     y, low, high = np.transpose([share_interval(right[b], graded.problems[b]) for b in bins])
     x, notes = [values[b].mean() for b in bins], [f"{b.sum():,} traces" for b in bins]
@@ -109,7 +109,7 @@ def risk_coverage(graded: Graded) -> Chart:
     graded.require(both_classes=True)
     series = [Series("", "guide", _UNIT, [(~graded.right).mean()] * 2)]
     for ranking in graded.rankings:
-        accepted, wrong = metrics.accepted_and_wrong(graded.right, ranking.values)
+        accepted, wrong = answer_metrics.accepted_and_wrong(graded.right, ranking.values)
         series.append(Series(ranking.name, ranking.pen, accepted / accepted[-1], wrong / accepted))
     caption = "Accepting the most confident first. This is hindsight: a gate gives a bound."
     return Chart("Risk–coverage", "share accepted", "wrong among accepted", series, caption, _UNIT)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stepdiv.core.trace import Trace, usable
 from stepdiv.core.trace.palette import STEP_PENS
-from stepdiv.core.trace.trace import Trace, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
 from stepdiv.toolkit.report.intervals import mean_interval
 

@@ -9,13 +9,12 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import container
-from stepdiv.core.trace.packing import Arrays
-from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
+from stepdiv.core.trace import Arrays, container
+from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.features import TraceFeatures
 from stepdiv.toolkit.classifiers.gate import Gate
-from stepdiv.toolkit.classifiers.sequence import SequenceClassifier
-from stepdiv.toolkit.classifiers.steps import StepClassifier
+from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
+from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
 
 FORMAT_VERSION = 1
 

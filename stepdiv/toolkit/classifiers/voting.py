@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.scoring.answers import as_number, final_expression
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace, usable
-from stepdiv.core.trace.windows import window_means
+from stepdiv.core.trace import Trace, as_traces, usable, window_means
 from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 
 METHODS = ("majority", "self_certainty", "borda", "deepconf", "classifier")
 _OF_WINDOWS: dict[str, Callable[[Floats], float]] = {

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stepdiv.toolkit.classifiers.classifier import CorrectnessClassifier
-from stepdiv.toolkit.classifiers.models import KINDS
-from stepdiv.toolkit.classifiers.sequence import CELLS, SequenceClassifier
-from stepdiv.toolkit.classifiers.steps import StepClassifier
+from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
+from stepdiv.toolkit.classifiers.learners import KINDS
+from stepdiv.toolkit.classifiers.sequence_classifier import CELLS, SequenceClassifier
+from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
 
 OF_RESPONSES = (*KINDS, *CELLS)
 

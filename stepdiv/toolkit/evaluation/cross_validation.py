@@ -11,14 +11,13 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.metrics import average_precision_score, f1_score
 
-from stepdiv.core.trace.display import STEP_CONFIDENCE
-from stepdiv.core.trace.trace import Trace, holds_digit
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit
 from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.groups import WHOLE_CONFIDENCE, confidences_in
+from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE, confidences_in
 from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
-from stepdiv.toolkit.classifiers.steps import StepClassifier, first_error_f1
-from stepdiv.toolkit.evaluation import metrics
+from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.step_classifier import StepClassifier, first_error_f1
+from stepdiv.toolkit.evaluation import answer_metrics
 
 
 def _counted(trace: Trace, name: str) -> Floats:
@@ -110,7 +109,7 @@ class CrossValidation:
     def resampled_aurocs(self, scores: Scores, among: Any = slice(None)) -> Floats:
         right, problems = self.right[among], self.problems[among].tolist()
         repeats = np.unique(scores.ranking[:, among], axis=0)
-        return np.mean([metrics.resampled_aurocs(right, x, problems, 0) for x in repeats], 0)
+        return np.mean([answer_metrics.resampled_aurocs(right, x, problems, 0) for x in repeats], 0)
 
     def summary(self, scores: Scores, risk: float, among: Any = slice(None)) -> dict[str, Any]:
         """Means over the repeats. What one class alone does not define is NaN."""
@@ -124,7 +123,7 @@ class CrossValidation:
                 return np.nan
             return float(np.mean([metric(right, each) for each in values]))
 
-        auroc = mean(metrics.auroc, ranking)
+        auroc = mean(answer_metrics.auroc, ranking)
         drawn = [np.nan] if np.isnan(auroc) else self.resampled_aurocs(scores, among)
         return {
             "missing": int((~known).sum()),
@@ -132,10 +131,10 @@ class CrossValidation:
             "auroc_interval": np.quantile(drawn, [0.025, 0.975]).tolist(),
             "pr_auc": mean(average_precision_score, ranking),
             "f1": mean(lambda y, p: f1_score(y, p > 0.5), probability),
-            "ece": mean(metrics.ece, probability, False),
-            "fpr_at_90_recall": mean(metrics.fpr_at_recall, ranking),
+            "ece": mean(answer_metrics.ece, probability, False),
+            "fpr_at_90_recall": mean(answer_metrics.fpr_at_recall, ranking),
             "coverage_at_risk": mean(
-                lambda y, x: metrics.coverage_at_risk(y, x, risk), ranking, False
+                lambda y, x: answer_metrics.coverage_at_risk(y, x, risk), ranking, False
             ),
         }
 

@@ -12,7 +12,7 @@ from stepdiv.toolkit.confidence.perturbations import IMAGE_CHANGES, REWRITES, pe
 from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.steps import labelled_steps
+from stepdiv.toolkit.evaluation.studies.step_study import labelled_steps
 from stepdiv.toolkit.evaluation.studies.tables import Table
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing

@@ -11,14 +11,13 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from stepdiv.core.ops.checks import whole_number
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, as_traces
 from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.base import TraceClassifier
 from stepdiv.toolkit.classifiers.labels import Indices, folds, labels_of, problem_numbers
-from stepdiv.toolkit.classifiers.models import Floats
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.step_features import choose_columns, signals_in, step_matrices
+from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
 
 CELLS = {"mlp": nn.Linear, "gru": nn.GRU, "lstm": nn.LSTM}
 _BATCH, _PATIENCE = 64, 10

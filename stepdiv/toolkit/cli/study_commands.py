@@ -12,14 +12,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from stepdiv.core.trace.container import replacing
+from stepdiv.core.trace import replacing
+from stepdiv.toolkit.cli.classifier_commands import labelled
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
-from stepdiv.toolkit.cli.learning import labelled
 from stepdiv.toolkit.cli.option_groups import with_option_groups
 from stepdiv.toolkit.cli.options import Limit
 from stepdiv.toolkit.cli.tabling import show
 from stepdiv.toolkit.cli.terminal import Json, note, working
-from stepdiv.toolkit.cli.viewing import RunPath
+from stepdiv.toolkit.cli.trace_commands import RunPath
 
 app = typer.Typer(help="Compare ways of asking how sure a model is.", no_args_is_help=True)
 
@@ -73,8 +73,8 @@ def steps(
     """Each estimator on a response's worst step, against the whole response."""
     usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *TRAINED]
     with _study("steps", options, output, json, usual) as (loader, tables):
-        from stepdiv.toolkit.evaluation.studies.sources import read_examples
-        from stepdiv.toolkit.evaluation.studies.steps import study
+        from stepdiv.toolkit.evaluation.studies.example_files import read_examples
+        from stepdiv.toolkit.evaluation.studies.step_study import study
 
         examples, faults = read_examples(file, limit, lambda: loader.model)
         _skipped(faults)
@@ -101,7 +101,7 @@ def dialogues(
     ):
         from stepdiv.estimators import play
         from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
-        from stepdiv.toolkit.evaluation.studies.dialogues import study
+        from stepdiv.toolkit.evaluation.studies.dialogue_study import study
 
         read, faults = read_dialogues(file, limit)
         _skipped(faults)
@@ -136,8 +136,8 @@ def robustness(
 ) -> None:
     """A judge's robustness, sensitivity and calibration. --model writes the rewordings."""
     with _study("robustness", options, output, json, ["judge"]) as (loader, tables):
-        from stepdiv.toolkit.evaluation.studies.robustness import choose_kinds, perturb, study
-        from stepdiv.toolkit.evaluation.studies.sources import read_examples
+        from stepdiv.toolkit.evaluation.studies.example_files import read_examples
+        from stepdiv.toolkit.evaluation.studies.robustness_study import choose_kinds, perturb, study
 
         loader.refuse(
             ["self_certainty", "reward_model"], "gives no probability, which these scores need"
@@ -168,8 +168,8 @@ def tags(
 ) -> None:
     """The error rate of each confidence tag, and their calibration against no tags."""
     with _study("tags", options, output, json, ["verbalized", "p_true"]) as (loader, tables):
-        from stepdiv.toolkit.evaluation.studies.sources import read_examples
-        from stepdiv.toolkit.evaluation.studies.tags import (
+        from stepdiv.toolkit.evaluation.studies.example_files import read_examples
+        from stepdiv.toolkit.evaluation.studies.tag_study import (
             solve_twice,
             study,
             vocabulary_from,
@@ -197,7 +197,7 @@ def votes(
     json: Json = False,
 ) -> None:
     """Each way of choosing among a problem's samples, beside the majority vote."""
-    from stepdiv.toolkit.evaluation.studies.votes import study
+    from stepdiv.toolkit.evaluation.studies.voting_study import study
 
     traces = labelled(run)
     with working("voting"):
