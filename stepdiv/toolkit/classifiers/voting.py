@@ -1,17 +1,17 @@
 """Chooses one answer among the samples of a problem."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stepdiv.core.scoring.answers import as_number, final_expression
+from stepdiv.core.scoring.answers import final_expression
 from stepdiv.core.trace import Trace, as_traces, usable, window_means
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.data.equivalence import same_answer
 
 METHODS = ("majority", "self_certainty", "borda", "deepconf", "classifier")
 _OF_WINDOWS: dict[str, Callable[[Floats], float]] = {
@@ -50,15 +50,11 @@ def _ranks(scores: Floats) -> Floats:
     return np.argsort(np.argsort(-scores, kind="stable")).astype(np.float64) + 1
 
 
-def _key(answer: str) -> Any:
-    number = as_number(re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", answer))
-    return "".join(answer.casefold().split()) if number is None else number
-
-
 def _tally(traces: Sequence[Trace], answers: Sequence[str], weights: Floats) -> Vote:
-    samples: dict[Any, list[int]] = {}
+    samples: dict[str, list[int]] = {}
     for i in np.flatnonzero(weights > 0).tolist():
-        samples.setdefault(_key(answers[i]), []).append(i)
+        same = (known for known in samples if same_answer(known, answers[i]))
+        samples.setdefault(next(same, answers[i]), []).append(i)
     ranked = sorted(samples.values(), key=lambda own: -weights[own].sum())
     best = [own[weights[own].argmax()] for own in ranked]
     shares = (float(weights[own].sum() / weights.sum()) for own in ranked)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepdiv.core.ops.checks import whole_number
-from stepdiv.core.scoring.answers import as_number, final_expression, final_words
+from stepdiv.core.scoring.answers import final_expression, final_words
 from stepdiv.toolkit.confidence.base import Estimator, as_model
 from stepdiv.toolkit.confidence.stated import stated_confidence
-from stepdiv.toolkit.data.words import normal_words
+from stepdiv.toolkit.data.equivalence import same_answer
 from stepdiv.toolkit.models.case import Case, chat, joined, quoted, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 from stepdiv.toolkit.models.local import LocalModel
@@ -137,10 +137,14 @@ class Judge(_Asking):
         return _stated(self.model, prompts, self._thinking)
 
 
-def _answer_in(text: str) -> Any:
+def _answer_in(text: str) -> str | None:
     found = final_expression(text) or final_words(text) or ""
-    number = as_number(found)
-    return number if number is not None else " ".join(normal_words(found)) or None
+    return found if any(map(str.isalnum, found)) else None
+
+
+def _same(a: Any, b: Any) -> bool:
+    """The caller's own `extract_answer` may give anything."""
+    return same_answer(a, b) if isinstance(a, str) and isinstance(b, str) else a == b
 
 
 class SelfConsistency(_Asking):
@@ -204,7 +208,7 @@ class SelfConsistency(_Asking):
         for at, (prompt, answer) in asked.items():
             own = [next(replies) for _ in range(self._samples)]
             said = [x for x in own if isinstance(x, str) and x.strip()]
-            agree = [self._extract(prompt.begun + x) == answer for x in said]
+            agree = [_same(self._extract(prompt.begun + x), answer) for x in said]
             why = own[0] if isinstance(own[0], Missing) else Missing("the samples are empty")
             values[at] = sum(agree) / len(agree) if agree else why
         return values

@@ -10,7 +10,7 @@ import numpy as np
 
 from stepdiv.toolkit.confidence.asking import PSufficient
 from stepdiv.toolkit.confidence.base import Estimator, Floats, as_model
-from stepdiv.toolkit.data.words import names
+from stepdiv.toolkit.data.equivalence import mentions
 from stepdiv.toolkit.models.case import Case, Message, assistant, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 
@@ -43,8 +43,8 @@ class Dialogue:
     def is_right(self, guess: str) -> bool:
         """A guess that denies something, or hedges between several things, is not."""
         own = [self.answer, *self.aliases]
-        hedges = [word for word in ("not", "or") if not names(" ".join(own), [word])]
-        return names(guess, own) and not names(guess, hedges)
+        hedges = [word for word in ("not", "or") if not mentions(" ".join(own), [word])]
+        return mentions(guess, own) and not mentions(guess, hedges)
 
 
 @dataclass(frozen=True)

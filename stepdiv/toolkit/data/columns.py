@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from stepdiv.toolkit.data.cells import has_decimal_commas, is_blank
-from stepdiv.toolkit.data.rows import Doubtful, Row, column_key
+from stepdiv.toolkit.data.fields import has_decimal_commas, is_blank
+from stepdiv.toolkit.data.table_rows import AmbiguousCell, Row, column_key
 
 ROLES = {
     "question": ("question", "problem", "prompt", "messages", "query"),
@@ -28,7 +28,9 @@ class Columns:
         decimal_commas: Whether the answers in a spreadsheet are written like 1,5.
     """
 
-    def __init__(self, rows: list[Row], named: Mapping[str, str | None]) -> None:
+    def __init__(self, rows: list[Row], named: Mapping[str, str | None] | None) -> None:
+        """`named` are the columns that the user chose; None if the command has no such options."""
+        self._can_name, named = named is not None, named or {}
         self._rows, self._key = rows, cache(column_key)
         self._names = list(dict.fromkeys(name for row in rows for name in row.values))
         keys = set(map(self._key, self._names))
@@ -63,8 +65,8 @@ class Columns:
 
     def missing(self, role: str) -> ValueError:
         return ValueError(
-            f"there is no {role} column among {self._names}; call it one of {list(ROLES[role])}, "
-            f"or name it with --{role}-column"
+            f"there is no {role} column among {self._names}; call it one of {list(ROLES[role])}"
+            + f", or name it with --{role}-column" * self._can_name
         )
 
     def take(self, values: dict[str, Any], key: str | None) -> Any:
@@ -73,7 +75,7 @@ class Columns:
         if len(names) > 1:
             raise ValueError(f"its columns {names} differ only in letter case or spacing")
         value = values.pop(names[0]) if names else None
-        if isinstance(value, Doubtful) and key != self.keys.get("id"):
+        if isinstance(value, AmbiguousCell) and key != self.keys.get("id"):
             raise ValueError(f"its {names[0]} {value!r} {value.why}")
         return value
 

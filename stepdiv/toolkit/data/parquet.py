@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stepdiv._extras import optional
-from stepdiv.toolkit.data.rows import check_size
+from stepdiv.toolkit.data.limits import check_size
 
 MOST_ROWS = 20_000_000
 

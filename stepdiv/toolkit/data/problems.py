@@ -9,12 +9,12 @@ from itertools import islice
 from typing import Any
 
 from stepdiv._extras import optional
-from stepdiv.toolkit.data import cells
-from stepdiv.toolkit.data.cells import is_blank
+from stepdiv.toolkit.data import fields
 from stepdiv.toolkit.data.columns import ROLES, Columns
+from stepdiv.toolkit.data.fields import is_blank
 from stepdiv.toolkit.data.grading import Grader
 from stepdiv.toolkit.data.readers import read_rows
-from stepdiv.toolkit.data.rows import Row, column_key
+from stepdiv.toolkit.data.table_rows import Row, column_key
 
 
 @dataclass
@@ -53,14 +53,14 @@ def _question_text(parts: list[Any], options: dict[str, str]) -> str:
 def _response(value: Any, are_steps: bool) -> Any:
     if is_blank(value):
         raise ValueError("its response is empty")
-    listed = cells.as_messages(value) or (cells.structured(value) if are_steps else value)
+    listed = fields.as_messages(value) or (fields.structured(value) if are_steps else value)
     if isinstance(listed, dict):
         raise ValueError("its response is an object, and must be text or a list")
     return listed if isinstance(listed, list) else str(value)
 
 
 def _responses(
-    rest: dict[str, Any], response: Any, correct: Any, layout: Columns
+    rest: dict[str, Any], response: Any, correct: Any, columns: Columns
 ) -> list[tuple[Any, Any, dict[str, str]]]:
     """Each response of a row, with its label and what it adds to the meta."""
     # GSM8K's example solutions keep several, each in an object of its own.
@@ -68,29 +68,29 @@ def _responses(
     if nested and response is None:
         taken = {column_key(name): rest.pop(name) for name in nested}
         return [(x["solution"], x.get("is_correct"), {"solver": k}) for k, x in taken.items()]
-    if response is None and "response" not in layout.keys:
-        raise layout.missing("response")
+    if response is None and "response" not in columns.keys:
+        raise columns.missing("response")
     return [(response, correct, {})]
 
 
-def _problems(row: Row, layout: Columns, scoring: bool) -> list[Problem]:
+def _problems(row: Row, columns: Columns, scoring: bool) -> list[Problem]:
     rest = dict(row.values)
     question, answer, response, correct, given_id, options = (
-        layout.take(rest, layout.keys.get(role)) for role in ROLES
+        columns.take(rest, columns.keys.get(role)) for role in ROLES
     )
-    options = cells.as_options(options)
+    options = fields.as_options(options)
     if is_blank(question):
         raise ValueError("its question is empty")
-    if (messages := cells.as_messages(question)) is None:
-        body = layout.take(rest, "body") if layout.body else None
+    if (messages := fields.as_messages(question)) is None:
+        body = columns.take(rest, "body") if columns.body else None
         question = _question_text([body, question], options)
     elif messages[-1].get("role") == "assistant":  # a whole example: it must not be shown
         question, response = messages[:-1], messages[-1:] if is_blank(response) else response
     else:
         question = messages
     if row.from_spreadsheet:
-        cells.check_typed_answer(answer, layout.decimal_commas)
-    grader = cells.as_grader(answer, options)
+        fields.check_typed_answer(answer, columns.decimal_commas)
+    grader = fields.as_grader(answer, options)
     meta = {"question": question, "reference": grader.reference}
     meta |= {} if is_blank(given_id) else {"id": given_id}
 
@@ -100,16 +100,16 @@ def _problems(row: Row, layout: Columns, scoring: bool) -> list[Problem]:
         return Problem(row.place, question, grader, plain, bool(options), **scored)
 
     if not scoring:
-        is_label = not is_blank(correct) and layout.keys["correct"] == "label"
+        is_label = not is_blank(correct) and columns.keys["correct"] == "label"
         return [problem({"label": correct} if is_label else {})]
-    if layout.first_error and not is_blank(first := layout.take(rest, "label")):
+    if columns.first_error and not is_blank(first := columns.take(rest, "label")):
         meta["first_error"] = int(float(first))
     problems = []
-    for value, label, more in _responses(rest, response, correct, layout):
-        text = _response(value, layout.keys.get("response") == "steps")
+    for value, label, more in _responses(rest, response, correct, columns):
+        text = _response(value, columns.keys.get("response") == "steps")
         if not -1 <= meta.get("first_error", -1) < len(text):
             raise ValueError(f"its label {meta['first_error']} is not one of its steps")
-        problems.append(problem(more, response=text, correct=cells.as_label(label)))
+        problems.append(problem(more, response=text, correct=fields.as_label(label)))
     return problems
 
 
@@ -120,24 +120,27 @@ def spelling(question: Any) -> str:
 
 def read_problems(
     source: str,
-    columns: Mapping[str, str | None],
+    named: Mapping[str, str | None] | None,
     *,
     scoring: bool,
     samples: int = 1,
     limit: int | None = None,
     split: str | None = None,
 ) -> Problems:
-    """Rows with the same question share a group, so that no fold ever separates them."""
-    wanted = [column_key(name)] if (name := columns.get("question")) else ROLES["question"]
+    """
+    `named` is as in `Columns`. Rows with the same question share a group, so that no fold ever
+    separates them.
+    """
+    wanted = [column_key(name)] if named and (name := named.get("question")) else ROLES["question"]
     rows = list(islice(read_rows(source, wanted, split), limit))
     if not any(row.values for row in rows):
         why = f"{rows[0].place}: {rows[0].fault}" if rows and rows[0].fault else "it is empty"
         raise ValueError(f"{source} has no rows of problems: {why}")
     try:
-        layout = Columns(rows, columns)
+        columns = Columns(rows, named)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
-    found = Problems(columns=layout.described(scoring))
+    found = Problems(columns=columns.described(scoring))
     groups: dict[str, str | int] = {}
     counts: Counter[str | int] = Counter()
     for number, row in enumerate(rows, 1):
@@ -145,13 +148,15 @@ def read_problems(
             if row.fault:
                 raise ValueError(row.fault)
             problems = [
-                problem for _ in range(samples) for problem in _problems(row, layout, scoring)
+                problem for _ in range(samples) for problem in _problems(row, columns, scoring)
             ]
         except (TypeError, ValueError) as error:
             found.faults.append(f"{row.place}: {error}")
             continue
         for problem in problems:
-            name = str(problem.meta.get("id", "row " * ("id" in layout.keys) + str(number))).strip()
+            name = str(
+                problem.meta.get("id", "row " * ("id" in columns.keys) + str(number))
+            ).strip()
             problem.group = groups.setdefault(spelling(problem.question), name)
             problem.sample = counts[problem.group]
             counts[problem.group] += 1

@@ -1,17 +1,28 @@
 """Reads a file, or a Hugging Face data set, as rows of named values."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from stepdiv._extras import optional
+from stepdiv.toolkit.data.limits import check_size, measure
 from stepdiv.toolkit.data.parquet import read_parquet
-from stepdiv.toolkit.data.rows import Row, check_size, column_key, within_limits
-from stepdiv.toolkit.data.text_files import numbered, read_delimited, read_json
+from stepdiv.toolkit.data.table_rows import Row, numbered
+from stepdiv.toolkit.data.text_files import read_csv, read_json
 
-__all__ = ["Row", "column_key", "read_rows"]
 
-_DELIMITED, _JSON = (".csv", ".tsv", ".txt"), (".json", ".jsonl", ".ndjson")
-_WORKBOOK = (".xlsx", ".xlsm")
+def _workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Iterator[Row]:
+    from stepdiv.toolkit.data.excel import read_workbook  # openpyxl is slow to import
+
+    return read_workbook(path, wanted, sheet)
+
+
+# A new format is one more entry. A reader takes the path, and the last two of `read_rows`.
+READERS: dict[tuple[str, ...], Callable[[Path, Collection[str], str | None], Iterator[Row]]] = {
+    (".csv", ".tsv", ".txt"): lambda path, wanted, _: read_csv(path, wanted),
+    (".xlsx", ".xlsm"): _workbook,
+    (".json", ".jsonl", ".ndjson"): lambda path, wanted, _: read_json(path, wanted),
+    (".parquet",): lambda path, *_: numbered(read_parquet(path)),
+}
 
 
 def _data_set(name: str, split: str | None) -> Iterator[Row]:
@@ -26,27 +37,22 @@ def _data_set(name: str, split: str | None) -> Iterator[Row]:
     return numbered(splits[split])
 
 
-def _file(path: Path, wanted: Collection[str], sheet: str | None) -> Iterator[Row]:
-    check_size(path, path.stat().st_size)
-    if path.suffix.lower() in _DELIMITED:
-        return read_delimited(path, wanted)
-    if path.suffix.lower() in _JSON:
-        return read_json(path, wanted)
-    if path.suffix.lower() in _WORKBOOK:
-        from stepdiv.toolkit.data.workbooks import read_workbook  # openpyxl is slow to import
-
-        return read_workbook(path, wanted, sheet)
-    return numbered(read_parquet(path))
-
-
 def read_rows(source: str, wanted: Collection[str], split: str | None = None) -> Iterator[Row]:
     """
     `wanted` are keys of which a header has at least one, to tell it from a title above it.
-    `split` is a data set's split, or a workbook's sheet.
+    `split` is a data set's split, or a workbook's sheet. A row past a limit comes as a fault.
     """
-    path = Path(source)
-    if path.suffix.lower() in (*_DELIMITED, *_JSON, *_WORKBOOK, ".parquet"):
-        return within_limits(_file(path, wanted, split), path)
-    if path.is_file():
-        raise ValueError(f"{path} must end in .csv, .tsv, .xlsx, .json, .jsonl or .parquet")
-    return within_limits(_data_set(source, split))
+    path, total = Path(source), 0
+    reader = next((f for suffixes, f in READERS.items() if path.suffix.lower() in suffixes), None)
+    if reader:
+        check_size(path, path.stat().st_size)
+    elif path.is_file():
+        raise ValueError(f"{path} must end in one of {', '.join(sum(READERS, ()))}")
+    for row in reader(path, wanted, split) if reader else _data_set(source, split):
+        try:
+            total += measure(row.values)
+        except ValueError as error:
+            row = Row(row.place, {}, str(error))
+        if reader:
+            check_size(path, total, unit="characters in its cells")
+        yield row

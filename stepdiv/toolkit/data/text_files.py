@@ -1,16 +1,26 @@
-"""Reads delimited text, JSON and JSON Lines."""
+"""Reads CSV, JSON and JSON Lines."""
 
 import csv
 import io
 import json
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, islice, tee
+from collections.abc import Collection, Iterator
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from stepdiv.toolkit.data.rows import LARGEST_ROW, TOO_DEEP, TOO_LONG, Row, check_size, column_key
-from stepdiv.toolkit.data.tables import LONGEST_TITLE, Record, find_header, under_header
+from stepdiv.toolkit.data.limits import LARGEST_ROW, TOO_DEEP, TOO_LONG, check_size
+from stepdiv.toolkit.data.table_rows import (
+    GridRow,
+    Row,
+    as_row,
+    column_key,
+    find_header,
+    numbered,
+    under_header,
+)
+
+_DELIMITERS = ",;\t|"
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -30,7 +40,7 @@ def _lines(path: Path) -> Iterator[str]:
             ) from None
 
 
-def _records(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[Record]:
+def _grid(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[GridRow]:
     """Each row with the line that it starts on. After a fault, reading goes on at the next line."""
     again: deque[str] = deque()
     taken: list[str] = []
@@ -50,46 +60,38 @@ def _records(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[Recor
             reader = csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True)
             cells = next(reader, None)
         except csv.Error as error:
-            yield Record(number, [], f"a quote in it is not closed or not doubled ({error})")
+            yield GridRow(number, [], f"a quote in it is not closed or not doubled ({error})")
             again.extendleft(reversed(taken[1:]))
             number += 1
         else:
             if cells is None:
                 return
             if any(cell.strip() for cell in cells):
-                yield Record(number, cells)
+                yield GridRow(number, cells)
             number += len(taken)
         taken.clear()
 
 
-def read_delimited(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """The delimiter is the one that gives the widest header, or else the first line's commonest."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
-    lines, headers = _lines(path), []
-    for delimiter in ",;\t|":
-        lines, ahead = tee(lines)
-        opening = islice(_records(path, ahead, delimiter), LONGEST_TITLE + 1)
-        if header := find_header(opening, wanted):
-            headers.append((*header, delimiter))
-    _, first, delimiter = max(headers, key=lambda h: (h[0], -h[1]), default=(0, 0, ","))
+    lines, opening, *copies = tee(_lines(path), 2 + len(_DELIMITERS))
+    headers = [
+        (*header, delimiter)
+        for delimiter, copy in zip(_DELIMITERS, copies, strict=True)
+        if (header := find_header(_grid(path, copy, delimiter), wanted))
+    ]
+    commonest = max(_DELIMITERS, key=next(opening, "").count)
+    _, first, delimiter = max(headers, key=lambda h: (h[0], -h[1]), default=(0, 0, commonest))
     advice = f"put quotes around text that holds {delimiter!r}"
-    return under_header(path, _records(path, lines, delimiter), first, "line", advice)
-
-
-def _row(place: str, value: Any) -> Row:
-    if isinstance(value, dict):
-        return Row(place, value)
-    return Row(place, {}, f"it is a {type(value).__name__}, and must be an object of named values")
-
-
-def numbered(values: Iterable[Any]) -> Iterator[Row]:
-    return (_row(f"row {number}", value) for number, value in enumerate(values, 1))
+    return under_header(path, _grid(path, lines, delimiter), first, "line", advice)
 
 
 def _parsed(place: str, line: str) -> Row:
     if len(line) > LARGEST_ROW:
         return Row(place, {}, TOO_LONG)
     try:
-        return _row(place, json.loads(line))
+        return as_row(place, json.loads(line))
     except json.JSONDecodeError as error:
         return Row(place, {}, f"it is not JSON: {error.msg} at column {error.colno}")
     except RecursionError:
@@ -111,33 +113,23 @@ def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
         lists = {name: value for name, value in document.items() if isinstance(value, list)}
         if len(lists) == 1 or "data" in lists:
             document = lists.get("data", next(iter(lists.values())))
-    return numbered(document) if isinstance(document, list) else iter([_row("line 1", document)])
-
-
-def _through_text(lines: Iterator[str]) -> list[str]:
-    """The next line that is not blank, after those that are."""
-    taken = []
-    for line in lines:
-        taken.append(line)
-        if line.strip():
-            break
-    return taken
+    return numbered(document) if isinstance(document, list) else iter([as_row("line 1", document)])
 
 
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """Either suffix is given to both a document and JSON Lines."""
     is_document = path.suffix.lower() == ".json"
-    rest = _lines(path)
-    first, second = _through_text(rest), _through_text(rest)
-    lines, start = chain(first, second, rest), "".join(first[-1:])
-    long_row = len(start) > LARGEST_ROW and not (is_document or start.lstrip().startswith("["))
-    if long_row or ("".join(second).strip() and not _parsed("", start).fault):
+    lines, opening = tee(_lines(path))
+    first, second, *_ = *islice(filter(str.strip, opening), 2), "", ""
+    long_row = len(first) > LARGEST_ROW and not (is_document or first.lstrip().startswith("["))
+    if long_row or (second and not _parsed("", first).fault):
         return _json_lines(lines)
-    held = list(lines)
+    text = "".join(held := list(lines)).strip() or "[]"
     try:
-        return _rows_in(json.loads("".join(held).strip() or "[]"), wanted)
+        document, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError) as error:
-        if is_document and getattr(error, "msg", "") != "Extra data":
+        if is_document:
             why = TOO_DEEP if isinstance(error, RecursionError) else error
             raise ValueError(f"{path} is not JSON that can be read: {why}") from None
         return _json_lines(iter(held))
+    return _rows_in(document, wanted) if end == len(text) else _json_lines(iter(held))

@@ -4,7 +4,7 @@ from tiny import Scripted, said
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Dialogue
-from stepdiv.toolkit.data.words import agrees
+from stepdiv.toolkit.data.equivalence import overlaps
 from stepdiv.toolkit.evaluation.studies.dialogue_study import study
 
 OWL = Dialogue(["It flies.", "It hunts.", "It hoots.", "It is wise."], "owl", aliases=["tawny"])
@@ -74,8 +74,8 @@ def test_grading_a_guess(reply, answer, right):
 
 
 def test_grading_a_turn():
-    assert agrees("3 of them", ["three"]) and agrees("in the old barn", ["an old red barn"])
-    assert not agrees("Yes, there is no doubt", ["no"]) and not agrees(
+    assert overlaps("3 of them", ["three"]) and overlaps("in the old barn", ["an old red barn"])
+    assert not overlaps("Yes, there is no doubt", ["no"]) and not overlaps(
         "5 years old", ["6 years old"]
     )
 

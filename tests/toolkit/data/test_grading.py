@@ -1,11 +1,17 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from solutions import solutions
 
-from stepdiv.core.scoring import answers
-from stepdiv.toolkit.data.grading import Grader, as_number, reference_from
+import stepdiv
+from stepdiv.core.scoring import answers, as_number
+from stepdiv.toolkit.data.equivalence import same_answer
+from stepdiv.toolkit.data.grading import Grader, reference_from
 
 
 @pytest.mark.parametrize(
@@ -156,3 +162,39 @@ def test_a_response_that_loops(loop):
     text = "The answer is " + loop * 30_000 + "\nThe answer is 7"
     assert answers.final_expression(text) == answers.final_words(text) == "7"
     assert answers.final_option(text, "ABCD") is None
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "same"),
+    [
+        ("1,000", "1000.0", True),
+        ("\\frac{1}{2}", "0.5", True),
+        ("18 dollars", "$18", True),
+        ("An owl.", "owl", True),
+        ("\\frac{\\sqrt{3}}{2}", "\\sqrt{3}/2", True),
+        ("b", "B", True),
+        ("A", "B", False),
+        ("1 2", "12", False),
+        ("xy", "-xy", False),
+        ("xy", "\\sqrt{xy}", False),
+        ("vitamin A deficiency", "vitamin deficiency", False),
+        ("दिल", "दाल", False),
+    ],
+)
+def test_a_vote_has_the_graders_rule_in_either_order(a, b, same):
+    assert same_answer(a, b) is same_answer(b, a) is same
+    assert (Grader(a).is_right(b) and Grader(b).is_right(a)) is same
+    samples = [replace(solutions(1)[0], answer=x) for x in (a, b)]
+    assert len(stepdiv.vote(samples).shares) == 2 - same
+
+
+def test_formulas_are_compared_on_any_thread():
+    with ThreadPoolExecutor(1) as pool:
+        assert [*pool.map(Grader("2x+2").is_right, ["2(x+1)", "2x"])] == [True, False]
+
+
+def test_without_math_verify_a_formula_is_not_guessed_at(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    assert Grader("x + 1").is_right("x+1")
+    with pytest.warns(UserWarning, match=r"only as text.*\[math\]"):
+        assert Grader("x+1").is_right("1+x") is None

@@ -133,6 +133,7 @@ def test_one_bad_line_costs_no_other(tmp_path):
         ("a.csv", "", "it is empty"),
         ("a.jsonl", "\n", "it is empty"),
         ("a.csv", "text,answer\na,1", r"no question column among \['text', 'answer'\]"),
+        ("a.tsv", "text\tanswer\na\t1", r"no question column among \['text', 'answer'\]"),
         ("a.csv", "question\na", "no response column"),
         ("a.csv", "question\né".encode("cp1252"), "line 2: the text is not UTF-8"),
         ("a.csv", 'question,response\n"a,1\n', "line 2.* quote"),

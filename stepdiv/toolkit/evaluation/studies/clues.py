@@ -5,9 +5,9 @@ from itertools import islice
 from typing import Any
 
 from stepdiv.toolkit.confidence.dialogues import Dialogue
-from stepdiv.toolkit.data.cells import is_blank
+from stepdiv.toolkit.data.fields import is_blank
 from stepdiv.toolkit.data.readers import read_rows
-from stepdiv.toolkit.data.rows import Row
+from stepdiv.toolkit.data.table_rows import Row
 from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
 
 _ANSWERS = ("answer", "secret")

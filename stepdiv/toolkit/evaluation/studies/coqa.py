@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.data.cells import is_blank, structured
 from stepdiv.toolkit.data.columns import ROLES
+from stepdiv.toolkit.data.equivalence import overlaps
+from stepdiv.toolkit.data.fields import is_blank, structured
 from stepdiv.toolkit.data.readers import read_rows
-from stepdiv.toolkit.data.rows import Row, column_key
-from stepdiv.toolkit.data.words import agrees
+from stepdiv.toolkit.data.table_rows import Row, column_key
 from stepdiv.toolkit.evaluation.studies.example import Example
 from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
 from stepdiv.toolkit.models.case import Case, chat
@@ -79,6 +79,6 @@ def conversations(rows: list[Row], model: LanguageModel, faults: list[str]) -> l
         if isinstance(case, Missing):
             faults.append(f"{place}: {case.reason}")
         else:
-            labels = np.array([*map(agrees, case.steps, references)])
+            labels = np.array([*map(overlaps, case.steps, references)])
             examples.append(Example(case, bool(labels.all()), labels))
     return examples

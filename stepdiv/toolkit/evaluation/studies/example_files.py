@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from stepdiv.core.trace import load
 from stepdiv.toolkit.classifiers.labels import known_steps
-from stepdiv.toolkit.data.cells import as_label, is_blank
+from stepdiv.toolkit.data.fields import as_label, is_blank
 from stepdiv.toolkit.data.problems import Problem, Problems, read_problems
-from stepdiv.toolkit.data.rows import column_key
+from stepdiv.toolkit.data.table_rows import column_key
 from stepdiv.toolkit.evaluation.studies.coqa import conversations, coqa_rows
 from stepdiv.toolkit.evaluation.studies.example import Example
 from stepdiv.toolkit.evaluation.studies.row_values import images_in, listed
@@ -108,10 +108,7 @@ def _of_run(path: Path, limit: int | None, faults: list[str]) -> list[Example]:
 
 
 def problems_in(source: str, limit: int | None, scoring: bool) -> Problems:
-    try:
-        return read_problems(source, {}, scoring=scoring, limit=limit)
-    except ValueError as error:  # the studies have no options for columns
-        raise ValueError(re.sub(r", or name it with --\S+", "", str(error))) from None
+    return read_problems(source, None, scoring=scoring, limit=limit)
 
 
 def read_examples(

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from stepdiv._extras import optional
-from stepdiv.toolkit.data.cells import is_blank, structured
-from stepdiv.toolkit.data.rows import Doubtful, Row, column_key
+from stepdiv.toolkit.data.fields import is_blank, structured
+from stepdiv.toolkit.data.table_rows import AmbiguousCell, Row, column_key
 
 
 def cells_of(row: Row, wanted: str) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def cells_of(row: Row, wanted: str) -> dict[str, Any]:
         if re.fullmatch(wanted, key := column_key(name)) and not is_blank(value):
             if key in cells:
                 raise ValueError(f"it has two columns for {key}")
-            if isinstance(value, Doubtful):
+            if isinstance(value, AmbiguousCell):
                 raise ValueError(f"its {name} {value!r} {value.why}")
             cells[key] = value
     return cells

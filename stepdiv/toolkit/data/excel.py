@@ -14,8 +14,8 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from stepdiv.toolkit.data.rows import Doubtful, Row, check_size
-from stepdiv.toolkit.data.tables import LONGEST_TITLE, Record, find_header, under_header
+from stepdiv.toolkit.data.limits import check_size
+from stepdiv.toolkit.data.table_rows import AmbiguousCell, GridRow, Row, find_header, under_header
 
 LARGEST_WORKBOOK = 500_000_000  # bytes, unpacked
 MOST_ROWS = 1_048_576  # Excel's own limit
@@ -52,7 +52,9 @@ def _number(value: float, number_format: str) -> str:
         return f"{value * 100:.15g}%"
     text = f"{value:.15g}"
     if abs(value) >= 1e15 and len(text.partition("e")[0].lstrip("-")) > 13:
-        return Doubtful(str(value), "has more digits than a spreadsheet keeps; store it as text")
+        return AmbiguousCell(
+            str(value), "has more digits than a spreadsheet keeps; store it as text"
+        )
     padded = text.isdecimal() and re.fullmatch("0+", number_format)
     return text.zfill(len(number_format)) if padded else text
 
@@ -60,7 +62,7 @@ def _number(value: float, number_format: str) -> str:
 def _text(cell: Any) -> str:
     value = cell.value
     if cell.data_type == "e":
-        return Doubtful(str(value), "is a spreadsheet's error")
+        return AmbiguousCell(str(value), "is a spreadsheet's error")
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, bool):
@@ -69,14 +71,14 @@ def _text(cell: Any) -> str:
         return _number(value, cell.number_format)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         why = "is a date or time, as a spreadsheet makes of 3/4 or 1:2; store it as text"
-        return Doubtful(str(value).removesuffix(" 00:00:00"), why)
+        return AmbiguousCell(str(value).removesuffix(" 00:00:00"), why)
     return ""
 
 
 def _result(formula: Any, saved: tuple[Any, ...], column: int) -> str:
     if saved[column].value is None and saved[column].data_type != "str":
         why = "is a formula with no saved result; open the workbook in a spreadsheet and save it"
-        return Doubtful(str(getattr(formula.value, "text", formula.value)), why)
+        return AmbiguousCell(str(getattr(formula.value, "text", formula.value)), why)
     return _text(saved[column])
 
 
@@ -106,7 +108,7 @@ class _Workbook(ExitStack):
             check_size(self.path, cells, MOST_CELLS, "cells in a sheet")
             yield from batch
 
-    def records(self, name: str) -> Iterator[Record]:
+    def grid(self, name: str) -> Iterator[GridRow]:
         results = self._rows(name, True)
         for number, row in self._rows(name, False):
             filled = [(i, cell) for i, cell in enumerate(row) if cell.value is not None]
@@ -118,7 +120,7 @@ class _Workbook(ExitStack):
             for i, cell in filled:
                 texts[i] = _result(cell, saved, i) if cell.data_type == "f" else _text(cell)
             if any(texts[i].strip() for i, _ in filled):
-                yield Record(number, texts)
+                yield GridRow(number, texts)
 
     def choose(self, wanted: Collection[str], name: str | None) -> tuple[str, int]:
         """The sheet, and its header's row."""
@@ -129,9 +131,7 @@ class _Workbook(ExitStack):
         else:
             offered = [sheet.title for sheet in sheets if sheet.sheet_state == "visible"]
         headers = {
-            each: header[1]
-            for each in offered
-            if (header := find_header(islice(self.records(each), LONGEST_TITLE + 1), wanted))
+            each: header[1] for each in offered if (header := find_header(self.grid(each), wanted))
         }
         if len(headers) > 1 or not offered:
             raise ValueError(
@@ -144,4 +144,4 @@ def read_workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Ite
     _check_unpacked_size(path)
     with _Workbook(path) as book:
         name, first = book.choose(wanted, sheet)
-        yield from under_header(path, book.records(name), first, "row", "name every column")
+        yield from under_header(path, book.grid(name), first, "row", "name every column")

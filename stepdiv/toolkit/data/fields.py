@@ -1,4 +1,4 @@
-"""What a cell means: a label, a list of options, chat messages, or a reference answer."""
+"""What a field of a row means: a label, a list of options, chat messages, or a reference answer."""
 
 import ast
 import json
@@ -9,9 +9,9 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from stepdiv.core.scoring.answers import CURRENCIES
+from stepdiv.core.scoring import CURRENCIES
 from stepdiv.toolkit.data.grading import Grader, reference_from
-from stepdiv.toolkit.data.rows import TOO_DEEP, measure
+from stepdiv.toolkit.data.limits import TOO_DEEP, measure
 
 _LABELS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "correct", "right"), True)
 _LABELS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"), False)
