@@ -13,8 +13,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that peak_mb measures the host
@@ -25,12 +25,11 @@ from memory import peak_mb
 
 import stepdiv
 from stepdiv import TraceFeatures
-from stepdiv.toolkit.data.problems import Problem
-from stepdiv.toolkit.runner.batches import Work
-from stepdiv.toolkit.runner.engine import Setup
-from stepdiv.toolkit.runner.job import Job
-from stepdiv.toolkit.runner.loop import Loop
-from stepdiv.toolkit.runner.ranks import Alone
+from stepdiv.toolkit.data.problems import Problem, read_problems
+from stepdiv.toolkit.runner.ranks import Ranks
+from stepdiv.toolkit.runner.run_config import RunConfig
+from stepdiv.toolkit.runner.run_folder import RunFolder
+from stepdiv.toolkit.runner.run_loop import RunLoop
 
 TOKENS, STEPS, BATCH, WIDTH = 200, 10, 16, 1000
 
@@ -46,13 +45,9 @@ def tracked_batch() -> list[stepdiv.Trace]:
     return tracker.finish()
 
 
-class NoModel(Setup):
-    def start(self) -> Any:
-        return SimpleNamespace(dtype="float32")
-
-
-class Copying(Job):
-    def work(self, engine: Any) -> Work:
+class Copying(RunLoop):
+    def _load_model(self, run: RunFolder) -> Any:
+        run.check_model({"dtype": "float32"})
         traces = tracked_batch()
 
         def keyed(problems: Sequence[Problem]) -> list[stepdiv.Trace]:
@@ -73,10 +68,10 @@ def measure(size: int) -> None:
         file, run = Path(scratch, "in.jsonl"), Path(scratch, "run")
         rows = ({"question": f"{i} " + "word " * 50, "response": "1"} for i in range(size))
         file.write_text("\n".join(map(json.dumps, rows)))
-        job = Copying(str(file), {}, NoModel(scratch), {}, None)
-        loop, traces = Loop(job, BATCH, Alone(), lambda text: None, lambda *count: None), []
-        timed("write", lambda: loop.fill(run))
-        timed("resume", lambda: loop.fill(run))
+        read, traces = partial(read_problems, str(file), {}, scoring=True), []
+        loop = Copying(RunConfig(scratch), BATCH, Ranks(), lambda text: None, lambda *count: None)
+        timed("write", lambda: loop.fill(run, read))
+        timed("resume", lambda: loop.fill(run, read))
         timed("load", lambda: traces.extend(stepdiv.load(run)))
         assert len({trace.group for trace in traces}) == len(traces) == size
         timed("features", lambda: TraceFeatures().fit_transform(traces))

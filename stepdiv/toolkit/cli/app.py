@@ -12,7 +12,7 @@ from stepdiv.toolkit.cli import (
     estimate,
     evaluating,
     reporting,
-    running,
+    run_commands,
     study_commands,
     trace_commands,
 )
@@ -26,8 +26,8 @@ app = typer.Typer(
 )
 for command in (
     demo.demo,
-    running.generate,
-    running.score,
+    run_commands.generate,
+    run_commands.score,
     trace_commands.show,
     trace_commands.export,
     reporting.report,

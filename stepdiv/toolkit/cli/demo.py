@@ -1,51 +1,42 @@
 """`stepdiv demo`: a small model solves some problems, and a classifier judges its answers."""
 
 import random
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 import stepdiv
-from stepdiv.core.ops.dispatch import choose
-from stepdiv.core.trace.display import printable
-from stepdiv.core.trace.trace import Trace
-from stepdiv.toolkit.cli.options import Device, Model
+from stepdiv.core.ops import choose
+from stepdiv.core.trace import Trace, printable
+from stepdiv.toolkit.cli.run_commands import Device, Model
 from stepdiv.toolkit.cli.terminal import note, out, print_table, progress
 from stepdiv.toolkit.cli.trace_commands import print_trace
 from stepdiv.toolkit.data.grading import Grader
 from stepdiv.toolkit.data.problems import Problem
-from stepdiv.toolkit.runner.engine import Sampling, Setup
+from stepdiv.toolkit.runner.pipeline import Pipeline
+from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
-_TOKENS, _BATCH = 112, 48
-_KINDS: list[tuple[str, Any]] = [
-    (
-        "A shelf holds {a} jars. {b} more are put on it. How many jars are there now?",
-        lambda a, b, c: a + b,
-    ),
-    ("A bus has {a} riders, and {c} get off. How many riders are left?", lambda a, b, c: a - c),
-    (
-        "There are {c} trays with {b} rolls on each. How many rolls are there?",
-        lambda a, b, c: b * c,
-    ),
-    (
-        "A pond has {a} frogs. {b} arrive, and then {c} leave. How many frogs are there?",
-        lambda a, b, c: a + b - c,
-    ),
-]
+_TOKENS, _BATCH, _KINDS = 112, 48, 4
 
 
 def _problems(count: int) -> list[Problem]:
-    chance = random.Random(0)
-    problems = []
+    chance, problems = random.Random(0), []
     for i in range(count):
-        wording, solve = _KINDS[i % len(_KINDS)]
-        numbers = {
-            "a": chance.randint(10, 60),
-            "b": chance.randint(2, 30),
-            "c": chance.randint(2, 9),
-        }
-        meta = {"question": wording.format(**numbers), "reference": str(solve(**numbers))}
-        problems.append(Problem("", meta["question"], Grader(meta["reference"]), meta, group=i + 1))
+        a, b, c = chance.randint(10, 60), chance.randint(2, 30), chance.randint(2, 9)
+        question, answer = [
+            (
+                f"A shelf holds {a} jars. {b} more are put on it. How many jars are there now?",
+                a + b,
+            ),
+            (f"A bus has {a} riders, and {c} get off. How many riders are left?", a - c),
+            (f"There are {c} trays with {b} rolls on each. How many rolls are there?", b * c),
+            (
+                f"A pond has {a} frogs. {b} arrive, and then {c} leave. How many frogs are there?",
+                a + b - c,
+            ),
+        ][i % _KINDS]
+        meta = {"question": question, "reference": str(answer)}
+        problems.append(Problem("", question, Grader(str(answer)), meta, group=i + 1))
     return problems
 
 
@@ -88,10 +79,10 @@ def demo(
 ) -> None:
     """Watch a small model solve problems, then fit a classifier on its traces."""
     from stepdiv.toolkit.runner.engine_transformers import load
-    from stepdiv.toolkit.runner.solver import Solver
 
     note(f"loading {model}")
-    engine, listed = load(Setup(model, device=device)), _problems(problems)
+    config = RunConfig(model, device=device, sampling=Sampling(_TOKENS))
+    engine, listed = load(config), _problems(problems)
     backend = choose("auto", next(engine.model.parameters())).NAME
     out.print(f"{printable(model)} on {engine.model.device}, watched by the {backend} backend\n")
 
@@ -102,11 +93,11 @@ def demo(
             task = bar.add_task(label, total=len(batches) * _TOKENS)
             engine.on_token = lambda: bar.advance(task)
             for done, batch in enumerate(batches, 1):
-                traces += Solver(engine).generate(batch, Sampling(_TOKENS))
+                traces += Pipeline(config, engine)(batch)
                 bar.update(task, completed=done * _TOKENS)
         return traces
 
-    traces = solve(listed[: len(_KINDS)], "solving the first problems")
+    traces = solve(listed[:_KINDS], "solving the first problems")
     for trace in traces:
         print_trace(trace)
     out.print(

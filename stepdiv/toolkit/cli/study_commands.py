@@ -16,7 +16,7 @@ from stepdiv.core.trace import replacing
 from stepdiv.toolkit.cli.classifier_commands import labelled
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.option_groups import with_option_groups
-from stepdiv.toolkit.cli.options import Limit
+from stepdiv.toolkit.cli.run_commands import Limit
 from stepdiv.toolkit.cli.tabling import show
 from stepdiv.toolkit.cli.terminal import Json, note, working
 from stepdiv.toolkit.cli.trace_commands import RunPath

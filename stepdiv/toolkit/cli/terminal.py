@@ -15,8 +15,7 @@ from rich.status import Status
 from rich.table import Table
 from rich.text import Text
 
-from stepdiv.core.trace.display import number, printable, shakiest_step, shown_columns
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, number, printable, shakiest_step, shown_columns
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 

@@ -9,6 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
+def check_dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {DTYPES}, got {name!r}")
+    return name
+
+
 def _device(name: str | None) -> torch.device:
     found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -26,9 +32,7 @@ def load_model(
 ) -> tuple[Any, Any]:
     """With `images`, a model that can see comes whole, with its processor for a tokenizer."""
     place = _device(device)
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {DTYPES}, got {dtype!r}")
-    if dtype == "auto" and place.type == "cpu":
+    if check_dtype(dtype) == "auto" and place.type == "cpu":
         dtype = "float32"  # most processors multiply bfloat16 several times slower
     if place.type != "cpu" and place.index is not None:
         torch.accelerator.set_device_index(place.index)  # or every rank takes memory on the first

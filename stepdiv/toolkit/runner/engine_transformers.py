@@ -13,7 +13,7 @@ from stepdiv.core.scoring.teacher_forcing import generation_inputs
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.tracker import Tracker
 from stepdiv.toolkit.models import loading as models
-from stepdiv.toolkit.runner.engine import Sampling, Setup
+from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
 
 class TransformersEngine:
@@ -47,6 +47,6 @@ class TransformersEngine:
         return recording.traces
 
 
-def load(setup: Setup) -> TransformersEngine:
-    model, tokenizer = models.load_model(setup.model, setup.device, setup.dtype)
-    return TransformersEngine(model, tokenizer, **setup.tracking)
+def load(config: RunConfig) -> TransformersEngine:
+    model, tokenizer = models.load_model(config.model, config.device, config.dtype)
+    return TransformersEngine(model, tokenizer, **config.tracking)

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import stepdiv.vllm
+from stepdiv import Trace, Tracker
 from stepdiv._extras import optional
-from stepdiv.core.integrations.vllm_support import check_config
-from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.tracker import Tracker
-from stepdiv.toolkit.models import loading as models
-from stepdiv.toolkit.runner.engine import Sampling, Setup
+from stepdiv.core.integrations import check_config
+from stepdiv.toolkit.models.loading import check_dtype
+from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
 # What transformers takes where a generation config is silent. vLLM has no top-k by default.
 _DEFAULTS = {"top_k": 50}
@@ -55,29 +54,27 @@ def _choose_device(device: str) -> None:
         raise ValueError(f"this vLLM runs on {own}, not on {device}")
 
 
-def _checked_arguments(setup: Setup) -> dict[str, Any]:
+def _checked_arguments(config: RunConfig) -> dict[str, Any]:
     """A fault that is left for vLLM's worker to find comes back only as "the engine failed"."""
-    own = stepdiv.vllm.engine_arguments(**setup.tracking) | {"model": setup.model}
-    own["dtype"] = setup.dtype
-    if setup.dtype not in models.DTYPES:
-        raise ValueError(f"dtype must be one of {models.DTYPES}, got {setup.dtype!r}")
-    if taken := sorted(own.keys() & setup.arguments.keys()):
+    own = stepdiv.vllm.engine_arguments(**config.tracking) | {"model": config.model}
+    own["dtype"] = check_dtype(config.dtype)
+    if taken := sorted(own.keys() & config.arguments.keys()):
         raise ValueError(f"--engine-arg cannot set {taken[0]}, which stepdiv sets itself")
-    return setup.arguments | own
+    return config.arguments | own
 
 
-def load(setup: Setup) -> VllmEngine:
+def load(config: RunConfig) -> VllmEngine:
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
-    if setup.device is not None:
-        _choose_device(setup.device)
-    arguments = _checked_arguments(setup)
+    if config.device is not None:
+        _choose_device(config.device)
+    arguments = _checked_arguments(config)
     from vllm import LLM, EngineArgs
     from vllm.tokenizers import cached_tokenizer_from_config
 
     try:
-        config = EngineArgs(**copy.deepcopy(arguments)).create_engine_config()
+        engine_config = EngineArgs(**copy.deepcopy(arguments)).create_engine_config()
     except TypeError as error:
         raise ValueError(f"vLLM does not take this --engine-arg: {error}") from None
-    check_config(config)
-    Tracker(cached_tokenizer_from_config(config.model_config), **setup.tracking)
+    check_config(engine_config)
+    Tracker(cached_tokenizer_from_config(engine_config.model_config), **config.tracking)
     return VllmEngine(LLM(**arguments))

@@ -2,10 +2,10 @@
 The processes that share one command: one alone, or the ranks that torchrun started.
 
 Ranks pass a few small values through torchrun's key-value store, and traces only through the run
-folder. There is no process group, so no rank waits for a slower one between batches.
+folder. There is no process group, which would stop every rank when one dies, and would be in the
+way of the one that vLLM starts.
 """
 
-import itertools
 import json
 import os
 import secrets
@@ -20,10 +20,11 @@ import torch
 from torch import distributed
 
 _POLL, _BEAT, _SILENCE, _TO_ARRIVE = 0.05, 5, 120, 900  # seconds
+_Callback = Callable[[], None] | None
 
 
-class Alone:
-    """One process. `Team` has the same methods for several."""
+class Ranks:
+    """One process. `TorchrunRanks` has the same methods for several."""
 
     rank, size = 0, 1
 
@@ -35,51 +36,60 @@ class Alone:
         self._counts[name] = self._counts.get(name, 0) + amount
         return self._counts[name]
 
-    def from_leader(self, name: str, value: Any) -> Any:
+    def broadcast(self, name: str, value: Any) -> Any:
         """Rank 0's value."""
         return value
 
-    def from_first(self, name: str, value: Any) -> Any:
+    def first_value(self, name: str, value: Any) -> Any:
         """The value of the rank that got here first."""
         return value
 
-    def gather(
-        self, name: str, value: Any, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Any]:
+    def gather(self, name: str, value: Any, meanwhile: _Callback = None) -> list[Any]:
         """On rank 0, every rank's value. The others do not wait, and get none."""
         return [value]
 
     def device(self, asked: str | None) -> str | None:
         return asked
 
-    def turns(self, count: int) -> Iterator[int]:
-        """Each number below `count` goes to the first rank that is free for it."""
-        taken = (self.add("turn", 1) - 1 for _ in itertools.count())
-        return itertools.takewhile(lambda turn: turn < count, taken)
+
+def _packed(value: Any) -> bytes:
+    return zlib.compress(json.dumps(value).encode())
 
 
-class Team(Alone):
+class TorchrunRanks(Ranks):
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
-        name = _answer(store, size) if rank == 0 else _ask(store, rank)
-        self._store = distributed.PrefixStore(name, store)
+        """
+        When torchrun restarts its ranks, the store may still hold the last attempt's keys. So each
+        rank posts a new random token, and rank 0 answers it with a prefix for this attempt's keys.
+        """
+        self.rank, self.size, self._store, self._patience = rank, size, store, _TO_ARRIVE
+        token = secrets.token_hex(8)
+        store.set(f"token/{rank}", token)
+
+        def answer() -> None:
+            for key in (f"token/{other}" for other in range(1, size)):
+                if store.check([key]):
+                    store.set(f"{store.get(key).decode()}/0", _packed(token))
+
+        self._store = distributed.PrefixStore(self._wait_for(token, 0) if rank else token, store)
+        self.gather("arrived", True, answer)
+        self._patience = _SILENCE
 
     def add(self, name: str, amount: int) -> int:
-        self._stop_if_one_failed()
+        if self._store.check(["failure"]):
+            raise OSError(json.loads(self._store.get("failure")))
         return self._store.add(name, amount)
 
-    def from_leader(self, name: str, value: Any) -> Any:
+    def broadcast(self, name: str, value: Any) -> Any:
         if self.rank == 0:
-            self._put(name, value)
+            self._store.set(f"{name}/{self.rank}", _packed(value))
         return self._wait_for(name, 0)
 
-    def from_first(self, name: str, value: Any) -> Any:
+    def first_value(self, name: str, value: Any) -> Any:
         return json.loads(self._store.compare_set(name, "", json.dumps(value)))
 
-    def gather(
-        self, name: str, value: Any, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Any]:
-        self._put(name, value)
+    def gather(self, name: str, value: Any, meanwhile: _Callback = None) -> list[Any]:
+        self._store.set(f"{name}/{self.rank}", _packed(value))
         return [self._wait_for(name, r, meanwhile) for r in range(self.size) if self.rank == 0]
 
     def device(self, asked: str | None) -> str | None:
@@ -103,7 +113,7 @@ class Team(Alone):
         return asked
 
     @contextmanager
-    def present(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Show the others that this rank is alive, and tell them why if it fails."""
         left = threading.Event()
 
@@ -121,80 +131,40 @@ class Team(Alone):
         except BaseException as error:
             why = str(error) or type(error).__name__
             with suppress(distributed.DistError):
-                self.from_first("failure", f"rank {self.rank} stopped: {why}")
+                self.first_value("failure", f"rank {self.rank} stopped: {why}")
             raise
         finally:
             left.set()
             heart.join(_BEAT)
 
-    def _put(self, name: str, value: Any) -> None:
-        self._store.set(f"{name}/{self.rank}", zlib.compress(json.dumps(value).encode()))
-
-    def _stop_if_one_failed(self) -> None:
-        if self._store.check(["failure"]):
-            raise OSError(json.loads(self._store.get("failure")))
-
-    def _wait_for(self, name: str, rank: int, meanwhile: Callable[[], None] = lambda: None) -> Any:
+    def _wait_for(self, name: str, rank: int, meanwhile: _Callback = None) -> Any:
         """A batch may take hours, so this waits for as long as that rank is alive."""
         beats, heard = 0, time.monotonic()
         while not self._store.check([f"{name}/{rank}"]):
             if beats != (beats := self.add(f"beats/{rank}", 0)):
                 heard = time.monotonic()
-            elif time.monotonic() - heard > _SILENCE:
+            elif time.monotonic() - heard > self._patience:
                 raise TimeoutError(
-                    f"rank {rank} has been silent for {_SILENCE} s; the same command goes on"
+                    f"rank {rank} has been silent for {self._patience} s; the same command goes on"
                 )
-            meanwhile()
+            if meanwhile:
+                meanwhile()
             time.sleep(_POLL)
         return json.loads(zlib.decompress(self._store.get(f"{name}/{rank}")))
 
 
-# When torchrun restarts its ranks, the store may still hold the last attempt's keys. So rank 0
-# names each attempt, and a rank learns the name as the answer to a question never asked before.
-
-
-def _until(done: Callable[[], bool], whom: str) -> None:
-    deadline = time.monotonic() + _TO_ARRIVE
-    while not done():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{whom} did not start within {_TO_ARRIVE} s")
-        time.sleep(_POLL)
-
-
-def _answer(store: Any, size: int) -> str:
-    name = secrets.token_hex(8)
-
-    def all_know() -> bool:
-        for key in (f"question/{rank}" for rank in range(1, size)):
-            if store.check([key]):
-                store.set(store.get(key).decode(), name)
-        return store.add(f"{name}/arrived", 0) == size - 1
-
-    _until(all_know, "some rank")
-    return name
-
-
-def _ask(store: Any, rank: int) -> str:
-    question = secrets.token_hex(8)
-    store.set(f"question/{rank}", question)
-    _until(lambda: store.check([question]), "rank 0")
-    name = store.get(question).decode()
-    store.add(f"{name}/arrived", 1)
-    return name
-
-
 @contextmanager
-def assembled() -> Iterator[Alone]:
+def connected() -> Iterator[Ranks]:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield Alone()
+        yield Ranks()
         return
     try:
         store, rank, size = next(distributed.rendezvous("env://"))
         # An engine that starts a process group of its own would look for that group's store here.
         os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        team = Team(distributed.PrefixStore("stepdiv", store), rank, size)
-        with team.present():
-            yield team
+        ranks = TorchrunRanks(distributed.PrefixStore("stepdiv", store), rank, size)
+        with ranks.heartbeat():
+            yield ranks
     except distributed.DistError as error:
         cause = str(error).partition("\n")[0]
         raise ConnectionError(f"torchrun is gone ({cause}); the same command goes on") from None

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import stepdiv
 from stepdiv.core.trace import container, folder
-from stepdiv.toolkit.runner.loop import Run
+from stepdiv.toolkit.runner.run_folder import RunFolder
 
 TESTS = Path(__file__).parents[2]
 TRACES = TESTS / "toolkit/classifiers/files/judged-v1.safetensors"
@@ -109,7 +109,7 @@ def test_a_manifest(scratch, data):
     (path / folder.MANIFEST).write_bytes(damaged(data.draw, (RUN / folder.MANIFEST).read_bytes()))
     if (loaded := attempt(traces_in, path)) is not None:
         np.testing.assert_equal(loaded, undamaged(traces_in, RUN))
-    if attempt(lambda path: Run(path, whole), path):
+    if attempt(lambda path: RunFolder(path, whole), path):
         assert {name: folder.read_manifest(path).get(name) for name in whole} == whole
 
 

@@ -13,7 +13,6 @@ from solutions import solutions
 import stepdiv
 from stepdiv.core.ops import backend_torch
 from stepdiv.toolkit.models import loading as models
-from stepdiv.toolkit.runner import solver
 
 OLD_RUN = Path(__file__).parent.parent / "runner" / "files" / "run-v1"
 
@@ -67,7 +66,7 @@ def test_sfc_past_the_memory_limit_is_recovered():
 def test_the_probes_rescore_a_whole_batch_and_change_no_other_number(monkeypatch):
     command = ("generate", *write(*sums(3)), "--max-new-tokens", 6, "--steps", 2)
     run(*command, "-o", "plain")
-    monkeypatch.setattr(solver, "score", spy := Mock(wraps=solver.score))
+    monkeypatch.setattr(stepdiv, "score", spy := Mock(wraps=stepdiv.score))
     run(*command, "--answer-probe", "--hidden-states")
     assert spy.call_count == 1
     for probed, plain in zip(stepdiv.load("run"), stepdiv.load("plain"), strict=True):

@@ -9,8 +9,8 @@ import torch
 import vllm_stand_in
 
 import stepdiv.vllm
-from stepdiv.toolkit.runner.engine import Sampling, Setup
 from stepdiv.toolkit.runner.engine_vllm import VllmEngine
+from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
 
 @pytest.mark.parametrize(
@@ -47,5 +47,5 @@ def test_what_cannot_be_served_is_refused_before_vllm_starts(monkeypatch, given,
     monkeypatch.setitem(sys.modules, "vllm.platforms", platforms)
     monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": "4,6"})
     with pytest.raises(ValueError, match=message):
-        Setup("model", "vllm", **given).start()
+        RunConfig("model", "vllm", **given).start_engine()
     assert os.environ["CUDA_VISIBLE_DEVICES"] == cards

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,10 @@ from commands import sums, write
 from torch.distributed import HashStore
 
 import stepdiv
+from stepdiv.toolkit.data.problems import read_problems
 from stepdiv.toolkit.runner import ranks
-from stepdiv.toolkit.runner.engine import Setup
-from stepdiv.toolkit.runner.job import Job
-from stepdiv.toolkit.runner.loop import Loop, Summary
+from stepdiv.toolkit.runner.run_config import RunConfig
+from stepdiv.toolkit.runner.run_loop import RunLoop, Summary
 
 pytestmark = pytest.mark.usefixtures("with_a_tiny_model")
 
@@ -22,8 +23,9 @@ pytestmark = pytest.mark.usefixtures("with_a_tiny_model")
 @pytest.fixture(autouse=True)
 def with_no_engine(monkeypatch):
     engine = type("Engine", (), {"dtype": "float32"})
-    monkeypatch.setattr(Setup, "start", lambda setup: engine)
-    monkeypatch.setattr(ranks.Team, "device", lambda team, asked: asked)
+    monkeypatch.setattr(RunConfig, "start_engine", lambda config: engine)
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     monkeypatch.setattr(ranks, "_POLL", 0.001)
 
 
@@ -45,15 +47,16 @@ def together(size, work=traces_of, store=None, files=None, folders=None):
                 first.pop()()
             return work(problems)
 
-        class Quick(Job):
-            def work(self, engine):
+        class Quick(RunLoop):
+            def _load_model(self, run):
+                super()._load_model(run)
                 return in_step
 
-        job = Quick(files[rank] if files else "in.jsonl", {}, Setup("tiny"), {}, None)
-        team = ranks.Team(store, rank, size)
-        with team.present():
-            loop = Loop(job, 2, team, print, lambda done, total: None)
-            return loop.fill(Path(folders[rank] if folders else "run"))
+        read = partial(read_problems, files[rank] if files else "in.jsonl", {}, scoring=True)
+        team = ranks.TorchrunRanks(store, rank, size)
+        with team.heartbeat():
+            loop = Quick(RunConfig("tiny", device="cpu"), 2, team, print, lambda done, total: None)
+            return loop.fill(Path(folders[rank] if folders else "run"), read)
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(one, rank) for rank in range(size)]
@@ -96,9 +99,10 @@ def test_machines_that_differ_are_refused():
 
 
 def test_rank_0_waits_for_a_slow_rank_but_not_for_a_dead_one(monkeypatch):
+    monkeypatch.setattr(ranks, "_SILENCE", 0)
     store = HashStore()
     with ThreadPoolExecutor(2) as pool:
-        leader, other = pool.map(lambda rank: ranks.Team(store, rank, 2), range(2))
+        leader, other = pool.map(lambda rank: ranks.TorchrunRanks(store, rank, 2), range(2))
     polls = []
 
     def slow():
@@ -106,7 +110,6 @@ def test_rank_0_waits_for_a_slow_rank_but_not_for_a_dead_one(monkeypatch):
         if len(polls) == 5:
             other.gather("first", "late")
 
-    monkeypatch.setattr(ranks, "_SILENCE", 0)
     other.add("beats/1", 1)
     assert leader.gather("first", "early", slow) == ["early", "late"]
     with pytest.raises(TimeoutError, match="rank 1 has been silent"):
@@ -114,12 +117,11 @@ def test_rank_0_waits_for_a_slow_rank_but_not_for_a_dead_one(monkeypatch):
 
 
 def test_each_rank_gets_a_device_of_its_own(monkeypatch):
-    monkeypatch.undo()
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", "1")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    team = ranks.Team(HashStore(), 0, 1)
+    team = ranks.TorchrunRanks(HashStore(), 0, 1)
     assert [team.device(asked) for asked in (None, "cuda", "cpu")] == ["cuda:1", "cuda:1", "cpu"]
     with pytest.raises(ValueError, match="would put 2 ranks on one device"):
         team.device("cuda:0")

@@ -9,6 +9,7 @@ import sys
 import weakref
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import real
@@ -17,12 +18,14 @@ import toy
 from commands import run, save_model, sums, write
 
 import stepdiv
-from stepdiv.toolkit.cli import running
+from stepdiv.toolkit.cli import run_commands
 from stepdiv.toolkit.models import loading as models
-from stepdiv.toolkit.runner import checkpoint, engine_transformers, lock
-from stepdiv.toolkit.runner.batches import Halving, cut
-from stepdiv.toolkit.runner.engine import Setup
-from stepdiv.toolkit.runner.solver import Solver
+from stepdiv.toolkit.runner import engine_transformers, lock
+from stepdiv.toolkit.runner.batching import AdaptiveBatcher, split_into_batches
+from stepdiv.toolkit.runner.fingerprint import checksums
+from stepdiv.toolkit.runner.pipeline import Pipeline
+from stepdiv.toolkit.runner.ranks import Ranks
+from stepdiv.toolkit.runner.run_config import RunConfig
 
 pytestmark = pytest.mark.usefixtures("with_a_tiny_model")
 
@@ -59,7 +62,7 @@ def keys(folder="run"):
 
 
 def test_every_setting_that_changes_a_trace_is_refused_by_name():
-    options = set(inspect.signature(running.generate).parameters)
+    options = set(inspect.signature(run_commands.generate).parameters)
     assert options == {*REFUSED, *SEEN_IN_THE_ROWS, *OF_NO_TRACE, "engine_arg"}
     command = ("generate", *write(*sums(2)), *SHORT, "--samples", 2)
     run(*command, "--limit", 1)
@@ -91,7 +94,7 @@ def test_another_model_under_the_same_name_is_refused(monkeypatch):
 
 def test_a_model_from_the_hub_has_checksums():
     real.load()
-    assert {"model.safetensors", "tokenizer.json"} < set(checkpoint.checksums(Setup(real.SMOL)))
+    assert {"model.safetensors", "tokenizer.json"} < set(checksums(RunConfig(real.SMOL)))
 
 
 def test_rows_may_be_added_moved_and_removed_but_not_changed():
@@ -159,13 +162,25 @@ def test_a_stop_in_the_middle_of_a_write_loses_and_repeats_nothing(error, monkey
 def test_a_second_command_is_kept_out_while_any_rank_of_the_first_lives():
     command, folder = ("score", *write(*sums(1))), Path("run")
     folder.mkdir()
-    leader = lock.taking(folder)
-    with lock.joining(folder, leader.__enter__()):
+    leader = lock.holding(folder, Ranks())
+    leader.__enter__()
+    (name,) = os.listdir(folder)
+    with lock.holding(folder, Mock(rank=1, broadcast=lambda *arguments: name)):
         for _ in ("with rank 0", "without it"):
-            with pytest.raises(OSError, match=f"in use by another command .* {os.getpid()} "):
+            with pytest.raises(OSError, match=f"in use by another command.*-pid{os.getpid()}-"):
                 run(*command)
             leader.__exit__(None, None, None)
+    (folder / ".stepdiv-lock").write_text("of a process that was killed")
     assert run(*command)["traces"] == 1
+    assert not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_with_no_locks_is_used_with_a_warning(code, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", Mock(side_effect=OSError(code, os.strerror(code))))
+    with pytest.warns(UserWarning, match="cannot be locked"):
+        assert run("score", *write(*sums(1)))["traces"] == 1
+    assert not list(Path("run").glob(".*"))
 
 
 def test_a_command_that_made_nothing_leaves_nothing():
@@ -178,7 +193,7 @@ def test_a_command_that_made_nothing_leaves_nothing():
 
 
 def test_a_lack_of_memory_halves_the_batch(monkeypatch):
-    score, sizes = Solver.score, []
+    score, sizes = Pipeline.__call__, []
 
     def within_memory(self, problems):
         sizes.append(len(problems))
@@ -188,7 +203,7 @@ def test_a_lack_of_memory_halves_the_batch(monkeypatch):
             torch.empty(1 << 60, dtype=torch.uint8)
         return score(self, problems)
 
-    monkeypatch.setattr(Solver, "score", within_memory)
+    monkeypatch.setattr(Pipeline, "__call__", within_memory)
     with pytest.warns(UserWarning, match="ran out of memory; going on with"):
         result = run("score", *write(*sums(8)), "--batch-size", 4)
     assert sizes == [4, 2, 2, 2, 2, 1, 1]
@@ -208,22 +223,29 @@ def test_a_failed_batch_is_freed_and_the_size_comes_back():
             raise torch.OutOfMemoryError(cache.shape)
         return problems
 
-    halving = Halving(work, [SimpleNamespace(place="")] * 20, 4)
+    batcher = AdaptiveBatcher(work, [SimpleNamespace(place="")] * 20, 4)
     done = [
-        place for batch in cut(range(20), 4) for places, _ in halving(batch) for place in places
+        place
+        for batch in split_into_batches(range(20), 4)
+        for places, _ in batcher(batch)
+        for place in places
     ]
     assert (done, sizes) == (list(range(20)), [4, *[2] * 8, 4])
     with pytest.raises(RuntimeError, match="size"):
-        next(Halving(lambda problems: torch.ones(2) @ torch.ones(3), [None], 1)([0]))
+        next(AdaptiveBatcher(lambda problems: torch.ones(2) @ torch.ones(3), [None], 1)([0]))
 
 
 def test_what_is_left_is_cut_where_a_whole_run_would_be():
-    assert cut([1, 4, 5, 6, 7, 10, 11, 14, 15], 4) == [[1], [4, 5, 6, 7], [10, 11, 14, 15]]
+    assert split_into_batches([1, 4, 5, 6, 7, 10, 11, 14, 15], 4) == [
+        [1],
+        [4, 5, 6, 7],
+        [10, 11, 14, 15],
+    ]
 
 
 def test_another_engine_shares_the_grading_and_is_refused_what_it_cannot_serve(monkeypatch):
-    def load(setup):
-        inner = engine_transformers.load(setup)
+    def load(config):
+        inner = engine_transformers.load(config)
         return SimpleNamespace(**vars(inner) | {"model": None, "generate": inner.generate})
 
     monkeypatch.setitem(

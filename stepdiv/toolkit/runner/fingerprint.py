@@ -3,7 +3,7 @@
 import zlib
 from pathlib import Path
 
-from stepdiv.toolkit.runner.engine import Setup
+from stepdiv.toolkit.runner.run_config import RunConfig
 
 _SETTINGS = (
     *("config.json", "generation_config.json", "adapter_config.json"),
@@ -29,13 +29,13 @@ def _of_folder(folder: Path) -> dict[str, str]:
     return {path.name: _checksum(path, path.name in _SETTINGS) for path in files}
 
 
-def checksums(setup: Setup) -> dict[str, str]:
+def checksums(config: RunConfig) -> dict[str, str]:
     """Of the files that shape a trace. A model from the hub must have been loaded."""
-    if Path(setup.model).is_dir():
-        return _of_folder(Path(setup.model))
+    if Path(config.model).is_dir():
+        return _of_folder(Path(config.model))
     from huggingface_hub import try_to_load_from_cache
 
     cached = try_to_load_from_cache(
-        setup.model, "config.json", revision=setup.arguments.get("revision")
+        config.model, "config.json", revision=config.arguments.get("revision")
     )
     return _of_folder(Path(cached).parent) if isinstance(cached, str) else {}

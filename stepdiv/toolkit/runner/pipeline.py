@@ -4,14 +4,14 @@ import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from stepdiv.core.scoring.score import score
-from stepdiv.core.scoring.transcripts import Transcriber
-from stepdiv.core.trace.trace import Trace
+import stepdiv
+from stepdiv import Trace
+from stepdiv.core.scoring import Transcriber
 from stepdiv.toolkit.data.problems import Problem
-from stepdiv.toolkit.runner.engine import Engine, Sampling
+from stepdiv.toolkit.runner.run_config import Engine, RunConfig, Sampling
 
 _FOR_OPTIONS = 'Reason step by step, then end with "The answer is" and the letter of your choice.'
 
@@ -20,46 +20,44 @@ _Text = tuple[Any, Any]
 
 
 @dataclass
-class Solver:
+class Pipeline:
+    config: RunConfig
     engine: Engine
-    system: str | None = None
-    instruction: str | None = None
-    template: dict[str, Any] = field(default_factory=dict)
-    tracking: dict[str, Any] = field(default_factory=dict)
-    """Options of `Tracker`."""
-    probes: dict[str, Any] = field(default_factory=dict)
-    """Options that only `score` takes."""
 
-    def prompt(self, problem: Problem) -> Any:
-        question = problem.question
+    def __call__(self, problems: Sequence[Problem]) -> list[Trace]:
+        sampling = self.config.sampling
+        return self._generate(problems, sampling) if sampling else self._score(problems)
+
+    def _prompt(self, problem: Problem) -> Any:
+        question, system = problem.question, self.config.system
         if isinstance(question, str):
-            instruction = self.instruction or (_FOR_OPTIONS if problem.has_options else "")
+            instruction = self.config.instruction or (_FOR_OPTIONS if problem.has_options else "")
             question += f"\n\n{instruction}" if instruction else ""
             if not self.engine.tokenizer.chat_template:
-                return "".join(f"{part}\n" for part in (self.system, question) if part)
+                return "".join(f"{part}\n" for part in (system, question) if part)
             question = [{"role": "user", "content": question}]
-        return [{"role": "system", "content": self.system}, *question] if self.system else question
+        return [{"role": "system", "content": system}, *question] if system else question
 
-    def score(self, problems: Sequence[Problem]) -> list[Trace]:
-        texts = [(self.prompt(problem), problem.response) for problem in problems]
+    def _score(self, problems: Sequence[Problem]) -> list[Trace]:
+        texts = [(self._prompt(problem), problem.response) for problem in problems]
         stated = [problem.meta.get("finish_reason") for problem in problems]
         reasons = [reason if reason in ("stop", "length") else None for reason in stated]
-        return list(map(self._finished, problems, texts, self._scored(problems, texts), reasons))
+        return list(
+            map(self._finished, problems, texts, self._teacher_forced(problems, texts), reasons)
+        )
 
-    def generate(
-        self, problems: Sequence[Problem], sampling: Sampling, seed: int = 0
-    ) -> list[Trace]:
-        transcriber = Transcriber(self.engine.tokenizer, self.template)
-        prompts = [transcriber.prompt_ids(self.prompt(problem)) for problem in problems]
-        seeds = [zlib.crc32(f"{seed} {p.group} {p.sample}".encode()) for p in problems]
+    def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
+        transcriber = Transcriber(self.engine.tokenizer, self.config.template)
+        prompts = [transcriber.prompt_ids(self._prompt(problem)) for problem in problems]
+        seeds = [zlib.crc32(f"{self.config.seed} {p.group} {p.sample}".encode()) for p in problems]
         with self._sfc_to_be_recovered():
             traces = self.engine.generate(prompts, sampling, seeds)
         if len(traces) != len(prompts):
             raise RuntimeError(f"the engine made {len(traces)} traces of {len(prompts)} prompts")
         texts = [(trace.prompt_ids, trace.token_ids) for trace in traces]
         reasons = [trace.finish_reason for trace in traces]
-        if any(self.probes.values()):
-            traces = self._scored(problems, texts)
+        if any(self.config.probes.values()):
+            traces = self._teacher_forced(problems, texts)
         else:
             for problem, trace in zip(problems, traces, strict=True):
                 trace.answer = problem.grader.extract(trace.text)
@@ -72,27 +70,27 @@ class Solver:
                 warnings.filterwarnings("ignore", "The steps kept for SFC")
             yield
 
-    def _scored(
+    def _teacher_forced(
         self, problems: Sequence[Problem], texts: Sequence[_Text], **tracking: Any
     ) -> list[Trace]:
         with self._sfc_to_be_recovered():
-            return score(
+            return stepdiv.score(
                 self.engine.model,
                 self.engine.tokenizer,
                 [prompt for prompt, _ in texts],
                 [response for _, response in texts],
                 batch_size=len(problems),
                 extract_answer=[problem.grader.extract for problem in problems],
-                chat_template_kwargs=self.template,
-                **self.tracking | tracking,
-                **self.probes,
+                chat_template_kwargs=self.config.template,
+                **self.config.tracking | tracking,
+                **self.config.probes,
             )
 
     def _finished(self, problem: Problem, text: _Text, trace: Trace, reason: str | None) -> Trace:
         """The trace with its SFC, its key and its grade."""
         if trace.sfc_missing and self.engine.model is not None:
             # By itself, with no other rows' caches beside it, one trace may have all the memory.
-            (trace,) = self._scored([problem], [text], sfc_memory_mb=float("inf"))
+            (trace,) = self._teacher_forced([problem], [text], sfc_memory_mb=float("inf"))
         trace.finish_reason = reason or trace.finish_reason
         trace.group, trace.sample, trace.meta = problem.group, problem.sample, problem.meta
         if trace.steps["thinking"][-1:].any():

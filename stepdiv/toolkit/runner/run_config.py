@@ -1,17 +1,17 @@
-"""What `stepdiv generate` needs of whatever runs the model: prompts in, traces out."""
+"""How a run's traces are made, and what it needs of the engine that runs the model."""
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv import Trace
 
 BATCH_SIZES = {"transformers": 16, "vllm": 256}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
 
 # These say where and how fast a model runs, so a run may go on with others.
-_OF_NO_TRACE = (
+_SPEED_ONLY = (
     *("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization"),
     *("max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
 )
@@ -29,7 +29,7 @@ class Sampling:
 
 
 class Engine(Protocol):
-    """`engine_NAME.py` has a function `load(setup: Setup) -> Engine`."""
+    """`engine_NAME.py` has a function `load(config: RunConfig) -> Engine`."""
 
     tokenizer: Any
     dtype: str
@@ -48,9 +48,7 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Setup:
-    """Which engine to start, and how."""
-
+class RunConfig:
     model: str
     engine: str = "transformers"
     device: str | None = None
@@ -61,6 +59,13 @@ class Setup:
     """Options of `Tracker`."""
     probes: dict[str, Any] = field(default_factory=dict)
     """Options that only `score` takes."""
+    system: str | None = None
+    instruction: str | None = None
+    template: dict[str, Any] = field(default_factory=dict)
+    """Arguments of the chat template."""
+    sampling: Sampling | None = None
+    """None if the file holds the responses."""
+    seed: int = 0
 
     def __post_init__(self) -> None:
         if self.engine not in BATCH_SIZES:
@@ -75,13 +80,20 @@ class Setup:
             )
 
     def settings(self) -> dict[str, Any]:
-        """All of this that a trace depends on."""
-        found = {"model": self.model, "dtype": self.dtype, "engine": self.engine}
-        own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _OF_NO_TRACE}
+        """All that a trace depends on, but for its row and the model's files."""
+        names = ("model", "dtype", "engine", "system", "instruction", "template")
+        found = {"command": "score"} | {name: getattr(self, name) for name in names}
+        if self.sampling:
+            found |= asdict(self.sampling) | {
+                "command": "generate",
+                "num_beams": 1,
+                "seed": self.seed,
+            }
+        own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _SPEED_ONLY}
         tracking = dict(self.tracking)
         if self.engine == "transformers":  # which recovers the SFC that passed the limit
             tracking.pop("sfc_memory_mb", None)
         return found | own | tracking | self.probes
 
-    def start(self) -> Engine:
+    def start_engine(self) -> Engine:
         return importlib.import_module(f"stepdiv.toolkit.runner.engine_{self.engine}").load(self)

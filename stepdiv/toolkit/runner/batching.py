@@ -1,4 +1,4 @@
-"""Cuts the work into batches, and halves one that has a bad row or does not fit in memory."""
+"""Splits the work into batches, and halves one that has a bad row or does not fit in memory."""
 
 import gc
 import warnings
@@ -8,17 +8,17 @@ from itertools import groupby
 
 import torch
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv import Trace
 from stepdiv.toolkit.data.problems import Problem
 
 Work = Callable[[Sequence[Problem]], list[Trace]]
 
-# Only a GPU's caching allocator has an exception of its own.
+# On a CPU, on Apple's GPUs and in cuBLAS, torch raises a plain RuntimeError: only its text tells.
 _NO_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
 _FITS_BEFORE_DOUBLING = 8
 
 
-def cut(places: Sequence[int], size: int) -> list[list[int]]:
+def split_into_batches(places: Sequence[int], size: int) -> list[list[int]]:
     """Cuts fall at multiples of `size`, so that a resumed run has a whole run's batches."""
     batches: list[list[int]] = []
     for _, group in groupby(places, lambda place: place // size):
@@ -35,7 +35,7 @@ def _lacks_memory(error: Exception) -> bool:
     return typed or any(words in str(error) for words in _NO_MEMORY)
 
 
-class Halving:
+class AdaptiveBatcher:
     """A batch size that ran out of memory stays halved until several batches have fitted."""
 
     def __init__(self, work: Work, problems: Sequence[Problem], size: int) -> None:

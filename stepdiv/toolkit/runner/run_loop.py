@@ -1,0 +1,117 @@
+"""Works through a file batch by batch, saving each, so that a run can stop and resume."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from stepdiv.toolkit.data.problems import Problem, Problems
+from stepdiv.toolkit.runner.batching import AdaptiveBatcher, split_into_batches
+from stepdiv.toolkit.runner.fingerprint import checksums
+from stepdiv.toolkit.runner.pipeline import Pipeline
+from stepdiv.toolkit.runner.ranks import Ranks
+from stepdiv.toolkit.runner.resume import add_checksums, find_done
+from stepdiv.toolkit.runner.run_config import RunConfig
+from stepdiv.toolkit.runner.run_folder import RunFolder, difference, opened
+
+
+@dataclass
+class Summary:
+    """Of the whole run, with what earlier commands and other ranks made."""
+
+    traces: int
+    right: int
+    wrong: int
+    skipped: list[str]
+
+
+@dataclass
+class RunLoop:
+    config: RunConfig
+    batch_size: int
+    ranks: Ranks
+    note: Callable[[str], None]
+    advance: Callable[[int, int], None]
+    """Is told how many problems all ranks have dealt with, and how many there are."""
+
+    def fill(
+        self, path: Path, read: Callable[..., Problems], limit: int | None = None
+    ) -> Summary | None:
+        """Make the traces that the folder lacks of `read(limit=limit)`. Rank 0 gets the summary."""
+        file, settings = read(limit=limit), self.config.settings()
+        problems, done = file.problems, list[bool]()
+        file.check_gradable()
+        shared = {"checksum of the rows": add_checksums(problems), "batch_size": self.batch_size}
+        self._agree("command", settings | shared)
+
+        def past_limit() -> list[Problem]:
+            return read(limit=None).problems[len(problems) :] if limit else []
+
+        with opened(path, settings, self.ranks) as run:
+            if self.ranks.rank == 0:
+                if Path(self.config.model).is_dir():  # so there is no need to load it first
+                    run.check_files(checksums(self.config))
+                done = find_done(path, run.saved_traces(), problems, past_limit)
+                for message in (file.columns, *(f"skipped {fault}" for fault in file.faults)):
+                    self.note(message)
+            keys = [[problem.group, problem.sample] for problem in problems]
+            done, keys = self.ranks.broadcast("done", [done, keys])
+            for problem, key in zip(problems, keys, strict=True):
+                problem.group, problem.sample = key
+            reports = self._work_through(run, problems, done)
+        if self.ranks.rank:
+            return None
+        counts = sum((Counter(own) for own, _ in reports), Counter[str]())
+        faults = file.faults + [why for _, why in sorted(x for _, own in reports for x in own)]
+        if not counts:
+            raise ValueError(f"no row could be used; {faults[0]}")
+        return Summary(counts["traces"], counts["right"], counts["wrong"], faults)
+
+    def _agree(self, name: str, ours: dict[str, Any]) -> None:
+        ours = json.loads(json.dumps(ours))
+        if sides := difference(self.ranks.first_value(name, ours), ours):
+            raise ValueError(
+                f"another rank has {sides[0]}, and rank {self.ranks.rank} has {sides[1]}; "
+                "every machine needs the same command, file and model"
+            )
+
+    def _load_model(self, run: RunFolder) -> Pipeline:
+        config = replace(self.config, device=self.ranks.device(self.config.device))
+        if self.ranks.rank == 0:
+            ranks = f" on {self.ranks.size} ranks" if self.ranks.size > 1 else ""
+            self.note(f"loading {config.model}{ranks}")
+        engine = config.start_engine()
+        model = {"dtype": engine.dtype} | checksums(config)
+        self._agree("model", model)
+        run.check_model(model)
+        return Pipeline(config, engine)
+
+    def _work_through(
+        self, run: RunFolder, problems: Sequence[Problem], done: list[bool]
+    ) -> list[Any]:
+        """On rank 0, each rank's counts, and its faults with their places."""
+        places = [place for place, saved in enumerate(done) if not saved]
+        batches, faults = split_into_batches(places, self.batch_size), []
+
+        def count(more: int = 0) -> None:
+            left = len(places) - self.ranks.add("dealt with", more)
+            self.advance(len(problems) - left, len(problems))
+
+        if self.ranks.rank < len(batches):
+            batcher = AdaptiveBatcher(self._load_model(run), problems, self.batch_size)
+            count()
+            # Each batch goes to the first rank that is free for it.
+            while (taken := self.ranks.add("batches taken", 1)) <= len(batches):
+                for part, result in batcher(batches[taken - 1]):
+                    if isinstance(result, str):
+                        self.note(f"skipped {result}")
+                        faults.append([part[0], result])
+                    else:
+                        run.add(part[0], result)
+                    count(len(part))
+        reports = self.ranks.gather("report", [run.counts, faults], count)
+        if batches and self.ranks.rank == 0:
+            count()
+        return reports
