@@ -9,11 +9,11 @@ namespace stepdiv {
 DEVICE int32_t narrow(int64_t value) { return value < INT32_MIN ? INT32_MIN : value > INT32_MAX ? INT32_MAX : value; }
 
 DEVICE void accumulate(const Row& row, Slice slice, const Partial& whole, float rate, float weight,
-                       bool overwrite, float* sums) {
+                       bool overwrite, const Row& sums) {
   const float factor = whole.broken() ? NAN : weight / whole.e;
   for (int tile = slice.first; tile < slice.last; ++tile) {
     float x[kOwn], total[kOwn] = {};
-    if (!overwrite) load_tile(row_of(sums, row.width), tile, total);
+    if (!overwrite) load_tile(sums, tile, total);
     if (weight > 0) {
       load_tile(row, tile, x);
 #pragma unroll
@@ -23,7 +23,7 @@ DEVICE void accumulate(const Row& row, Slice slice, const Partial& whole, float 
         total[i] += root * root * factor;
       }
     }
-    store_tile(sums, row.width, tile, total);
+    store_tile(sums, tile, total);
   }
 }
 
@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
   const int32_t token = stashed ? field[kToken] : new_token;
 
   const float scale = t.scale, rate = scale * kLog2EFloat;
-  float* pending = static_cast<float*>(t.pending) + slot * t.width;
+  const Row pending = row_of(t.pending, t.pending_dtype, t.width, slot);
   const int64_t half = t.slices * (kPartialWords + k);
   const Slice slice = own_slice(t.width, tiles);
 
@@ -60,11 +60,11 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
 
     const float* observed = t.partials + (slot * 2 + field[kParity]) * half;
     const Partial whole = merge_slices(observed, t.slices, k, rate);
-    const Row row = row_of(pending, t.width);
-    float* step = t.sums + (slot * t.depth + field[kStep] % static_cast<int>(t.depth)) * t.classes * t.width;
+    const int64_t step = slot * t.depth + field[kStep] % static_cast<int>(t.depth);
     for (int c = 0; c < t.classes; ++c) {
       const float weight = move.include ? t.weights[c * t.width + token] : 0;
-      if (weight > 0 || first) accumulate(row, slice, whole, rate, weight, first, step + c * t.width);
+      const Row sums = row_of(t.sums, kFloat32, t.width, step * t.classes + c);
+      if (weight > 0 || first) accumulate(pending, slice, whole, rate, weight, first, sums);
     }
 
     // The token's logit is about to be overwritten, so the block that owns it reports.
@@ -73,7 +73,7 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
         record.slot = slot, record.token = token, record.step = field[kStep];
         record.stamp = 2 * batch.launch + move.include;
       }
-      write_stats(whole, observed, t.slices, k, scale, row, token, record.stats, 1);
+      write_stats(whole, observed, t.slices, k, scale, pending, token, record.stats, 1);
     }
   } else if (leader && part == 0) {
     record.slot = -1;

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cfloat>
 #include <cmath>
 
 #include "../layout.h"
@@ -15,7 +16,10 @@ constexpr int kThreads = 256;
 constexpr int kTile = 4096;  // SLICE in stepdiv/core/ops/state.py
 constexpr int kRun = 8;      // adjacent entries: 16 bytes of bfloat16
 constexpr int kOwn = kTile / kThreads;
-constexpr float kLog2EFloat = kLog2E;
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+constexpr float kLog2EFloat = kLog2E, kLn2 = 1 / kLog2E;
+constexpr float kShrink = 0x1p-32f;  // sums of logits are kept times this, so that they cannot overflow
 
 // 2^x by the special function unit, to about 2 units in the last place. Subnormals become 0.
 DEVICE float power_of_two(float x) {
@@ -24,6 +28,26 @@ DEVICE float power_of_two(float x) {
   return x;
 #else
   return x < -126 ? 0 : exp2f(x);
+#endif
+}
+
+// log2 x by the same unit, to about 2^-22.
+DEVICE float log_two(float x) {
+#ifdef __CUDACC__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return log2f(x);
+#endif
+}
+
+// a / b to about 2 units in the last place.
+DEVICE float quotient(float a, float b) {
+#ifdef __CUDACC__
+  asm("div.approx.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a / b;
 #endif
 }
 
@@ -38,17 +62,35 @@ DEVICE float widen(uint32_t half, int dtype) {
 #endif
 }
 
+// Two values rounded to 16 bits, with the first in the low half.
+DEVICE uint32_t pack(float first, float second, int dtype) {
+#ifdef __CUDACC__
+  uint32_t word;
+  if (dtype == kBfloat16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+#else
+  const auto round = dtype == kBfloat16 ? stand_in::float_to_bfloat : stand_in::float_to_half;
+  return round(first) | round(second) << 16;
+#endif
+}
+
 struct Row {
-  const char* data;
+  char* data;
   int dtype;
   int64_t stride;  // in bytes
   int64_t width;
 
-  DEVICE const char* at(int64_t i) const { return data + i * stride; }
+  DEVICE char* at(int64_t i) const { return data + i * stride; }
 
   DEVICE float read(const char* from) const {
     if (dtype == kFloat32) return *reinterpret_cast<const float*>(from);
     return widen(*reinterpret_cast<const uint16_t*>(from), dtype);
+  }
+
+  DEVICE void write(char* to, float value) const {
+    if (dtype == kFloat32) *reinterpret_cast<float*>(to) = value;
+    else *reinterpret_cast<uint16_t*>(to) = pack(value, 0, dtype);
   }
 
   DEVICE bool aligned() const {
@@ -57,11 +99,13 @@ struct Row {
 };
 
 DEVICE Row row_of(const Rows& rows, int64_t r) {
-  return {rows.row(r), rows.dtype, rows.column_stride * rows.item_size(), rows.width};
+  return {const_cast<char*>(rows.row(r)), rows.dtype, rows.column_stride * rows.item_size(), rows.width};
 }
 
-DEVICE Row row_of(const float* values, int64_t width) {
-  return {reinterpret_cast<const char*>(values), kFloat32, 4, width};
+// Row r of a contiguous array.
+DEVICE Row row_of(void* values, int dtype, int64_t width, int64_t r) {
+  const int size = dtype == kFloat32 ? 4 : 2;
+  return {static_cast<char*>(values) + r * width * size, dtype, size, width};
 }
 
 // Where in a tile this thread's i-th entry is. It is the same for every dtype.
@@ -103,17 +147,36 @@ DEVICE void load_tile(const Row& row, int tile, float (&x)[kOwn]) {
   }
 }
 
-DEVICE void store_tile(float* row, int64_t width, int tile, const float (&x)[kOwn]) {
+template <int dtype>
+DEVICE void store_halves(uint16_t* to, const float (&x)[kOwn]) {
+#pragma unroll
+  for (int i = 0; i < kOwn; i += kRun) {
+    *reinterpret_cast<uint4*>(to + own_column(i)) = {
+        pack(x[i], x[i + 1], dtype), pack(x[i + 2], x[i + 3], dtype), pack(x[i + 4], x[i + 5], dtype),
+        pack(x[i + 6], x[i + 7], dtype)};
+  }
+}
+
+DEVICE void store_tile(const Row& row, int tile, const float (&x)[kOwn]) {
   const int64_t start = int64_t{tile} * kTile;
-  if (row_of(row, width).aligned() && start + kTile <= width) {
+  if (!row.aligned() || start + kTile > row.width) {
+    const int left = row.width - start < kTile ? row.width - start : kTile;
+#pragma unroll
+    for (int run = 0; run < kOwn; run += kRun) {
+      char* to = row.at(start + own_column(run));
+#pragma unroll
+      for (int i = run; i < run + kRun; ++i, to += row.stride) {
+        if (own_column(i) < left) row.write(to, x[i]);
+      }
+    }
+  } else if (row.dtype == kFloat32) {
 #pragma unroll
     for (int i = 0; i < kOwn; i += 4)
-      *reinterpret_cast<float4*>(row + start + own_column(i)) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+      *reinterpret_cast<float4*>(row.data + 4 * (start + own_column(i))) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+  } else if (row.dtype == kBfloat16) {
+    store_halves<kBfloat16>(reinterpret_cast<uint16_t*>(row.data) + start, x);
   } else {
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      if (start + own_column(i) < width) row[start + own_column(i)] = x[i];
-    }
+    store_halves<kFloat16>(reinterpret_cast<uint16_t*>(row.data) + start, x);
   }
 }
 
@@ -133,23 +196,32 @@ struct Values {
 };
 
 // Combines the values of all the threads, always in the same order, and gives each the result.
+// One warp does it for all, since a shuffle in every warp would cost as much as a tile's arithmetic.
 template <int N, typename Combine>
 DEVICE Values<N> across_block(Values<N> mine, Combine combine) {
-  __shared__ Values<N> warps[kThreads / 32];
+  __shared__ float offered[N][kThreads];
+  __shared__ Values<N> result;
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+  for (int i = 0; i < N; ++i) offered[i][threadIdx.x] = mine.at[i];
+  __syncthreads();
+  if (threadIdx.x < kWarp) {
     Values<N> other;
 #pragma unroll
-    for (int i = 0; i < N; ++i) other.at[i] = __shfl_xor_sync(0xffffffff, mine.at[i], distance);
-    mine = combine(mine, other);
-  }
-  __syncthreads();  // the last use of `warps` is over
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = mine;
-  __syncthreads();
-  mine = warps[0];
+    for (int warp = 1; warp < kThreads / kWarp; ++warp) {
 #pragma unroll
-  for (int warp = 1; warp < kThreads / 32; ++warp) mine = combine(mine, warps[warp]);
-  return mine;
+      for (int i = 0; i < N; ++i) other.at[i] = offered[i][warp * kWarp + threadIdx.x];
+      mine = combine(mine, other);
+    }
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) other.at[i] = __shfl_xor_sync(kAllLanes, mine.at[i], distance);
+      mine = combine(mine, other);
+    }
+    if (threadIdx.x == 0) result = mine;
+  }
+  __syncthreads();
+  return result;
 }
 
 template <int N>

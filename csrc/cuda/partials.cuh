@@ -2,17 +2,16 @@
 // kernels/partials.py has the derivation. A NaN or +inf makes `d` NaN.
 #pragma once
 
-#include "block.cuh"
+#include "largest.cuh"
 
 namespace stepdiv {
 
-constexpr int kPartialWords = 8;      // a slice's top k follow them
-constexpr float kShrink = 0x1p-32f;   // Σ d is kept times this, so that it cannot overflow
+constexpr int kPartialWords = 8;  // a slice's top k follow them
 
 struct Partial {
   float top = kMasked, n = 0, e = 0, mean = 0, spread = 0, d = 0, second = kMasked;
 
-  DEVICE bool broken() const { return !(n > 0 && d == d); }
+  DEVICE bool broken() const { return !(n > 0 && d == d && e == e); }
 };
 
 DEVICE Partial merge(const Partial& own, float rate) {
@@ -34,34 +33,15 @@ DEVICE Partial merge_slices(const float* partials, int slices, int k, float rate
   return merge(own, rate);
 }
 
-// Writes the k largest unmasked values, or -inf, to `out`. `each(visit)` shows a thread its own.
-template <typename Each>
-DEVICE void select_largest(Each each, int k, float* out) {
-  const auto combine = [](Values<2> a, Values<2> b) {  // the larger value, and its copies
-    return a.at[0] == b.at[0] ? Values<2>{{a.at[0], a.at[1] + b.at[1]}} : a.at[0] > b.at[0] ? a : b;
-  };
-  Values<2> own{{INFINITY, 0}}, best = own;
-  for (int filled = 0; filled < k;) {
-    if (own.at[0] == best.at[0]) {
-      own = {{-INFINITY, 0}};
-      each([&](float x) {
-        if (x > kMasked && x < best.at[0]) own = combine(own, {{x, 1}});
-      });
-    }
-    best = across_block(own, combine);
-    const int end = best.at[1] > 0 ? fminf(filled + best.at[1], k) : k;
-    if (filled + threadIdx.x < end) out[filled + threadIdx.x] = best.at[0];
-    filled = end;
-  }
-}
-
-// Writes this block's partial to `out`, and its entries to `copy` if that is set.
-DEVICE void reduce_slice(const Row& row, Slice slice, float rate, int k, float* out, float* copy) {
+// Writes this block's partial to `out`, and its entries to `copy` if that has memory.
+DEVICE void reduce_slice(const Row& row, Slice slice, float rate, int k, float* out, const Row& copy = {}) {
   Partial own;
-  float ed = 0, edd = 0, x[kOwn];
+  float ed = 0, edd = 0, kept = -INFINITY;
   for (int tile = slice.first; tile < slice.last; ++tile) {
+    float x[kOwn];
     load_tile(row, tile, x);
-    if (copy) store_tile(copy, row.width, tile, x);
+    if (copy.data) store_tile(copy, tile, x);
+    if (k > 0) kept = keep_largest(x, kept, k);
     float top = own.top, low = x[0];
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
@@ -94,32 +74,29 @@ DEVICE void reduce_slice(const Row& row, Slice slice, float rate, int k, float* 
   own.spread = edd - own.mean * ed;
   const Partial whole = merge(own, rate);
   if (threadIdx.x == 0) *reinterpret_cast<Partial*>(out) = whole;
+  if (threadIdx.x < k) out[kPartialWords + threadIdx.x] = kept;
+}
 
-  const auto each = [&](auto visit) {
-    for (int tile = slice.first; tile < slice.last; ++tile) {
-      load_tile(row, tile, x);
+// The mean of the row's k largest unmasked entries, less its largest.
+DEVICE float mean_of_largest(const Partial& whole, const float* partials, int slices, int k) {
+  float kept = -INFINITY;
+  for (int start = 0; start < slices * k; start += kTile) {
+    float x[kOwn];
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) visit(x[i]);
+    for (int i = 0; i < kOwn; ++i) {
+      const unsigned j = start + i * kThreads + threadIdx.x;
+      x[i] = j < slices * k ? partials[j + (j / k + 1) * kPartialWords] : -INFINITY;
     }
-  };
-  select_largest(each, k, out + kPartialWords);
+    kept = keep_largest(x, kept, k);
+  }
+  kept = in_order(kept, k);
+  return sum_across_block(Values<1>{{kept > kMasked ? (kept - whole.top) / fminf(whole.n, k) : 0}}).at[0];
 }
 
 // Finishes a row whose slices merged to `whole`.
 DEVICE void write_stats(const Partial& whole, const float* partials, int slices, int k, float scale,
                         const Row& row, int64_t token, float* out, int64_t out_stride) {
-  float top_mean = 0;
-  if (k > 0) {
-    __shared__ float kept[kThreads];
-    const auto each = [&](auto visit) {
-      for (int i = threadIdx.x; i < slices * k; i += kThreads)
-        visit(partials[i / k * (kPartialWords + k) + kPartialWords + i % k]);
-    };
-    select_largest(each, k, kept);
-    __syncthreads();
-    const bool real = threadIdx.x < k && kept[threadIdx.x] > kMasked;
-    top_mean = sum_across_block(Values<1>{{real ? (kept[threadIdx.x] - whole.top) / fminf(whole.n, k) : 0}}).at[0];
-  }
+  const float top_mean = k > 0 ? mean_of_largest(whole, partials, slices, k) : 0;
   if (threadIdx.x != 0) return;
 
   const float log_sum = logf(whole.e);

@@ -9,7 +9,14 @@ from cuda_on_host import SOURCE
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
-READERS = ["slice_stats", "slice_divergences", "advance"]
+READERS = [
+    "slice_stats",
+    "slice_pairs",
+    "slice_roots",
+    "stats_gradient",
+    "side_gradient",
+    "advance",
+]
 
 
 @pytest.fixture(scope="module", params=["sm_80", "sm_90"])
@@ -23,10 +30,16 @@ def compiled(request, tmp_path_factory):
 
 def test_nothing_spills(compiled):
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled[0])
-    assert usage == [("0", "0")] * 5
+    assert usage == [("0", "0")] * 12
 
 
 @pytest.mark.parametrize("kernel", READERS)
 def test_logits_are_read_16_bytes_at_a_time(compiled, kernel):
-    (code,) = [part for part in compiled[1].split(".entry ")[1:] if kernel in part.split("(")[0]]
-    assert len(re.findall(r"ld\.global[.\w]*\.v4\.[fub]32", code)) >= 8  # 4 + 2 + 2 by dtype
+    entries = [part for part in compiled[1].split(".entry ")[1:] if kernel in part.split("(")[0]]
+    loads = [len(re.findall(r"ld\.global[.\w]*\.v4\.[fub]32", code)) for code in entries]
+    assert min(loads) >= 8  # 4 + 2 + 2 by dtype
+
+
+def test_no_sum_depends_on_the_order_of_threads(compiled):
+    atomics = re.findall(r"\b(?:atom|red)\.\S+", compiled[1])
+    assert set(atomics) == {"atom.shared.add.u32"}

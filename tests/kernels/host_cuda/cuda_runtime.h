@@ -115,6 +115,20 @@ inline float half_to_float(uint16_t half) {
   return half >> 15 ? -size : size;
 }
 
+inline uint32_t float_to_half(float value) {
+  const uint32_t sign = std::signbit(value) << 15;
+  const float size = fabsf(value);
+  if (!(size < 65520)) return sign | (size == size ? 0x7c00 : 0x7fff);
+  const int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+  return sign | (((exponent + 14) << 10) + static_cast<int>(nearbyintf(ldexpf(size, 10 - exponent))));
+}
+
+inline uint32_t float_to_bfloat(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+}
+
 }  // namespace stand_in
 
 inline void __syncthreads() { stand_in::pause(stand_in::State::kAtBarrier); }
@@ -126,7 +140,20 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
   return self.received;
 }
 
-inline float __fdividef(float a, float b) { return a / b; }
+inline int __reduce_add_sync(unsigned lanes, int value) {
+  for (int distance = 16; distance > 0; distance /= 2) value += __shfl_xor_sync(lanes, value, distance);
+  return value;
+}
+
+inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value); }
+
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
 
 inline float __uint_as_float(uint32_t bits) {
   float value;
