@@ -7,10 +7,15 @@ NATIVE := $(wildcard csrc/*.h csrc/*/*)
 # Without these, page faults make the peers look up to three times slower than they are.
 FAIR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 
+WITH_MODELS := tests/core/integrations tests/core/scoring tests/toolkit/confidence \
+	tests/toolkit/runner tests/toolkit/cli
+# 4.57.0 was withdrawn.
+OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
+
 # The test environment is installed without bytecode, so imports must be able to cache theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-sanitize lint bench bench-quick bench-backward bench-gpu clean
+.PHONY: demo test test-slow test-oldest test-sanitize lint bench bench-quick bench-backward bench-gpu clean
 
 demo: .venv/.built
 	$(BIN)/stepdiv demo
@@ -18,8 +23,12 @@ demo: .venv/.built
 test: .venv/.test
 	OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest -q -n 2 $(ARGS)
 
-test-slow: .venv/.test
+test-slow: .venv/.test test-oldest
 	$(BIN)/python -P -m pytest -q -m slow $(ARGS)
+
+# The tests that run models, on the oldest transformers that pyproject.toml allows.
+test-oldest: .venv/.test .venv/.oldest
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -P -m pytest -q $(WITH_MODELS) $(ARGS)
 
 test-sanitize: .venv/.test
 	PYTHON=$(BIN)/python bash tests/kernels/sanitize.sh $(ARGS)
@@ -53,8 +62,15 @@ $(BIN)/python:
 
 # Only a quarter of what is installed is ever imported, so it is byte-compiled then.
 .venv/.test: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --no-compile "$(TORCH)" -e ".[test]"
+	STEPDIV_REQUIRE_CPU_KERNELS=1 $(BIN)/python -m pip install --no-compile "$(TORCH)" -e ".[test]"
 	touch .venv/.built $@
+
+# Without their dependencies, which would hide the environment's own numpy.
+.venv/.oldest: Makefile | .venv/.test
+	rm -rf .venv/oldest
+	$(BIN)/python -m pip install --no-compile --target .venv/oldest --no-deps $(OLDEST)
+	$(BIN)/python -m pip install --no-compile --target .venv/oldest requests
+	touch $@
 
 .venv/.bench: .venv/.test
 	$(BIN)/python -m pip install trl

@@ -1,7 +1,34 @@
+import json
+import os
+import shutil
 import subprocess
 import sys
+import zipfile
+from pathlib import Path
+
+import pytest
 
 import stepdiv
+
+ROOT = Path(__file__).parent.parent
+
+# -S keeps an editable install from lending the wheel what it lacks.
+FIRST_USE = """
+import json, sys, warnings
+sys.path += sys.argv[1:]
+import torch
+
+for name in ("fcntl", "grp", "pwd", "resource", "termios"):  # which Windows lacks
+    sys.modules[name] = None
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("always")
+    import stepdiv
+    entropies = [stepdiv.entropy(torch.zeros(4)).item() for _ in range(2)]
+print(json.dumps([stepdiv.__file__, entropies, [str(each.message) for each in said]]))
+from stepdiv.toolkit.cli.app import app
+
+app(["doctor", "--json"])
+"""
 
 
 def test_importing_loads_no_heavy_library():
@@ -14,3 +41,34 @@ def test_importing_loads_no_heavy_library():
 def test_every_public_name_resolves():
     assert all(getattr(stepdiv, name) is not None for name in stepdiv.__all__)
     assert not hasattr(stepdiv, "nothing")
+
+
+@pytest.mark.slow
+def test_with_no_compiler_the_wheel_has_all_but_the_kernels_and_says_so(tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    junk = shutil.ignore_patterns(".*", "__pycache__", "*.so", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=junk)
+    folders = {"stepdiv": source / "stepdiv", "stepdiv/kernels": source / "kernels"}
+    expected = {
+        f"{name}/{path.relative_to(folder)}"
+        for name, folder in folders.items()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+    pip = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-build-isolation", source]
+    broken = {"CC": "false", "CXX": "false", "PATH": "", "CUDA_HOME": str(tmp_path)}
+    options = {"cwd": tmp_path, "text": True, "env": os.environ | {"PYTHONPATH": ""} | broken}
+    said = subprocess.check_output(pip, stderr=subprocess.STDOUT, **options)
+    assert "stepdiv is installed without stepdiv._cpu" in said
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if "dist-info" not in name} == expected
+        wheel.extractall(installed)
+
+    command = [sys.executable, "-S", "-P", "-c", FIRST_USE, installed, *sys.path]
+    first, _, doctor = subprocess.check_output(command, **options).partition("\n")
+    file, entropies, (warning,) = json.loads(first)
+    assert Path(file).is_relative_to(installed)
+    assert entropies == pytest.approx([1.386294] * 2)
+    assert "not built" in warning and "torch" in warning
+    checks = {check["backend"]: check for check in json.loads(doctor)["backends"]}
+    assert "not built" in checks["cpu"]["detail"] and checks["torch"]["status"] == "ok"
