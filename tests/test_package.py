@@ -57,7 +57,8 @@ def test_with_no_compiler_the_wheel_has_all_but_the_kernels_and_says_so(tmp_path
     }
     pip = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-build-isolation", source]
     broken = {"CC": "false", "CXX": "false", "PATH": "", "CUDA_HOME": str(tmp_path)}
-    options = {"cwd": tmp_path, "text": True, "env": os.environ | {"PYTHONPATH": ""} | broken}
+    plain = {"PYTHONPATH": "", "TRITON_INTERPRET": "0", "STEPDIV_REQUIRE_CPU_KERNELS": ""}
+    options = {"cwd": tmp_path, "text": True, "env": os.environ | plain | broken}
     said = subprocess.check_output(pip, stderr=subprocess.STDOUT, **options)
     assert "stepdiv is installed without stepdiv._cpu" in said
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
