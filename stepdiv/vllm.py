@@ -22,7 +22,7 @@ from stepdiv.core.integrations.vllm_support import (
 )
 from stepdiv.core.scoring.transcripts import Prompt, Transcriber
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import RawTrace, assemble, attach_prompt
+from stepdiv.core.tracking.config import SFC_MEMORY_MB
 from stepdiv.core.tracking.distributions import warn_of_limit
 from stepdiv.core.tracking.rules import parse_rule, parse_span
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
@@ -53,6 +53,11 @@ def engine_arguments(
     if unknown := sorted(options.keys() - TrackerOptions.__optional_keys__):
         known = ", ".join(["max_rows", *TrackerOptions.__annotations__])
         raise TypeError(f"{unknown[0]} is not an option here; these are: {known}")
+    if options.get("extra_stats"):
+        raise ValueError(
+            "extra_stats are functions, which cannot be sent to vLLM's worker; generate without "
+            "them, and pass the text to stepdiv.score(..., extra_stats=...)"
+        )
     parse_rule(options.get("steps", "line"))
     parse_span(options.get("exclude"))
     if math.isinf(options.get("sfc_memory_mb", 0)):
@@ -88,24 +93,27 @@ def generate(
     if engine.has_unfinished_requests():
         raise RuntimeError("the engine has unfinished requests; wait for them, or abort them")
     requests = list(_requests(llm, prompts, sampling_params, lora_request))
-    tracker = Tracker(llm.get_tokenizer(), **engine.vllm_config.additional_config[KEY])
+    options = engine.vllm_config.additional_config[KEY]
+    tracker = Tracker(llm.get_tokenizer(), **options)
     rows, width = _ask(
         llm, "stepdiv_begin", f"its sampler lacks stepdiv's processor; {HOW_TO_START}"
     )
     names = {name: hub_name(getattr(llm.model_config, name)) for name in ("model", "tokenizer")}
-    tracker._config.settings |= names | {"logits": "raw", "width": width}
+    tracker.settings.update(names, logits="raw", width=width)
     by_key, traces = {request.key: request for request in requests}, {}
     try:
         for outputs in _run(engine, requests, rows, lora_request):
-            for output, numbers in zip(outputs, _collect(llm, outputs), strict=True):
-                request = by_key[output.request_id]
-                traces[request.key] = _trace(tracker, request, output.outputs[0], numbers)
+            ended = [by_key[output.request_id] for output in outputs]
+            ids = [request.prompt["prompt_token_ids"] for request in ended]
+            unpacked = tracker.unpack(_collect(llm, outputs), prompts=ids)
+            for request, output, trace in zip(ended, outputs, unpacked, strict=True):
+                traces[request.key] = _completed(trace, request, output.outputs[0])
     except BaseException:
         if engine.has_unfinished_requests():
             engine.abort_request(list(by_key))
         raise
     if any(trace.sfc_missing for trace in traces.values()):
-        warn_of_limit(tracker._sfc_memory_mb, stacklevel=3)
+        warn_of_limit(options.get("sfc_memory_mb", SFC_MEMORY_MB), stacklevel=3)
     return [traces[request.key] for request in requests]
 
 
@@ -177,9 +185,8 @@ def _ask(llm: Any, method: str, otherwise: str, *arguments: Any) -> Any:
     raise RuntimeError(f"stepdiv cannot follow this engine: {otherwise}")
 
 
-def _trace(tracker: Tracker, request: _Request, completion: Any, packed: Any) -> Trace:
-    config = tracker._config
-    trace = assemble(config, RawTrace.unpacked(packed, config), tracker._sfc)
+def _completed(trace: Trace, request: _Request, completion: Any) -> Trace:
+    """The trace, checked against what vLLM returned, and with what only that can say."""
     seen, returned = trace.token_ids.tolist(), list(completion.token_ids)
     reason = completion.finish_reason
     # vLLM notices a stop string late if the token that completes it ends inside a character.
@@ -190,7 +197,6 @@ def _trace(tracker: Tracker, request: _Request, completion: Any, packed: Any) ->
             f"vLLM returned {len(returned)} tokens that differ from the {len(seen)} that it showed "
             "stepdiv; generate without stepdiv, and pass the text to stepdiv.score"
         )
-    attach_prompt(trace, request.prompt["prompt_token_ids"], config)
     trace.finish_reason = reason if reason in ("stop", "length") else "criterion"
     trace.sample = request.sample
     if request.params.structured_outputs is not None:

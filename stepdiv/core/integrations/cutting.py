@@ -11,10 +11,8 @@ from torch import Tensor
 from transformers import StoppingCriteria
 
 from stepdiv.core.ops import checks
-from stepdiv.core.ops.stats import token_stats
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.trace.windows import window_means
-from stepdiv.core.tracking.tracker import Tracker
 
 # Windows are summed in fixed point: the sums never drift, and some devices have no float64.
 _UNIT, _HIGHEST, _LONGEST = 2.0**32, 2.0**13, 2**17
@@ -95,26 +93,19 @@ class ConfidenceCut(StoppingCriteria):
 class Windows:
     """A cut's state in one `generate` call. All of it stays on the logits' device."""
 
-    def __init__(self, cut: ConfidenceCut, tracker: Tracker, logits: Tensor) -> None:
-        settings = tracker._config.settings
+    def __init__(self, cut: ConfidenceCut, settings: dict[str, Any], logits: Tensor) -> None:
         cut._check_settings(settings, "this recording")
         if not settings["confidence_k"]:
             raise ValueError(
                 "a ConfidenceCut needs top_k_confidence: pass confidence_k=20 to record"
             )
-        self._width = tracker._width
-        self._options = {name: settings[name] for name in _MUST_AGREE}
-        self._options["backend"] = tracker._backend
         self._limit = round(min(max(cut.threshold, 0), _HIGHEST) * cut.window * _UNIT)
         self._recent = logits.new_zeros((cut.window, len(logits)), dtype=torch.int64)
         self._sums, self._unbroken = logits.new_zeros((2, len(logits)), dtype=torch.int64)
         self._seen = 0
 
-    def observe(self, logits: Tensor) -> None:
-        confidence = token_stats(
-            logits.detach()[:, : self._width], **self._options
-        ).top_k_confidence
-        assert confidence is not None
+    def add(self, confidence: Tensor) -> None:
+        """Take each row's newest `top_k_confidence`."""
         newest = (confidence.nan_to_num(0).clamp(max=_HIGHEST) * _UNIT).long()
         oldest = self._recent[self._seen % len(self._recent)]
         self._sums += newest - oldest

@@ -1,6 +1,5 @@
 """One call of transformers' `generate`, followed token by token."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import attach_prompt
-from stepdiv.core.tracking.callbacks import CallbackThread
 from stepdiv.core.tracking.tracker import Tracker
 
 _REASONS = (None, "stop", "criterion", "confidence")
@@ -30,11 +27,10 @@ class Generation:
         self.size, self.start = input_ids.shape
         self.length = 0
         """How many rows of logits each sequence has been shown."""
+        self._waiting = False
+        """Whether the newest logits still lack their tokens."""
         self._rows: Tensor | None = None
         self._reasons: Tensor | None = None
-
-    def report_steps(self, callback: CallbackThread, first_row: int) -> None:
-        self.tracker._send = functools.partial(callback.send, first_row=first_row)
 
     def continues(self, input_ids: Tensor) -> bool:
         return input_ids.shape == (self.size, self.start + self.length)
@@ -48,24 +44,29 @@ class Generation:
         )
 
     def observe(self, input_ids: Tensor, scores: Tensor) -> None:
-        tokens = input_ids[:, -1] if self.length else None
-        self.tracker._advance(scores, tokens, self._rows, late=True)
-        self.length += 1
+        tokens = input_ids[:, -1] if self._waiting else None
+        self.tracker.observe(scores, self._rows, previous_tokens=tokens)
+        self.length, self._waiting = self.length + 1, True
         if self._reasons is not None:
             slots = torch.arange(self.size, device=scores.device)
             self._rows = slots.masked_fill(self._reasons.to(scores.device) > 0, -1)
+
+    def commit(self, input_ids: Tensor) -> None:
+        """Give the newest logits their tokens now, rather than with the next logits."""
+        if self._waiting:
+            self.tracker.commit(input_ids[:, -1], self._rows)
+            self._waiting = False
 
     def finish(
         self, sequences: Tensor, prompts: Sequence[NDArray[np.int64]], **settings: Any
     ) -> list[Trace]:
         """`sequences` may lack the last token, which `generate` drops if it ran one too far."""
         if self.continues(sequences):
-            self.tracker._advance(None, sequences[:, -1], self._rows, late=True)
-        traces = self.tracker.finish()
+            self.commit(sequences)
+        self.tracker.settings.update(settings)
+        traces = self.tracker.finish(prompts=prompts)
         reasons = [0] * self.size if self._reasons is None else self._reasons.tolist()
-        for trace, prompt, reason in zip(traces, prompts, reasons, strict=True):
-            attach_prompt(trace, prompt, self.tracker._config)
-            trace.settings |= settings
+        for trace, reason in zip(traces, reasons, strict=True):
             if reason and trace.finish_reason == "length":
                 trace.finish_reason = _REASONS[reason]
         return traces

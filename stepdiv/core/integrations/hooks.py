@@ -48,12 +48,11 @@ class Call:
         if self._generation is None:
             self._generation = self._begin(input_ids)
             cuts = [each for each in self.criteria if isinstance(each, ConfidenceCut)]
-            self._windows = {cut: Windows(cut, self._generation.tracker, scores) for cut in cuts}
+            settings = self._generation.tracker.settings
+            self._windows = {cut: Windows(cut, settings, scores) for cut in cuts}
         elif not self._generation.continues(input_ids):
             refuse("a decoding method that does not add one token at a time")
         self._generation.observe(input_ids, scores)
-        for windows in self._windows.values():
-            windows.observe(scores)
         return scores
 
     def _begin(self, input_ids: Tensor) -> Generation:
@@ -70,6 +69,11 @@ class Call:
 
     def should_stop(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         self._sequences = input_ids
+        if self._windows and self._generation:
+            self._generation.commit(input_ids)
+            confidence = self._generation.tracker.committed("top_k_confidence")
+            for windows in self._windows.values():
+                windows.add(confidence)
         stopped = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
         for criterion in self.criteria:
             if isinstance(criterion, ConfidenceCut):

@@ -11,8 +11,9 @@ from transformers import LogitsProcessor, StopStringCriteria
 
 from stepdiv.core.integrations.generation import RESCORE, Generation
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep
-from stepdiv.core.tracking.config import EndIds
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.config import EndIds, parse_end_ids
+from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
 
 _MOST_UNFINISHED_BYTES = 4e9
@@ -51,7 +52,9 @@ class StepDivProcessor(LogitsProcessor):
         **options: Unpack[TrackerOptions],
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
-        self._end_ids = Tracker(tokenizer, eos_token_id=eos_token_id, **options)._config.end_ids
+        parse_rule(options.get("steps", "line"))
+        Tracker(tokenizer, **options)  # a wrong option is reported here, not during generate
+        self._end_ids = parse_end_ids(eos_token_id, tokenizer)
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or ())
         self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
         self._generations: list[Generation] = []
@@ -104,18 +107,18 @@ class StepDivProcessor(LogitsProcessor):
         return traces
 
     def _begin(self, input_ids: Tensor) -> None:
-        engines = (generation.tracker._engine for generation in self._generations)
-        if sum(engine.nbytes for engine in engines if engine) > _MOST_UNFINISHED_BYTES:
+        if sum(each.tracker.nbytes for each in self._generations) > _MOST_UNFINISHED_BYTES:
             calls, self._generations = len(self._generations), []
             raise RuntimeError(
                 f"the processor holds {calls} unfinished generate calls, and over 4 GB. Call "
                 f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
             )
-        tracker = Tracker(self._tokenizer, eos_token_id=self._end_ids, **self._options)
-        generation = Generation(tracker, input_ids)
-        if self._callback is not None:
-            generation.report_steps(self._callback, sum(each.size for each in self._generations))
-        self._generations.append(generation)
+        first_row = sum(each.size for each in self._generations)
+        on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
+        tracker = Tracker(
+            self._tokenizer, eos_token_id=self._end_ids, on_step=on_step, **self._options
+        )
+        self._generations.append(Generation(tracker, input_ids))
 
     def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:
         if self._stop_strings is not None:

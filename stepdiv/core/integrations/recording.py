@@ -17,7 +17,8 @@ from torch import Tensor
 from stepdiv.core.integrations.generation import Generation
 from stepdiv.core.integrations.hooks import Call, WatchedCriteria, refuse
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
 
 _OPEN = "_stepdiv_recording"
@@ -96,12 +97,10 @@ class Recording:
             self._callback.raise_error("they are in the recording's traces")
 
     def _begin(self, input_ids: Tensor, end_ids: list[int]) -> Generation:
-        generation = Generation(self._new_tracker(eos_token_id=end_ids), input_ids)
         with self._idle:
-            if self._callback is not None:
-                generation.report_steps(self._callback, self._begun)
-            self._begun += generation.size
-        return generation
+            first_row, self._begun = self._begun, self._begun + len(input_ids)
+        on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
+        return Generation(self._new_tracker(eos_token_id=end_ids, on_step=on_step), input_ids)
 
     def _collect(self) -> list[Trace]:
         calls, self._thread.calls = self._thread.calls, []
@@ -184,6 +183,7 @@ def record(
     """
     if "eos_token_id" in options:
         raise TypeError("record() finds the end tokens by itself; pass eos_token_id to generate")
+    parse_rule(options.get("steps", "line"))
     new_tracker = functools.partial(Tracker, tokenizer, **options)
     new_tracker()  # a wrong option is reported here, and not in the middle of generate
     return Recording(model, new_tracker, on_step)

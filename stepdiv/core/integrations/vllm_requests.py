@@ -10,12 +10,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from stepdiv.core.ops import checks
 from stepdiv.core.ops.layout import PADDING
+from stepdiv.core.tracking.pool import upload
 from stepdiv.core.tracking.stops import START, STOPPED, StopStrings
 from stepdiv.core.tracking.tracker import Tracker
 
@@ -47,9 +47,8 @@ class Requests:
         self.width = options["width"] = options.get("width") or states.vocab_size
         self._states, self._device = states, states.device
         self._tracker = Tracker(tokenizer, **options)
-        self._tracker._reserve(torch.zeros(1, states.vocab_size, device=self._device))
-        vocabulary = self._tracker._config.vocabulary
-        compile_stops = functools.partial(StopStrings, vocabulary, states.vocab_size, self._device)
+        self._tracker.reserve(torch.zeros(1, states.vocab_size, device=self._device))
+        compile_stops = functools.partial(StopStrings, tokenizer, states.vocab_size, self._device)
         self._stops = functools.lru_cache(16)(compile_stops)
         with torch.inference_mode(False):
             self._stop_states = torch.zeros(self.rows, dtype=torch.int32, device=self._device)
@@ -85,7 +84,8 @@ class Requests:
                     committing[at] = request
                 rows[at], request.seen = request.row, index + 1
         if max(rows, default=-1) >= 0:
-            self._advance(logits, ctx.input_ids, rows, committing)
+            tokens, on_device = self._drawn(ctx.input_ids, rows, committing, observing=True)
+            self._tracker.observe(logits, on_device, previous_tokens=tokens)
 
     def collect(self, ended: list[tuple[str, int, int]]) -> list[list[bytes | None]] | None:
         """
@@ -99,14 +99,15 @@ class Requests:
         # The last token has been shown only if vLLM ran once more after it.
         unshown = {at: each for at, each in enumerate(requests) if each.seen == ended[at][1]}
         rows = [each.row for each in requests]
-        self._advance(None, self._upload([last for _, _, last in ended]), rows, unshown)
-        numbers = self._tracker._drain(rows)
+        last_tokens = self._upload([last for _, _, last in ended])
+        self._tracker.commit(*self._drawn(last_tokens, rows, unshown, observing=False))
+        packed = self._tracker.finish_packed(rows)
         self._release([key for key, _, _ in ended])
-        return [each.packed() for each in numbers]
+        return packed
 
     def clear(self) -> None:
         """Forget the requests of a run that was interrupted."""
-        self._tracker._discard([request.row for request in self._by_key.values()])
+        self._tracker.discard([request.row for request in self._by_key.values()])
         self._release(list(self._by_key))
 
     def _release(self, keys: list[str]) -> None:
@@ -115,22 +116,22 @@ class Requests:
         self._free += rows
 
     def _upload(self, values: Any) -> Tensor:
-        return checks.moved(torch.from_numpy(np.array(values, np.int64)), self._device)
+        return upload(values, self._device)
 
-    def _advance(
-        self,
-        logits: Tensor | None,
-        tokens: Tensor,
-        rows: list[int],
-        committing: dict[int, _Request],
-    ) -> None:
-        """`committing` has the places in the batch whose token answers a row's waiting logits."""
+    def _drawn(
+        self, tokens: Tensor, rows: list[int], committing: dict[int, _Request], observing: bool
+    ) -> tuple[Tensor, Tensor]:
+        """
+        The tokens to commit, with padding for the others, and the rows, both on the device.
+
+        `committing` has the places in the batch whose token answers a row's waiting logits.
+        """
         on_device, commits = self._upload([rows, [at in committing for at in range(len(rows))]])
         tokens = tokens.long().masked_fill(commits == 0, PADDING)
         groups = defaultdict(list)
         for at, request in committing.items():
             if request.stops is not None:
-                armed = request.seen - (logits is not None) > request.min_tokens
+                armed = request.seen - observing > request.min_tokens
                 groups[request.stops].append((at, request.row, armed))
         # vLLM looks for stop strings in another process, and decodes on until it is told of one.
         for stops, group in groups.items():
@@ -138,4 +139,4 @@ class Requests:
             before, drawn = self._stop_states[own], tokens[places]
             self._stop_states[own] = stops.after(before, drawn, armed_rows)
             tokens[places] = drawn.masked_fill(before == STOPPED, PADDING)
-        self._tracker._advance(logits, tokens, on_device, late=True)
+        return tokens, on_device

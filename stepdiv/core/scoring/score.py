@@ -15,7 +15,6 @@ from stepdiv.core.scoring.teacher_forcing import run_pass
 from stepdiv.core.scoring.transcripts import Prompt, Response, Transcriber, Transcript
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
-from stepdiv.core.tracking.rules import Given
 from stepdiv.core.tracking.tracker import Tracker
 
 Extract = Callable[[str], str | None]
@@ -90,6 +89,8 @@ def score(
     """
     split, layer = SplitModel(model), choose_layer(model, hidden_states)
     batch_size = whole_number(batch_size, "batch_size", least=1)
+    if options.get("on_step"):
+        raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     pattern = compiled(exclude, "exclude") if isinstance(exclude, str | re.Pattern) else None
     options = options | {"eos_token_id": [], "exclude": None if pattern else exclude}
     by_rule = Tracker(tokenizer, **options)
@@ -103,7 +104,7 @@ def score(
     for given in (False, True):
         # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
         order = [i for i in np.argsort(sizes)[::-1].tolist() if transcripts[i].steps_given == given]
-        as_given: dict[str, Any] = options | {"steps": Given()}
+        as_given: dict[str, Any] = options | {"steps": "given"}
         tracker = Tracker(tokenizer, **as_given) if given and order else by_rule
         for start in range(0, len(order), batch_size):
             which = order[start : start + batch_size]

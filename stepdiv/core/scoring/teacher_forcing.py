@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from stepdiv.core.ops.layout import OPENS_STEP, PADDING
+from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.scoring.forward import SplitModel, decoder_layers
 from stepdiv.core.scoring.transcripts import Transcript
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import attach_prompt
 from stepdiv.core.tracking.tracker import Tracker
 
 LOGITS_AT_ONCE = 1 << 24
@@ -67,16 +66,17 @@ def generation_inputs(
 
 def _track(split: SplitModel, tracker: Tracker, batch: list[Transcript], states: Tensor) -> None:
     tokens = padded([each.response for each in batch], PADDING, states.device).T
-    flags = padded([each.chosen for each in batch], 0, torch.device("cpu")).to(torch.uint8)
+    chosen = padded([each.chosen for each in batch], 0, states.device).bool().T.contiguous()
+    opens = torch.zeros(tokens.shape, dtype=torch.bool)
     for row, each in enumerate(batch):
-        flags[row, [at for at in each.openings if at < len(each.response)]] |= OPENS_STEP
-        tracker._given[row] = each.openings
-    flags = flags.T.contiguous().to(states.device)
+        opens[[at for at in each.openings if at < len(each.response)], row] = True
+    any_opens, opens = opens.any(1).tolist(), opens.to(states.device)
     chunk = max(1, LOGITS_AT_ONCE // (len(batch) * split.width))
     for start in range(0, len(tokens), chunk):
         logits = split.head(states[:, start : start + chunk])
         for t, column in enumerate(logits.unbind(1), start):
-            tracker._advance(column, tokens[t], late=False, flags=flags[t])
+            new_step = opens[t] if any_opens[t] else None
+            tracker.update(column, tokens[t], include=chosen[t], new_step=new_step)
 
 
 def run_pass(
@@ -88,8 +88,6 @@ def run_pass(
 ) -> Pass:
     from transformers import Cache
 
-    if tracker._callback is not None:
-        raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     model, outputs = split.model, []
     inputs, starts = model_inputs(model, [t.prompt for t in batch], [t.response for t in batch])
     with ExitStack() as hooks:
@@ -101,9 +99,8 @@ def run_pass(
     predicting = [states[row, a - 1 : b - 1] for row, (a, b) in enumerate(spans)]
     _track(split, tracker, batch, pad_sequence(predicting, batch_first=True))
 
-    traces = tracker.finish(range(len(batch)))
+    traces = tracker.finish(range(len(batch)), prompts=[each.prompt for each in batch])
     for trace, each in zip(traces, batch, strict=True):
-        attach_prompt(trace, each.prompt, tracker._config)
         trace.settings |= {"model": model.config.name_or_path or None, "logits": "raw"}
         if not each.steps_given:
             trace.steps["turn"] = np.searchsorted(each.openings, trace.steps["start"], "right")

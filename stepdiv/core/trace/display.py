@@ -44,7 +44,10 @@ def step_confidences(trace: "Trace") -> "Columns":
 def shown_columns(trace: "Trace") -> "Columns":
     """The numbers that stand beside a trace's steps, by heading."""
     columns = trace.to_dict()
-    shown = {heading: columns[name] for name, heading in SHOWN.items() if name in columns}
+    extra = [name for name in trace.settings.get("extra_stats", ()) if name in columns]
+    headings = {name: name if heading in extra else heading for name, heading in SHOWN.items()}
+    shown = {heading: columns[name] for name, heading in headings.items() if name in columns}
+    shown |= {name: columns[name] for name in extra}
     own = step_confidences(trace)
     return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
 

@@ -4,7 +4,6 @@ import itertools
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import regex
 
 from stepdiv.core.trace.display import spelled_out
 
@@ -31,6 +30,8 @@ def _starts(texts: list[str]) -> list[int]:
     whole = "".join(texts)
     if whole.isascii():
         return list(range(len(texts)))
+    import regex  # which the rest of the core does without
+
     cuts = {match.start() for match in regex.finditer(r"\X", whole)} | {len(whole)}
     starts = [0]
     for i, at in enumerate(itertools.accumulate(map(len, texts[:-1])), 1):

@@ -1,16 +1,17 @@
 """Builds a trace on the host from a sequence's records and divergences."""
 
 import copy
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.ops.layout import MEASURES, STATS
+from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
-from stepdiv.core.tracking.log import RECORD, Records
+from stepdiv.core.tracking.distributions import Table
+from stepdiv.core.tracking.log import Records
 from stepdiv.core.tracking.rules import has_letter
 from stepdiv.core.tracking.vocabulary import (
     CLOSE_THINKING,
@@ -22,40 +23,46 @@ from stepdiv.core.tracking.vocabulary import (
 
 
 class RawTrace(NamedTuple):
-    """All that a sequence leaves the device with. CSD and SFC are [measures, S − 1, classes]."""
+    """All that a sequence leaves the device with. `sfc` is None if it was not computed."""
 
     records: Records
-    csd: NDArray[np.float32]
-    sfc: NDArray[np.float32] | None
+    csd: Table
+    sfc: Table | None
+
+    @classmethod
+    def empty(cls, config: TrackerConfig) -> Self:
+        return cls.unpacked([b"", b"", b""], config)
 
     def packed(self) -> list[bytes | None]:
-        """For the way to another process of the same program."""
         return [None if array is None else array.tobytes() for array in self]
 
     @classmethod
     def unpacked(cls, packed: Sequence[Any], config: TrackerConfig) -> Self:
-        def table(data: bytes) -> NDArray[np.float32]:
-            return np.frombuffer(data, np.float32).reshape(len(MEASURES), -1, config.sums)
+        def table(data: bytes) -> Table:
+            return np.frombuffer(data, np.float32).reshape(-1, config.sums, len(MEASURES))
 
         records, csd, sfc = packed
-        return cls(np.frombuffer(records, RECORD), table(csd), None if sfc is None else table(sfc))
+        whole_sfc = None if sfc is None else table(sfc)
+        return cls(np.frombuffer(records, config.record), table(csd), whole_sfc)
 
 
 def included_of(records: Records) -> NDArray[np.bool_]:
     return records["stamp"] % 2 == 1
 
 
-def stat_names(config: TrackerConfig) -> list[str]:
-    return [name for name in STATS if config.k or name != "top_k_confidence"]
+def stat_columns(records: Records, config: TrackerConfig) -> Columns:
+    """Each statistic of each token. Those of a broken row are NaN, the user's too."""
+    broken = np.isnan(records["entropy"])
+    return {name: np.where(broken, np.float32("nan"), records[name]) for name in config.stats}
 
 
-def last_step_joins(records: Records, vocabulary: Vocabulary, given: Container[int]) -> bool:
+def last_step_joins(records: Records, vocabulary: Vocabulary) -> bool:
     """Whether the last step has no letter or digit, follows another, and was not given."""
     start = int(np.searchsorted(records["step"], records["step"][-1]))
+    if start == 0 or records["new_step"][start]:
+        return False
     last = records["token"][start:][included_of(records[start:])]
-    return (
-        start > 0 and start not in given and not any(has_letter(vocabulary.piece(i)) for i in last)
-    )
+    return not any(has_letter(vocabulary.piece(i)) for i in last)
 
 
 def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
@@ -90,20 +97,20 @@ def attach_prompt(trace: Trace, ids: Any, config: TrackerConfig) -> None:
 
 def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
     return {
-        prefix + measure: values[m, :, c].copy()
+        prefix + measure: values[:, c, m].copy()
         for c, prefix in enumerate(prefixes)
         for m, measure in enumerate(MEASURES)
     }
 
 
-def assemble(config: TrackerConfig, numbers: RawTrace, wants_sfc: bool) -> Trace:
-    records, csd, sfc = numbers
+def assemble(config: TrackerConfig, raw: RawTrace) -> Trace:
+    records, csd, sfc = raw
     ids, included = records["token"].astype(np.int64), included_of(records)
-    step = np.minimum(records["step"], csd.shape[1]).astype(np.int64)
+    step = np.minimum(records["step"], len(csd)).astype(np.int64)
     texts = token_texts(config.tokenizer, config.vocabulary, ids.tolist())
-    names = stat_names(config)
+    names = config.stats
     tokens: Columns = {"text": texts, "step": step, "included": included}
-    tokens |= {name: records[name].copy() for name in names}
+    tokens |= stat_columns(records, config)
 
     lengths = np.bincount(step)
     starts = np.cumsum(lengths) - lengths
@@ -128,8 +135,8 @@ def assemble(config: TrackerConfig, numbers: RawTrace, wants_sfc: bool) -> Trace
         tokens=tokens,
         steps=steps,
         csd=_divergence_columns(csd, prefixes),
-        sfc=_divergence_columns(whole_sfc, prefixes) if wants_sfc else {},
-        sfc_missing=wants_sfc and sfc is None,
+        sfc=_divergence_columns(whole_sfc, prefixes) if config.sfc else {},
+        sfc_missing=config.sfc and sfc is None,
         settings=copy.deepcopy(config.settings),
     )
     _mark_thinking(trace, config.vocabulary)

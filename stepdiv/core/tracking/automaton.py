@@ -24,9 +24,9 @@ def _compile(rule: Rule, span: Span, vocabulary: Vocabulary) -> Automaton:
     kinds = [distinct.setdefault(pair, len(distinct)) for pair in pairs]
     rule_move, span_move = functools.cache(rule.move), functools.cache(span.move)
     states: list[tuple[Any, Any]] = [(rule.start, span.start)]
-    number = {states[0]: 0}
+    number: dict[Any, int] = {}  # the start is never come back to, so it marks the first token
     moves = []
-    for in_rule, in_span in states:  # which grows as states are reached
+    for state, (in_rule, in_span) in enumerate(states):  # which grows as states are reached
         for rule_shape, span_shape in distinct:
             for flags in range(4):
                 include, forced = bool(flags & CHOSEN) and not in_span[0], bool(flags & OPENS_STEP)
@@ -35,7 +35,7 @@ def _compile(rule: Rule, span: Span, vocabulary: Vocabulary) -> Automaton:
                 if after not in number:
                     number[after] = len(states)
                     states.append(after)
-                moves.append(4 * number[after] + 2 * include + (opens or forced))
+                moves.append(4 * number[after] + 2 * include + (state > 0 and (opens or forced)))
     by_kind = np.array(moves, np.int32).reshape(len(states), -1, 4).transpose(1, 2, 0)
     return Automaton(np.array(kinds, np.int32), np.ascontiguousarray(by_kind))
 

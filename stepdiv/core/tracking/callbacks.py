@@ -3,11 +3,21 @@
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, make_dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stepdiv.core.ops.layout import STATS
+
+_FROZEN: dict[str, Any] = {"frozen": True, "kw_only": True, "slots": True}
+_PLACE = {"row": int, "index": int, "last": bool, "text": str, "start": int, "length": int}
+_MEANS = [
+    (name, float | None, None) if name == "top_k_confidence" else (name, float) for name in STATS
+]
+_Fields: Any = make_dataclass("_Fields", [*_PLACE.items(), *_MEANS], **_FROZEN)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Step:
+class Step(_Fields):
     """
     A finished step, as `on_step` is given it. Its fields equal those of the trace's `steps`.
 
@@ -15,25 +25,26 @@ class Step:
         row: Its sequence: a `Tracker`'s slot, or the place of its trace among a host's traces.
         index: Its place among that sequence's steps.
         last: Whether the sequence ends with it.
+        text: Its text.
         start: Its first token's place among the generated tokens.
         length: How many tokens it has.
-        top_k_confidence: None if `confidence_k` is 0.
+        entropy: The mean over its tokens, as for each other field of `TokenStats`.
+            `top_k_confidence` is None if `confidence_k` is 0.
+        extra_stats: Only with that option: the mean of each of your statistics, by name.
     """
 
-    row: int
-    index: int
-    last: bool
-    text: str
-    start: int
-    length: int
-    logsumexp: float
-    entropy: float
-    varentropy: float
-    self_certainty: float
-    max_logprob: float
-    margin: float
-    logprob: float
-    top_k_confidence: float | None = None
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepWithExtraStats(Step):
+    extra_stats: dict[str, float] = field(hash=False)
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
 
 
 OnStep = Callable[[Step], object]
@@ -49,8 +60,8 @@ class CallbackThread:
         self._thread = ThreadPoolExecutor(1, "stepdiv on_step")
         self._error: BaseException | None = None
 
-    def send(self, step: Step, first_row: int = 0) -> None:
-        self._thread.submit(self._call, replace(step, row=first_row + step.row))
+    def send(self, step: Step) -> None:
+        self._thread.submit(self._call, step)
 
     def wait(self) -> None:
         """Return once every step that was sent has been handled."""
@@ -69,3 +80,13 @@ class CallbackThread:
         except BaseException as error:
             if self._error is None:
                 self._error = error
+
+
+class SharedCallback(NamedTuple):
+    """An `on_step` for one of several trackers that share a thread, which their host waits for."""
+
+    thread: CallbackThread
+    first_row: int
+
+    def __call__(self, step: Step) -> None:
+        self.thread.send(replace(step, row=self.first_row + step.row))

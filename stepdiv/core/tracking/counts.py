@@ -1,4 +1,10 @@
-"""Reads how many steps each row has closed, without making the device wait."""
+"""
+Reads how many steps each row has closed.
+
+A slot adds up its steps in a ring, which the host must empty before it wraps around. So the host
+cannot run ahead of the device without limit: `lag` is the most launches that it may have made
+since the counts that it last read.
+"""
 
 from typing import Any
 
@@ -11,54 +17,65 @@ PERIOD = 3
 
 
 class CurrentCounts:
-    """On the host, the counts can simply be looked at after every launch."""
+    """On a CPU, the counts can simply be looked at."""
 
     lag = 1
-    """The most launches that can pass before a step that they closed is seen."""
 
     def watch(self, counts: Tensor) -> None:
         self._counts = counts.numpy()
-
-    def poll(self) -> NDArray[Any] | None:
-        return self._counts
-
-    def reset(self) -> None:
-        """Nothing is ever under way."""
-
-
-class LateCounts:
-    """Every PERIOD launches, starts a copy of the counts, and hands over the copy before it."""
-
-    lag = 2 * PERIOD
-
-    def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        """Drop the copy under way, which is out of date once a slot has been cleared."""
-        self._view: NDArray[Any] | None = None
-        self._copied: torch.Event | None = None
-        self._launches = 0
+        self._seen = b""
+
+    def read(self) -> NDArray[Any] | None:
+        """Called before each launch. None if there is nothing new."""
+        seen, self._seen = self._seen, self._counts.tobytes()
+        return None if seen == self._seen else self._counts
+
+    def launched(self) -> None:
+        pass
+
+
+class LateCounts:
+    """
+    Starts a copy of the counts after every PERIOD launches, and reads it PERIOD launches later.
+
+    That is the tracker's only wait, and it returns at once unless the device is so far behind.
+    """
+
+    lag = 2 * PERIOD - 1
+
+    def __init__(self) -> None:
+        self.reset()
 
     def watch(self, counts: Tensor) -> None:
         """From now on read these counts, which may be more. A copy under way stays good."""
         self._counts = counts
         with torch.inference_mode(False):
             self._copy = torch.zeros_like(counts, device="cpu", pin_memory=counts.is_cuda)
-        self._next_view = self._copy.numpy()
+        self._view = self._copy.numpy()
 
-    def poll(self) -> NDArray[Any] | None:
-        self._launches += 1
-        if self._launches % PERIOD:
+    def reset(self) -> None:
+        """Drop the copy under way, which is out of date once a slot has been cleared."""
+        self._arriving: NDArray[Any] | None = None
+        self._copied: torch.Event | None = None
+        self._launches = 0
+
+    def read(self) -> NDArray[Any] | None:
+        if (self._launches + 1) % PERIOD:
             return None
         if self._copied is not None:
             self._copied.synchronize()
-        counts = None if self._view is None else self._view.copy()
-        self._copy.copy_(self._counts, non_blocking=True)
-        self._view = self._next_view
-        if not self._counts.is_cpu:
-            self._copied = torch.accelerator.current_stream(self._counts.device).record_event()
-        return counts
+        return self._arriving
+
+    def launched(self) -> None:
+        self._launches += 1
+        if self._launches % PERIOD == 0:
+            self._copy.copy_(self._counts, non_blocking=True)
+            self._arriving = self._view
+            if not self._counts.is_cpu:
+                self._copied = torch.accelerator.current_stream(self._counts.device).record_event()
 
 
 def reader_for(device: torch.device) -> type[CurrentCounts] | type[LateCounts]:

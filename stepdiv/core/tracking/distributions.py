@@ -1,23 +1,52 @@
-"""The distributions of closed steps, kept on the device, and the divergences between them."""
+"""
+The distributions of closed steps, kept on the device, and the divergences between them.
 
+Steps of all rows gather in a queue, and a full queue is handled with a fixed number of operations:
+its sums become ln p, each is compared with the step before it, and those that a later comparison
+needs are moved to the pool. The host only keeps account of which place holds which step.
+"""
+
+import enum
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.ops.dispatch import Backend
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.core.ops.rows import as_rows
+from stepdiv.core.ops.rows import Rows
+from stepdiv.core.tracking.pool import Pool, upload
 
-_STEPS_AT_ONCE = 8
+Table = NDArray[np.float32]
+"""Divergences, as [S − 1, classes, measures]."""
+
+_CPU_CACHE_BYTES = 2 << 20
+_NO_LIMIT_BYTES = 2.0**60
 
 
-def _to_logits(sums: Tensor) -> Tensor:
-    """[classes, V] sums as ln p, in place. A class with no token in the step gives NaN."""
-    return sums.div_(sums.sum(-1, keepdim=True)).clamp_(min=2.0**-126).log_()
+class Position(enum.Enum):
+    """Where a step stands in its sequence. The last two do not count against the limit."""
+
+    EARLIER = enum.auto()
+    NEXT_TO_LAST = enum.auto()
+    LAST = enum.auto()
+
+
+@dataclass
+class _Sequence:
+    places: list[int] = field(default_factory=list)
+    """Where its steps are. Without SFC, only the newest."""
+    csd: bytearray = field(default_factory=bytearray)
+    sfc: bytearray = field(default_factory=bytearray)
+    """Without its last entry, which is CSD's too."""
+    counted: int = 0
+    """How many of its steps count against the limit."""
+    over_limit: bool = False
 
 
 def warn_of_limit(limit_mb: float, stacklevel: int) -> None:
@@ -31,118 +60,179 @@ def warn_of_limit(limit_mb: float, stacklevel: int) -> None:
     )
 
 
-@dataclass
-class _Sequence:
-    settled: list[Tensor] = field(default_factory=list)
-    """ln p of the steps before the newest. Without SFC, only those that CSD still needs."""
-    newest: Tensor | None = None
-    """Still a sum, since a last step of symbols may yet be added to it."""
-    csd: list[Tensor] = field(default_factory=list)
-    """[measures, steps, classes] pieces for the steps that have left `settled`."""
-    nbytes: int = 0
-    """Its share of what counts against the limit."""
-    over_limit: bool = False
-
-
-@dataclass
-class _Pool:
-    memory: Tensor
-    handed_out: int = 0
-    returned: list[Tensor] = field(default_factory=list)
-
-    def take(self) -> Tensor:
-        if self.returned:
-            return self.returned.pop()
-        self.handed_out += 1
-        return self.memory[self.handed_out - 1]
+def _to_log_probabilities(sums: Tensor) -> None:
+    """In place. A class with no token in the step gives NaN."""
+    if sums.is_cpu:
+        # torch's threads share a lone row, so its sum would depend on what else is in the queue.
+        totals = torch.from_numpy(sums.numpy().sum(-1, keepdims=True))
+    else:
+        totals = sums.sum(-1, keepdim=True)
+    sums.div_(totals).clamp_(min=2.0**-126).log_()
 
 
 class StepDistributions:
-    def __init__(self, backend: Backend, sfc: bool, limit_mb: float) -> None:
-        self._backend, self._sfc, self._limit_mb = backend, sfc, limit_mb
+    def __init__(
+        self,
+        backend: Backend,
+        shape: tuple[int, int],
+        device: torch.device,
+        sfc: bool,
+        limit_mb: float,
+    ) -> None:
+        self._backend, self._device, self._classes = backend, device, shape[0]
+        self._sfc, self._limit_mb = sfc, limit_mb
+        self._pool = Pool(shape, device)
+        self._limit = int(min(limit_mb * 1e6, _NO_LIMIT_BYTES) // self._pool.place_bytes)
         self._sequences: dict[int, _Sequence] = defaultdict(_Sequence)
-        self._warned = False
-        self._pool: _Pool | None = None
-        """None if each distribution is allocated as it is needed."""
-        self.nbytes = 0
+        self._queue: list[tuple[_Sequence, Position]] = []
+        self._results: list[tuple[Tensor, list[bytearray]]] = []
+        """Divergences that are still on the device, and the table that each pair belongs to."""
+        self._queue_size = self._most_places = self._counted = 0
+        self._limit_passed = self._warned = False
 
-    def reserve(self, rows: int, like: Tensor) -> None:
-        """From now on allocate no distribution. Whoever reserves also warns of the limit."""
-        for_sfc = int(self._limit_mb * 1e6 // like.nbytes) if self._sfc else 0
-        # A row holds two that the limit does not count, and a step is added before one is given up.
-        self._pool = _Pool(like.new_empty((2 * rows + for_sfc + 1, *like.shape)))
+    @property
+    def nbytes(self) -> int:
+        return self._pool.used * self._pool.place_bytes
+
+    def set_rows(self, rows: int) -> None:
+        self.flush()
+        self._queue_size = rows
+        if self._device.type == "cpu":  # which has no launches to save, but has a cache to stay in
+            self._queue_size = min(rows, max(1, _CPU_CACHE_BYTES // self._pool.place_bytes))
+        # The limit counts neither a sequence's first step nor its next to last.
+        kept = 2 * rows + self._limit if self._sfc else rows
+        self._most_places = kept + 1 + self._queue_size
+
+    def reserve(self) -> None:
+        """Take all the memory, and run the kernels once. Whoever reserves warns of the limit."""
+        self._pool.fit(self._most_places, self._most_places, self._pool.used)
         self._warned = True
+        self._pool.memory[-1] = 0
+        self._compare([-1], [-1])
 
-    def add(self, slot: int, sums: Tensor) -> None:
-        """Take a copy of a closed step."""
-        sequence = self._sequences[slot]
-        self._append(sequence, sums)
-        if not self._sfc or sequence.over_limit:
-            self._keep_only_csd(sequence)
-        elif len(sequence.settled) > 1:
-            sequence.nbytes += sums.nbytes
-            self.nbytes += sums.nbytes
-            if self.nbytes > self._limit_mb * 1e6:
-                self._give_up_longest()
+    def add(
+        self, ring: Tensor, entries: list[int], slots: Sequence[int], position: Position
+    ) -> None:
+        """Queue these entries of the ring, each the next step of its slot."""
+        picks, done = upload(entries, self._device), 0
+        while done < len(entries):
+            self._fit(self._pool.used)
+            start = len(self._pool.memory) - self._queue_size + len(self._queue)
+            room = self._pool.memory[start : start + len(entries) - done]
+            some = slice(done, done := done + len(room))
+            torch.index_select(ring, 0, picks[some], out=room)
+            self._queue += [(self._sequences[slot], position) for slot in slots[some]]
+            if len(self._queue) == self._queue_size:
+                self.flush()
 
-    def finish(self, slot: int, last: Tensor, joins: bool) -> tuple[Tensor, Tensor | None]:
-        """[measures, S − 1, classes] CSD and SFC. With `joins`, `last` ends the step before."""
-        sequence = self._sequences[slot]
-        if joins and sequence.newest is not None:
-            sequence.newest += last
-        else:
-            self._append(sequence, last)
-        assert sequence.newest is not None
-        steps = [*sequence.settled, _to_logits(sequence.newest)]
-        with_sfc = self._sfc and not sequence.over_limit
-        csd, sfc = self._compare(steps, with_sfc)
-        self.forget(slot)
-        empty = last.new_empty((len(MEASURES), 0, len(last)))
-        whole_sfc = torch.cat([empty, *sfc], 1) if with_sfc else None
-        return torch.cat([empty, *sequence.csd, *csd], 1), whole_sfc
+    def flush(self) -> None:
+        """Handle the steps in the queue."""
+        queue, self._queue = self._queue, []
+        if not queue:
+            return
+        first = -self._queue_size
+        steps = self._pool.memory[first:][: len(queue)]
+        _to_log_probabilities(steps)
+        pairs = []
+        for place, (sequence, position) in enumerate(queue, first):
+            pairs += [(before, place, sequence.csd) for before in sequence.places[-1:]]
+            if position is Position.LAST:
+                pairs += [(before, place, sequence.sfc) for before in sequence.places[:-1]]
+                self._release(sequence, keep=0)
+            else:
+                self._append(sequence, place, position)
+        if pairs:
+            p, q, tables = zip(*pairs, strict=True)
+            self._results.append((self._compare(p, q), list(tables)))
+        self._keep(steps, [sequence for sequence, _ in queue])
+        if self._device.type == "cpu":  # where small tensors that live long fragment the heap
+            self._download()
 
-    def forget(self, slot: int) -> None:
-        if slot in self._sequences:
-            sequence = self._sequences.pop(slot)
-            self.nbytes -= sequence.nbytes
-            self._release([s for s in (*sequence.settled, sequence.newest) if s is not None])
+    def finish(self, slots: Sequence[int]) -> list[tuple[Table, Table | None]]:
+        """The CSD and SFC of slots whose last steps have been added. This waits for the device."""
+        self.flush()
+        self._download()
+        found: list[tuple[Table, Table | None]] = []
+        for sequence in (self._sequences.pop(slot, None) or _Sequence() for slot in slots):
+            csd, sfc = (
+                np.frombuffer(table, np.float32).reshape(-1, self._classes, len(MEASURES))
+                for table in (sequence.csd, sequence.sfc)
+            )
+            whole = self._sfc and not sequence.over_limit
+            found.append((csd, np.concatenate([sfc, csd[-1:]]) if whole else None))
+        return found
+
+    def forget(self, slots: Sequence[int]) -> None:
+        self.flush()
+        for slot in slots:
+            if slot in self._sequences:
+                self._release(self._sequences.pop(slot), keep=0)
 
     def warn_once(self) -> None:
         """Called when the bookkeeping is whole again, since a warning may be raised as an error."""
-        if not self._warned and any(each.over_limit for each in self._sequences.values()):
+        if self._limit_passed and not self._warned:
             self._warned = True
             warn_of_limit(self._limit_mb, stacklevel=5)
 
-    def _append(self, sequence: _Sequence, sums: Tensor) -> None:
-        if sequence.newest is not None:
-            sequence.settled.append(_to_logits(sequence.newest))
-        sequence.newest = sums.clone() if self._pool is None else self._pool.take().copy_(sums)
+    def _append(self, sequence: _Sequence, place: int, position: Position) -> None:
+        sequence.places.append(place)
+        if not self._sfc or sequence.over_limit:
+            self._release(sequence, keep=1)
+        elif position is Position.EARLIER and len(sequence.places) > 1:
+            sequence.counted += 1
+            self._counted += 1
+            if self._counted > self._limit:
+                longest = max(self._sequences.values(), key=lambda each: each.counted)
+                longest.over_limit = self._limit_passed = True
+                self._release(longest, keep=1)
 
-    def _release(self, steps: list[Tensor]) -> None:
-        if self._pool is not None:
-            self._pool.returned += steps
+    def _release(self, sequence: _Sequence, keep: int) -> None:
+        """Give up all but the newest `keep` of its steps."""
+        dropped = slice(len(sequence.places) - keep)
+        self._pool.free += [place for place in sequence.places[dropped] if place >= 0]
+        del sequence.places[dropped]
+        self._counted -= sequence.counted
+        sequence.counted = 0
 
-    def _give_up_longest(self) -> None:
-        longest = max(self._sequences.values(), key=lambda each: len(each.settled))
-        self.nbytes -= longest.nbytes
-        longest.nbytes, longest.over_limit = 0, True
-        self._keep_only_csd(longest)
+    def _keep(self, steps: Tensor, sequences: list[_Sequence]) -> None:
+        """Move to the pool those of the queue's steps that their sequences still hold."""
+        written, moves = self._pool.used, {}
+        for sequence in sequences:
+            at = len(sequence.places)
+            while (at := at - 1) >= 0 and (place := sequence.places[at]) < 0:
+                sequence.places[at] = moves[place + self._queue_size] = self._pool.take()
+        if not moves:
+            return
+        self._fit(written)
+        if steps.is_cpu:  # where index_copy_ goes entry by entry, at a fraction of memcpy's rate
+            pool, queued = self._pool.memory.numpy(), steps.numpy()
+            for source, place in moves.items():
+                pool[place] = queued[source]
+        else:
+            # Torch refuses a copy within one tensor, unless it is between views that do not meet.
+            spare = len(self._pool.memory) - self._queue_size - 1
+            places = upload([moves.get(i, spare) for i in range(len(steps))], self._device)
+            self._pool.memory[: spare + 1].index_copy_(0, places, steps)
 
-    def _keep_only_csd(self, sequence: _Sequence) -> None:
-        sequence.csd += self._compare(sequence.settled, sfc=False)[0]
-        self._release(sequence.settled[:-1])
-        del sequence.settled[:-1]
+    def _fit(self, written: int) -> None:
+        """Have the places in use, a spare for the steps that nobody keeps, and the queue."""
+        self._pool.fit(self._pool.used + 1 + self._queue_size, self._most_places, written)
 
-    def _compare(self, steps: Sequence[Tensor], sfc: bool) -> tuple[list[Tensor], list[Tensor]]:
-        """Each step but the last against the next one, and against the last, a few at a time."""
-        to_next, to_last = [], []
-        for start in range(0, len(steps) - 1, _STEPS_AT_ONCE):
-            some = torch.stack(tuple(steps[start : start + _STEPS_AT_ONCE + 1]))
-            p = some[:-1]
-            to_next.append(self._divergences(p, some[1:]))
-            if sfc:
-                to_last.append(self._divergences(p, steps[-1].expand_as(p)))
-        return to_next, to_last
+    def _compare(self, p: Sequence[int], q: Sequence[int]) -> Tensor:
+        """The [measures, pairs × classes] divergences between the steps at these places."""
+        memory = self._pool.memory
+        rows = memory.flatten(0, 1)
+        first_rows = np.array([p, q])[..., None] % len(memory) * self._classes
+        picks = (first_rows + np.arange(self._classes)).reshape(2, -1)
+        return self._backend.divergences(*(Rows(rows, upload(side, rows.device)) for side in picks))
 
-    def _divergences(self, p: Tensor, q: Tensor) -> Tensor:
-        return self._backend.divergences(as_rows(p), as_rows(q)).view(-1, *p.shape[:-1])
+    def _download(self) -> None:
+        if not self._results:
+            return
+        results, self._results = self._results, []
+        values = torch.cat([values for values, _ in results], 1).cpu().numpy()
+        tables = (table for _, own in results for table in own)
+        for table, pair in zip(
+            tables, values.T.reshape(-1, self._classes * len(MEASURES)), strict=True
+        ):
+            table += pair.tobytes()

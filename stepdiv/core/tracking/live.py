@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepdiv.core.tracking.assembly import included_of, stat_names, step_means
-from stepdiv.core.tracking.callbacks import Step
+from stepdiv.core.ops.layout import RECORD_WORDS
+from stepdiv.core.tracking.assembly import included_of, stat_columns, step_means
+from stepdiv.core.tracking.callbacks import Step, StepWithExtraStats
 from stepdiv.core.tracking.config import TrackerConfig
-from stepdiv.core.tracking.log import RECORD
 from stepdiv.core.tracking.rules import has_letter, starts_character
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
 
@@ -24,8 +24,8 @@ class _Sequence:
     """Those of the tokens that no reported step holds."""
     starts: list[int] = field(default_factory=lambda: [0])
     """The first token of each step."""
-    has_letter: bool = False
-    """Whether the newest step does. Until then, it may yet join the step before."""
+    stands: bool = False
+    """Whether the newest step has a letter, or was given. Else it may yet join the step before."""
     reported: int = 0
     ended: bool = False
 
@@ -65,7 +65,7 @@ class LiveSteps:
         copy, arrived, slots = self._copies.popleft()
         if arrived is not None:
             arrived.synchronize()
-        for record in copy.numpy().view(RECORD)[:, 0].tolist():
+        for record in copy.numpy().view(self._config.record)[:, 0].tolist():
             if 0 <= record[0] < slots:
                 self._add(record)
 
@@ -76,12 +76,12 @@ class LiveSteps:
             return
         if step == len(sequence.starts):
             sequence.starts.append(len(sequence.ids))
-            sequence.has_letter = False
+            sequence.stands = bool(record[RECORD_WORDS])  # its new_step
         sequence.ids.append(token)
         sequence.records.append(record)
-        if stamp % 2 and not sequence.has_letter:
-            sequence.has_letter = has_letter(self._config.vocabulary.piece(token))
-        final = len(sequence.starts) - (1 if sequence.has_letter else 2)
+        if stamp % 2 and not sequence.stands:
+            sequence.stands = has_letter(self._config.vocabulary.piece(token))
+        final = len(sequence.starts) - (1 if sequence.stands else 2)
         if stamp % 2 and token in self._config.end_ids:
             self._end(slot, sequence)
         elif final > sequence.reported and self._spells_whole_characters(sequence):
@@ -91,7 +91,7 @@ class LiveSteps:
         if not sequence.ended:
             sequence.ended = True
             ends = sequence.starts[sequence.reported + 1 :]
-            ends = ends if sequence.has_letter else ends[:-1]
+            ends = ends if sequence.stands else ends[:-1]
             self._report(slot, sequence, [*ends, len(sequence.ids)])
 
     def _context(self, sequence: _Sequence) -> int:
@@ -110,13 +110,17 @@ class LiveSteps:
         texts = token_texts(config.tokenizer, config.vocabulary, sequence.ids[context:])
         for end in ends:
             start = sequence.starts[sequence.reported]
-            records = np.array(sequence.records[: end - start], RECORD)
+            records = np.array(sequence.records[: end - start], config.record)
             del sequence.records[: end - start]
             weights, one_step = included_of(records), np.zeros(len(records), np.int64)
-            means = {
-                n: step_means(records[n], weights, one_step).item() for n in stat_names(config)
+            columns = stat_columns(records, config)
+            means: dict[str, Any] = {
+                name: step_means(values, weights, one_step).item()
+                for name, values in columns.items()
             }
-            step = Step(
+            if config.extra_stats:
+                means["extra_stats"] = {name: means.pop(name) for name in config.extra_stats}
+            step = (StepWithExtraStats if config.extra_stats else Step)(
                 row=slot,
                 index=sequence.reported,
                 last=end == len(sequence.ids),

@@ -1,6 +1,8 @@
-"""The few numbers a token that the kernels write on the device, until a trace is asked for."""
+"""The few numbers a token that stay on the device until a trace is asked for."""
 
+import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,40 +12,63 @@ from torch import Tensor
 
 from stepdiv.core.ops.layout import RECORD_HEAD, RECORD_WORDS, STATS
 
-RECORD = np.dtype([(name, "i4") for name in RECORD_HEAD] + [(name, "f4") for name in STATS])
 Records = NDArray[Any]
 
 _RECORDS_IN_PAGE = 8192
 
 
+def record_type(extra_stats: Iterable[str] = ()) -> np.dtype[Any]:
+    """What the kernel writes of a token, and then what came from the caller."""
+    floats = (*STATS, "new_step", *extra_stats)
+    return np.dtype([(name, "i4") for name in RECORD_HEAD] + [(name, "f4") for name in floats])
+
+
 class TokenLog:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._full: list[Tensor] = []
-        self._page = self._new_page(0)
-        self._used = 0
+    """
+    Attributes:
+        page: int32 [records, RECORD_WORDS], which the kernel writes.
+        extras: float32, the rest of each of those records.
+        used: How many of them have been written.
+    """
+
+    def __init__(self, record: np.dtype[Any], device: torch.device) -> None:
+        self._record, self._device = record, device
+        self._full: list[tuple[Tensor, Tensor]] = []
         self._by_slot: dict[int, list[Records]] = defaultdict(list)
+        self._start_page(_RECORDS_IN_PAGE)
 
-    def _new_page(self, size: int) -> Tensor:
+    def _start_page(self, size: int) -> None:
+        self._page_size, self.used = size, 0
         with torch.inference_mode(False):
-            shape = (max(size, _RECORDS_IN_PAGE), RECORD_WORDS)
-            return torch.empty(shape, dtype=torch.int32, device=self._device)
+            self.page = torch.empty((size, RECORD_WORDS), dtype=torch.int32, device=self._device)
+            words = len(self._record) - RECORD_WORDS
+            self.extras = self.page.new_zeros((size, words), dtype=torch.float32)
 
-    def room(self, size: int) -> tuple[Tensor, int]:
-        """A page and an offset for `size` records. They count once `written` has been called."""
-        if self._used + size > self._page.shape[0]:
-            self._full.append(self._page[: self._used])
-            self._page, self._used = self._new_page(size), 0
-        return self._page, self._used
+    def make_room(self, size: int) -> int:
+        """The offset in `page` for this many records. They count once `used` has been raised."""
+        if self.used + size > self._page_size:
+            self._full.append((self.page[: self.used], self.extras[: self.used]))
+            self._start_page(max(size, _RECORDS_IN_PAGE))
+        return self.used
 
-    def written(self, size: int) -> None:
-        self._used += size
+    def newest(self, size: int) -> Tensor:
+        """The last launch's whole records, as int32 words."""
+        some = slice(self.used - size, self.used)
+        return torch.cat([self.page[some], self.extras[some].view(torch.int32)], 1)
+
+    def column(self, name: str, size: int) -> Tensor:
+        """One statistic of the last launch's records; NaN for a row that committed no token."""
+        records, names = self.newest(size), self._record.names or ()
+        values = records.view(torch.float32)[:, names.index(name)]
+        return values.masked_fill(records[:, names.index("slot")] < 0, math.nan)
 
     def download(self) -> None:
         """Bring what has been written to the host. This waits for the device."""
-        records = torch.cat([*self._full, self._page[: self._used]]).cpu().numpy()
-        self._full, self._used = [], 0
-        records = records.view(RECORD)[:, 0]
+        pages = [*self._full, (self.page[: self.used], self.extras[: self.used])]
+        words, extras = map(torch.cat, zip(*pages, strict=True))
+        records = torch.cat([words, extras.view(torch.int32)], 1).cpu().numpy()
+        self._full, self.used = [], 0
+        records = records.view(self._record)[:, 0]
         records = records[np.argsort(records["slot"], kind="stable")]
         slots, starts = np.unique(records["slot"], return_index=True)
         for slot, part in zip(slots.tolist(), np.split(records, starts[1:]), strict=False):
@@ -54,7 +79,7 @@ class TokenLog:
         return set(self._by_slot)
 
     def peek(self, slot: int) -> Records:
-        return np.concatenate(self._by_slot.get(slot) or [np.zeros(0, RECORD)])
+        return np.concatenate(self._by_slot.get(slot) or [np.zeros(0, self._record)])
 
     def forget(self, slot: int) -> None:
         self._by_slot.pop(slot, None)

@@ -17,6 +17,11 @@ _NAMED = {"line": ("\n",), "paragraph": ("\n\n",), "sentence": ("\n", ". ", "? "
 # Stand-ins, which no pattern holds: its bytes are ASCII or surrogate escapes.
 _SPACE, _LETTER, _SYMBOL, _CONTINUATION = "\u2003", "é", "§", "…"
 
+# What literal text seldom holds: \d, \. or a written-out \n; .* or ]+; (?, [a-z], {2,}, ^ or a|b.
+_LIKE_A_PATTERN = re.compile(
+    r"\\[dswnDSW](?![a-z])|\\[.*+?]|[.\])][*+]|\(\?|\[[^]]*\w-\w[^]]*\]|\{\d+,\d*\}|^\^.|\w\|\w"
+)
+
 
 class _State(enum.Enum):
     """A rule's other states are the part of a delimiter seen so far, or a count of tokens."""
@@ -129,7 +134,7 @@ class Counted:
 
 @dataclass(frozen=True)
 class Given:
-    """Steps open only where the caller says."""
+    """Steps open only where the caller of `Tracker.update` or `commit` says."""
 
     setting = "given"
     start = 0
@@ -177,9 +182,14 @@ def parse_span(exclude: Sequence[str] | None) -> Span:
     return Span(tuple(exclude))
 
 
-def parse_rule(steps: Steps | Given) -> Rule:
-    if isinstance(steps, Given):
-        return steps
+def parse_rule(steps: Steps) -> Rule:
+    listed = steps if isinstance(steps, list | tuple) else [steps]
+    if any(callable(each) or isinstance(each, re.Pattern) for each in listed):
+        raise ValueError(
+            "steps are found token by token as a model generates, so a function or a regular "
+            "expression cannot find them. Pass a list of literal delimiters, or generate first and "
+            "give one function or compiled pattern to stepdiv.score"
+        )
     if isinstance(steps, str):
         if steps in _NAMED:
             return Delimited(steps, _NAMED[steps])
@@ -192,6 +202,11 @@ def parse_rule(steps: Steps | Given) -> Rule:
         'steps must be "line", "paragraph", "sentence", a number of tokens from 1 to 65536, '
         f'or a list of delimiter strings such as [";"]; got {steps!r}'
     )
+
+
+def pattern_like_delimiters(rule: Rule) -> list[str]:
+    """Those that were probably meant as regular expressions."""
+    return [delimiter for delimiter in rule.delimiters if _LIKE_A_PATTERN.search(delimiter)]
 
 
 def shapes(rule: Rule, vocabulary: Vocabulary) -> list[str | _Tag]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from stepdiv.core.ops import checks
 from stepdiv.core.tracking.config import fitted
 from stepdiv.core.tracking.rules import bytewise
-from stepdiv.core.tracking.vocabulary import Vocabulary
+from stepdiv.core.tracking.vocabulary import vocabulary_of
 
 START, STOPPED = 0, 1
 """The other states are the beginnings of stop strings that the text so far may end with."""
@@ -37,13 +37,13 @@ def _moves(patterns: tuple[str, ...], shapes: list[str]) -> NDArray[Any]:
 class StopStrings:
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        tokenizer: Any,
         width: int,
         device: torch.device,
         strings: tuple[str, ...],
         skip_special_tokens: bool,
     ) -> None:
-        patterns = tuple(map(bytewise, strings))
+        vocabulary, patterns = vocabulary_of(tokenizer), tuple(map(bytewise, strings))
         others = re.compile(f"[^{re.escape(''.join(patterns))}]+")
         texts = vocabulary.pieces if skip_special_tokens else vocabulary.with_special_tokens()
         shapes = {"": 0}

@@ -1,26 +1,30 @@
 """The tracker: what any decoding loop feeds, and what every host adapts."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops import checks, dispatch
-from stepdiv.core.ops.layout import MEASURES
+from stepdiv.core.ops import checks
+from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP, PADDING
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, Step
+from stepdiv.core.tracking import extra_stats
+from stepdiv.core.tracking.assembly import RawTrace, assemble, attach_prompt, last_step_joins
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.classes import TokenClasses
-from stepdiv.core.tracking.config import EndIds, TrackerConfig
+from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
 from stepdiv.core.tracking.device import DeviceTracker
-from stepdiv.core.tracking.distributions import StepDistributions
+from stepdiv.core.tracking.extra_stats import ExtraStats
 from stepdiv.core.tracking.live import LiveSteps
-from stepdiv.core.tracking.log import RECORD, Records
-from stepdiv.core.tracking.rules import Steps
+from stepdiv.core.tracking.log import Records
+from stepdiv.core.tracking.rules import Steps, pattern_like_delimiters
 
 PerRow = Tensor | Sequence[int] | np.ndarray
+Slots = Iterable[int] | int | None
+Prompts = Sequence[Sequence[int] | np.ndarray] | None
 
 _MOST_ROWS = 65_536
 
@@ -34,6 +38,7 @@ class TrackerOptions(TypedDict, total=False):
     temperature: float
     token_classes: TokenClasses
     exclude: Sequence[str] | None
+    extra_stats: ExtraStats | None
     width: int | None
     sfc_memory_mb: float
     backend: str
@@ -49,9 +54,12 @@ class Tracker:
             tracker.update(logits, tokens)
         traces = tracker.finish()
 
+    A loop that sees each token only after its logits are gone calls `observe` and `commit` instead.
+
     Args:
         tokenizer: The model's transformers tokenizer.
         steps: "line", "paragraph", "sentence", a number of tokens, or a list of delimiters.
+            With "given", steps open only where `new_step` says.
         sfc: Whether to compare each step with the last, which keeps 4·V bytes a step.
         confidence_k: The k of `top_k_confidence`, or 0 to leave it out.
         eos_token_id: The id or ids after which a row is ignored. None takes the tokenizer's,
@@ -62,6 +70,8 @@ class Tracker:
             `steps["numbers/entropy"]` and `csd["numbers/js"]`.
         exclude: An opening and a closing marker, such as ("<result>", "</result>"). The tokens
             after the first, up to the end of the second, count as not chosen by the model.
+        extra_stats: Your own statistics by name, each a function from [B, V] logits to a [B]
+            tensor. It gets the logits as they were given, up to `width`, and must not change them.
         width: Use only this many of the logits, such as `len(tokenizer)` for a padded head.
         sfc_memory_mb: The most to hold for SFC. Past it, the longest sequences lose theirs.
         max_rows: How many slots to reserve. It is needed only if `rows` is on a GPU, where it
@@ -83,28 +93,50 @@ class Tracker:
         temperature: float = 1.0,
         token_classes: TokenClasses = (),
         exclude: Sequence[str] | None = None,
+        extra_stats: ExtraStats | None = None,
         width: int | None = None,
-        sfc_memory_mb: float = 2000,
+        sfc_memory_mb: float = SFC_MEMORY_MB,
         max_rows: int = 0,
         backend: str = "auto",
         on_step: OnStep | None = None,
     ) -> None:
-        dispatch.check_backend_name(backend)
-        if not sfc_memory_mb >= 0:
-            raise ValueError(f"sfc_memory_mb must be at least 0, got {sfc_memory_mb}")
-        self._width = None if width is None else checks.whole_number(width, "width", least=1)
-        self._max_rows = checks.whole_number(max_rows, "max_rows")
-        self._sfc, self._sfc_memory_mb, self._backend = bool(sfc), sfc_memory_mb, backend
         self._config = TrackerConfig(
-            tokenizer, steps, token_classes, exclude, eos_token_id, temperature, confidence_k
+            tokenizer,
+            steps=steps,
+            sfc=sfc,
+            confidence_k=confidence_k,
+            eos_token_id=eos_token_id,
+            temperature=temperature,
+            token_classes=token_classes,
+            exclude=exclude,
+            extra_stats=extra_stats,
+            width=width,
+            sfc_memory_mb=sfc_memory_mb,
+            max_rows=max_rows,
+            backend=backend,
         )
-        self._engine: DeviceTracker | None = None
+        own_thread = not isinstance(on_step, SharedCallback)
+        self._callback = CallbackThread(on_step) if on_step is not None and own_thread else None
+        self._send = on_step if self._callback is None else self._callback.send
+        self._device: DeviceTracker | None = None
         self._open: set[int] = set()
-        self._given: dict[int, Container[int]] = {}
-        """By slot, the positions at which a host opened steps."""
-        self._callback = None if on_step is None else CallbackThread(on_step)
-        self._send: Callable[[Step], None] | None = self._callback.send if self._callback else None
-        """Where finished steps go. A host whose callback outlives the tracker sets its own."""
+        self._observed: set[int] = set()
+        """The slots whose logits wait for `commit`. −1 stands for any that a GPU's `rows` named."""
+        self._committed = 0
+        """The size of the last launch, if it committed the tokens that it was given."""
+        self._checked: tuple[Any, ...] | None = None
+        """The form of the last call's tensors, if it was an `update` that needed only a launch."""
+        self._unmatched = pattern_like_delimiters(self._config.rule)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What each trace gets a copy of. A host may add what it knows, such as "model"."""
+        return self._config.settings
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that the open sequences' logits and distributions take."""
+        return 0 if self._device is None else self._device.nbytes
 
     def update(
         self,
@@ -112,6 +144,8 @@ class Tracker:
         tokens: PerRow,
         rows: PerRow | None = None,
         include: PerRow | None = None,
+        *,
+        new_step: PerRow | None = None,
     ) -> None:
         """
         Add one token to each sequence. The tensors may be reused as soon as this returns.
@@ -122,109 +156,183 @@ class Tracker:
             rows: The slot of each row's sequence, or −1 to skip the row. By default, 0 to B − 1.
             include: False for a token that the model did not choose. It stays in the text, but
                 enters no mean and starts no step.
+            new_step: True for a token that starts a step, whatever `steps` says.
         """
+        form = None
+        if (
+            rows is include is new_step is None
+            and type(logits) is type(tokens) is Tensor
+            and not (logits.is_nested or logits.requires_grad)
+        ):
+            form = (logits.shape, logits.dtype, logits.device, logits.layout)
+            form += (tokens.shape, tokens.dtype, tokens.device)
+            # The usual call is like the one before it, and its checks would be most of its time.
+            if form == self._checked and (device := self._device) is not None:
+                checks.check_token_ids(tokens, device.width)
+                device.launch(form[0][0], logits, tokens)
+                return
         if logits is None or tokens is None:
             raise TypeError("update needs both the logits and the tokens drawn from them, got None")
-        self._advance(logits, tokens, rows, include, late=False)
+        self._advance(logits, tokens, rows, include, new_step, late=False)
+        if form is not None and self._needs_only_a_launch(logits, tokens):
+            self._checked = form
 
-    def finish(self, rows: Iterable[int] | int | None = None) -> list[Trace]:
+    def observe(
+        self, logits: Tensor, rows: PerRow | None = None, *, previous_tokens: PerRow | None = None
+    ) -> None:
+        """
+        Hold a copy of each sequence's logits until `commit` gives its token. Logits that were
+        still waiting for theirs are dropped.
+
+        Args:
+            logits: As for `update`, and so is `rows`.
+            previous_tokens: The tokens of the logits that these rows observed before. They are
+                committed first, in the same kernel launch. A row that has observed none ignores
+                its token.
+        """
+        if logits is None:
+            raise TypeError("observe needs the logits, got None")
+        self._advance(logits, previous_tokens, rows, None, None, late=True)
+
+    def commit(
+        self,
+        tokens: PerRow,
+        rows: PerRow | None = None,
+        include: PerRow | None = None,
+        *,
+        new_step: PerRow | None = None,
+    ) -> None:
+        """Add the tokens drawn from the logits that were observed. The rest is as for `update`."""
+        if tokens is None:
+            raise TypeError("commit needs the tokens, got None")
+        self._advance(None, tokens, rows, include, new_step, late=True)
+
+    def committed(self, name: str) -> Tensor:
+        """
+        One statistic of the tokens that were just committed, as a [B] tensor on the device.
+
+        It is NaN for a row that was skipped or has ended. Nothing is computed again or waited for.
+        """
+        if name not in self._config.stats:
+            raise ValueError(f"name must be one of {self._config.stats}, got {name!r}")
+        if self._device is None or not self._committed:
+            raise RuntimeError("committed() must follow commit, or observe with previous_tokens")
+        return self._device.log.column(name, self._committed)
+
+    def finish(self, rows: Slots = None, *, prompts: Prompts = None) -> list[Trace]:
         """
         The traces of these slots, or of all that are in use, in order. The slots become free.
 
-        This is the one call that waits for the device.
+        This waits for the device. `prompts` has the ids of each one's prompt, without padding.
         """
-        return [assemble(self._config, numbers, self._sfc) for numbers in self._drain(rows)]
+        return self._assemble(self._drain(rows, prompts), prompts)
 
-    def _drain(self, rows: Iterable[int] | int | None) -> list[RawTrace]:
-        """The part of `finish` that needs the device."""
+    def finish_packed(self, rows: Slots = None) -> list[list[bytes | None]]:
+        """The part of `finish` that needs the device, for a host whose model is in a worker."""
+        return [raw.packed() for raw in self._drain(rows, None)]
+
+    def unpack(self, packed: Sequence[Any], *, prompts: Prompts = None) -> list[Trace]:
+        """The rest of `finish`, on what a tracker with the same options has packed."""
+        _check_prompts(prompts, len(packed))
+        return self._assemble([RawTrace.unpacked(each, self._config) for each in packed], prompts)
+
+    def discard(self, rows: Slots = None) -> None:
+        """Free these slots, or all, and make no traces. This waits for the device."""
         wanted = None if rows is None else _host_slots(rows)
-        engine = self._engine
-        if engine is None:
-            return [self._numbers(-1, np.zeros(0, RECORD)) for _ in wanted or ()]
-        in_range = range(engine.capacity)
-        engine.settle(
-            [slot for slot in (in_range if wanted is None else wanted) if slot in in_range]
-        )
-        if strays := [slot for slot in engine.log.slots() if slot not in in_range]:
-            for slot in strays:
-                engine.log.forget(slot)
-            raise ValueError(
-                f"rows held {min(strays)}, and the slots are 0 to {engine.capacity - 1}, or -1 to "
-                "skip; raise max_rows. Those tokens were dropped: finish() again gives the rest"
-            )
-        slots = sorted(self._open | engine.log.slots()) if wanted is None else wanted
-        records = [engine.log.peek(slot) for slot in slots]
-        for slot, each in zip(slots, records, strict=True):
-            self._check_records(engine, slot, each)
-        self._report_last_steps(engine, slots)
-        numbers = [self._numbers(slot, each) for slot, each in zip(slots, records, strict=True)]
-        self._open.difference_update(slots)
-        if wanted is None:
-            self._engine = None
-        else:
-            engine.clear([slot for slot in slots if slot in in_range])
-        return numbers
+        if self._device is not None:
+            slots = self._settle(self._device, wanted)
+            self._clear(self._device, slots)
 
-    def _discard(self, slots: list[int]) -> None:
-        assert self._engine is not None
-        self._engine.settle(slots)
-        self._engine.clear(slots)
-        self._open.difference_update(slots)
+    def reserve(self, logits: Tensor) -> None:
+        """
+        Take now the device memory that `max_rows` sequences may need, and compile the kernels.
 
-    def _reserve(self, row: Tensor) -> None:
-        """Take now the memory that `max_rows` sequences may need, of logits like this [1, V]."""
-        self._advance(row, None, late=True)
-        self._discard([0])
-        assert self._engine is not None
-        self._engine.reserve_steps()
+        `logits` are like those to come, and are not recorded. The memory is kept until a `finish`
+        of all rows. Past `sfc_memory_mb` there is then no warning, only `trace.sfc_missing`.
+        """
+        if self._device is not None:
+            raise RuntimeError("reserve must come before the first update or observe")
+        if self._config.sfc and not self._config.sfc_memory_mb < float("inf"):
+            raise ValueError("sfc_memory_mb must be finite to be reserved")
+        self.observe(self._usable(logits)[:1], [0], previous_tokens=[PADDING])
+        self.commit([PADDING], [0])
+        self.discard([0])
+        assert self._device is not None
+        self._device.reserve_steps()
 
     def _advance(
         self,
         logits: Tensor | None,
-        tokens: PerRow | None,
-        rows: PerRow | None = None,
-        include: PerRow | None = None,
-        *,
+        tokens: Any,
+        rows: Any,
+        include: PerRow | None,
+        new_step: PerRow | None,
         late: bool,
-        flags: Tensor | None = None,
     ) -> None:
-        """
-        With `late`, the tokens belong to the logits of the call before, as hosts show them.
-        `flags` takes the place of `include` for a host that also says where steps open.
-        """
+        """With `late`, the tokens belong to the logits that were observed before."""
+        device = self._device
         if logits is not None:
             logits = self._usable(logits)
-        engine = self._engine
-        if logits is not None and engine is None:
-            engine = self._start(logits)
-        assert engine is not None
-        size = logits.shape[0] if logits is not None else len(tokens)  # type: ignore[arg-type]
-        shape, device = (size,), engine.device
-        slots: Sequence[int] = range(size)
+            size, device = logits.shape[0], device or self._start(logits)
+        elif device is not None:
+            tokens = checks.as_tensor(tokens, "tokens", torch.int64)
+            size = tokens.numel()
+        else:
+            raise RuntimeError("commit needs logits that were observed; call observe first")
+        shape = (size,)
+        slots: Sequence[int] | None = range(size)
         needed = size
         if rows is not None:
             rows = checks.one_per_row(rows, "rows", shape, torch.int64).contiguous()
-            slots = []
-            if rows.is_cpu or engine.on_host:
-                slots = _host_slots(rows, skip=-1)
-                needed = max(slots, default=0) + 1
+            slots = _host_slots(rows, skip=-1) if rows.is_cpu or device.on_host else None
+            needed = size if slots is None else max(slots, default=0) + 1
         if tokens is not None:
             tokens = checks.one_per_row(tokens, "tokens", shape, torch.int64)
-            tokens = tokens.cpu() if not tokens.is_cpu and engine.on_host else tokens
-            if rows is None or len(slots) == size:
-                checks.check_token_ids(tokens, engine.width)
+            tokens = tokens.cpu() if device.on_host and not tokens.is_cpu else tokens
+            if slots is not None and len(slots) == size:
+                checks.check_token_ids(tokens, device.width)
             elif rows.is_cpu and tokens.is_cpu:
-                checks.check_token_ids(tokens.where(rows >= 0, 0), engine.width)
-            tokens = checks.moved(tokens, device)
-        if include is not None:
-            flags = checks.one_per_row(include, "include", shape, torch.bool).contiguous()
-            flags = checks.moved(flags, device)
-        if size:
-            engine.reserve(max(needed, self._max_rows))
-            self._engine = engine
-            self._open.update(slots)
-            rows = None if rows is None else checks.moved(rows, device)
-            engine.launch(size, logits, tokens, rows, flags, late)
+                checks.check_token_ids(tokens.where(rows >= 0, 0), device.width)
+            if logits is None and slots is not None:
+                self._check_observed(slots, rows, tokens)
+            tokens = checks.moved(tokens, device.device)
+        flags = _flags(include, new_step, shape, device.device)
+        if not size:
+            return
+        extras = () if logits is None else extra_stats.compute(self._config.extra_stats, logits)
+        if (needed := max(needed, self._config.max_rows)) > device.capacity:
+            device.grow(needed)
+        self._device, self._checked = device, None
+        self._committed = size if late and tokens is not None else 0
+        self._open.update(slots or ())
+        if late and logits is not None:
+            self._observed.update([-1] if slots is None else slots)
+        elif self._observed:
+            self._observed.difference_update(slots or ())
+        rows = None if rows is None else checks.moved(rows, device.device)
+        device.launch(size, logits, tokens, rows, flags, late, extras)
+
+    def _needs_only_a_launch(self, logits: Tensor, tokens: Any) -> bool:
+        """Whether the update that these just made had to convert or compute nothing."""
+        return (
+            self._config.width in (None, logits.shape[1])
+            and not self._config.extra_stats
+            and (tokens.dtype, tokens.device) == (torch.int64, logits.device)
+            and len(logits) > 0
+        )
+
+    def _check_observed(self, slots: Sequence[int], rows: Tensor | None, tokens: Tensor) -> None:
+        """The kernel ignores a token that has no logits, and the trace would silently lack it."""
+        if -1 in self._observed or self._observed.issuperset(slots):
+            return
+        if tokens.is_cpu:
+            by_row = zip(slots if rows is None else rows.tolist(), tokens.tolist(), strict=True)
+            slots = [slot for slot, token in by_row if slot >= 0 and token != PADDING]
+        if missing := sorted(set(slots) - self._observed):
+            raise RuntimeError(
+                f"slot {missing[0]} has no logits that wait for a token; call observe before each "
+                "commit, or skip the row with the slot -1"
+            )
 
     def _usable(self, logits: Tensor) -> Tensor:
         # A trace is numpy, so there is no gradient to lose.
@@ -235,56 +343,131 @@ class Tracker:
                 f"logits must have shape [B, V], got {list(logits.shape)}; "
                 "of a model's [B, T, V] output, pass logits[:, -1]"
             )
-        if self._width is not None:
-            if self._width > logits.shape[1]:
-                raise ValueError(f"width is {self._width}, but the logits have {logits.shape[1]}")
-            logits = logits[:, : self._width]
-        engine = self._engine
-        if engine and (logits.shape[1] != engine.width or logits.device != engine.device):
+        if (width := self._config.width) is not None:
+            if width > logits.shape[1]:
+                raise ValueError(f"width is {width}, but the logits have {logits.shape[1]}")
+            logits = logits[:, :width]
+        device = self._device
+        if device and (logits.shape[1] != device.width or logits.device != device.device):
             raise ValueError(
                 f"logits have width {logits.shape[1]} on {logits.device}, and the earlier ones had "
-                f"width {engine.width} on {engine.device}; call finish() before changing either"
+                f"width {device.width} on {device.device}; call finish() before changing either"
             )
         return logits
 
     def _start(self, logits: Tensor) -> DeviceTracker:
-        width = logits.shape[1]
-        backend = dispatch.choose(self._backend, logits, min(self._config.k, width))
-        self._config.settings["width"] = width
-        distributions = StepDistributions(backend, self._sfc, self._sfc_memory_mb)
+        self._config.settings["width"] = logits.shape[1]
         live = None if self._send is None else LiveSteps(self._config, self._send)
-        return DeviceTracker(self._config, backend, width, logits.device, distributions, live)
+        return DeviceTracker(self._config, logits, live)
 
-    def _report_last_steps(self, engine: DeviceTracker, slots: list[int]) -> None:
-        if engine.live is not None:
-            engine.live.end(slots)
+    def _settle(self, device: DeviceTracker, wanted: list[int] | None) -> list[int]:
+        """Bring these slots' records to the host, and return those of the slots that exist."""
+        self._checked, self._committed = None, 0
+        slots = range(device.capacity) if wanted is None else wanted
+        slots = [slot for slot in slots if slot < device.capacity]
+        device.settle(slots)
+        return slots
+
+    def _clear(self, device: DeviceTracker, slots: list[int]) -> None:
+        device.clear(slots)
+        self._open.difference_update(slots)
+        self._observed.difference_update(slots)
+
+    def _drain(self, rows: Slots, prompts: Prompts) -> list[RawTrace]:
+        wanted, device = None if rows is None else _host_slots(rows), self._device
+        if device is None:
+            _check_prompts(prompts, len(wanted or ()))
+            return [RawTrace.empty(self._config) for _ in wanted or ()]
+        settled = self._settle(device, wanted)
+        _check_slots(device)
+        slots = sorted(self._open | device.log.slots()) if wanted is None else wanted
+        _check_prompts(prompts, len(slots))
+        records = {slot: own for slot in slots if len(own := device.log.peek(slot))}
+        for slot, own in records.items():
+            self._check_records(device, slot, own)
+        self._report_last_steps(device, slots)
+        last_steps = [int(own["step"][-1]) for own in records.values()]
+        joins = [last_step_joins(own, self._config.vocabulary) for own in records.values()]
+        tables = device.divergences(list(records), last_steps, joins)
+        raw = {
+            slot: RawTrace(records[slot], *own) for slot, own in zip(records, tables, strict=True)
+        }
+        if wanted is None:
+            self._device, self._open, self._observed = None, set(), set()
+        else:
+            self._clear(device, settled)
+        return [raw.get(slot) or RawTrace.empty(self._config) for slot in slots]
+
+    def _report_last_steps(self, device: DeviceTracker, slots: list[int]) -> None:
+        device.end_live_steps(slots)
         if self._callback is not None:
-            if (self._open | engine.log.slots()).issubset(slots):
+            if (self._open | device.log.slots()).issubset(slots):
                 self._callback.wait()
             self._callback.raise_error("finish() again gives them")
 
-    def _check_records(self, engine: DeviceTracker, slot: int, records: Records) -> None:
+    def _check_records(self, device: DeviceTracker, slot: int, records: Records) -> None:
         """The checks that had to wait because the tensors were on a GPU."""
         try:
-            checks.check_token_ids(
-                torch.from_numpy(records["token"].astype(np.int64)), engine.width
-            )
+            ids = records["token"].astype(np.int64)
+            if len(outside := ids[(ids < 0) | (ids >= device.width)]):
+                checks.check_token_ids(torch.from_numpy(outside), device.width)
             if (np.diff(records["stamp"] // 2) == 0).any():
                 raise ValueError("it was named twice in the rows of one update")
         except ValueError as error:
-            engine.clear([slot])
-            self._open.discard(slot)
+            self._clear(device, [slot])
             raise ValueError(
                 f"row {slot}: {error}. That row was dropped: finish() again gives the rest"
             ) from None
 
-    def _numbers(self, slot: int, records: Records) -> RawTrace:
-        if self._engine is None or len(records) == 0:
-            none = np.zeros((len(MEASURES), 0, self._config.sums), np.float32)
-            return RawTrace(records, none, none)
-        joins = last_step_joins(records, self._config.vocabulary, self._given.pop(slot, ()))
-        csd, sfc = self._engine.divergences(slot, joins)
-        return RawTrace(records, csd.cpu().numpy(), None if sfc is None else sfc.cpu().numpy())
+    def _assemble(self, raw: list[RawTrace], prompts: Prompts) -> list[Trace]:
+        traces = [assemble(self._config, each) for each in raw]
+        if prompts is not None:
+            for trace, prompt in zip(traces, prompts, strict=True):
+                attach_prompt(trace, prompt, self._config)
+        if self._unmatched and any(trace.n_tokens for trace in traces):
+            unmatched = [d for d in self._unmatched if not any(d in t.text for t in traces)]
+            self._unmatched = []
+            if unmatched:
+                warnings.warn(
+                    f"The delimiter {unmatched[0]!r} looks like a regular expression, but those in "
+                    "steps are literal text, and it matched none. To split by a pattern, pass "
+                    "steps=re.compile(...) to stepdiv.score.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return traces
+
+
+def _flags(
+    include: PerRow | None, new_step: PerRow | None, shape: tuple[int], device: torch.device
+) -> Tensor | None:
+    """As `Batch.flags`: bool unless a step may be opened."""
+    chosen = None
+    if include is not None:
+        chosen = checks.one_per_row(include, "include", shape, torch.bool).contiguous()
+        chosen = checks.moved(chosen, device)
+    if new_step is None:
+        return chosen
+    opens = checks.moved(checks.one_per_row(new_step, "new_step", shape, torch.bool), device)
+    return (
+        opens.to(torch.uint8) * OPENS_STEP + (CHOSEN if chosen is None else chosen)
+    ).contiguous()
+
+
+def _check_prompts(prompts: Prompts, traces: int) -> None:
+    if prompts is not None and len(prompts) != traces:
+        raise ValueError(f"there are {len(prompts)} prompts for {traces} traces")
+
+
+def _check_slots(device: DeviceTracker) -> None:
+    """The check of `rows` that had to wait because they were on a GPU."""
+    if strays := [slot for slot in device.log.slots() if not 0 <= slot < device.capacity]:
+        for slot in strays:
+            device.log.forget(slot)
+        raise ValueError(
+            f"rows held {min(strays)}, and the slots are 0 to {device.capacity - 1}, or -1 to "
+            "skip; raise max_rows. Those tokens were dropped: finish() again gives the rest"
+        )
 
 
 def _host_slots(rows: Any, skip: int | None = None) -> list[int]:

@@ -103,13 +103,15 @@ def test_no_token_makes_the_host_wait(monkeypatch):
 
 def test_distributions_come_from_what_was_reserved_and_go_back():
     llm = LLM(**engine_arguments(steps=1, max_rows=3, sfc_memory_mb=0.012))  # ten of them
-    pool = llm.processors[-1].requests._tracker._engine.distributions._pool
-    assert len(pool.memory) == 2 * 3 + 10 + 1
+    pool = llm.processors[-1].requests._tracker._device._distributions._pool
+    reserved = pool.memory
+    assert len(reserved) == 3 * 3 + 10 + 1
     with pytest.warns(RuntimeWarning, match=r"sfc_memory_mb=0\.012") as caught:
         traces = generate(llm, ["|a"] * 3 + ["|bcd<eos>"] * 5, SamplingParams(max_tokens=20))
     assert [warning.filename for warning in caught] == [__file__]
     assert [trace.sfc_missing for trace in traces] == [True] * 3 + [False] * 5
-    assert len({each.data_ptr() for each in pool.returned}) == pool.handed_out > 10
+    assert pool.memory is reserved
+    assert len(set(pool.free)) == len(pool.free) == pool.used > 10
     for trace in traces:
         assert_right(trace)
 
@@ -166,6 +168,7 @@ def test_a_bad_prompt_is_named_before_any_is_queued():
         ({}, {"token_classes": ["digits"]}, "no built-in token class"),
         ({}, {"token_classes": {"own": np.ones(300)}}, "strings, numbers and lists"),
         ({}, {"sfc_memory_mb": np.inf}, "must be finite"),
+        ({}, {"extra_stats": {"mine": len}}, "cannot be sent to vLLM.*stepdiv.score"),
         ({}, {"max_rows": 0}, "max_rows"),
         ({}, {"eos_token_id": 1}, "eos_token_id is not an option"),
     ],

@@ -18,6 +18,15 @@ from stepdiv.core.tracking import counts
 WIDTH = 5000
 
 
+@pytest.fixture
+def events(monkeypatch):
+    """The stand-in device has no stream. This lists the events that are recorded on one."""
+    recorded, event = [], SimpleNamespace(synchronize=lambda: None, query=lambda: True)
+    stream = SimpleNamespace(record_event=lambda: recorded.append(event) or event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    return recorded
+
+
 def test_the_stand_in_device_sees_waits_and_copies():
     with Accelerator() as device:
         x = torch.ones(3, device="meta")
@@ -56,15 +65,17 @@ def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options, l
         assert_steps(steps, traces)
 
 
-def test_a_cut_is_decided_on_the_device():
+def test_a_cut_is_decided_on_the_device(events):
     tracker = stepdiv.Tracker(toy.tokenizer(), confidence_k=2)
     logits = torch.tensor([[0.9, 0.1], [0.5, 0.5]]).log()
     with Accelerator() as device:
-        windows, fallen = Windows(ConfidenceCut(1, window=2), tracker, Remote(logits)), []
+        windows, fallen = Windows(ConfidenceCut(1, window=2), tracker.settings, Remote(logits)), []
         for _ in range(2):
-            windows.observe(Remote(logits))
+            tracker.observe(Remote(logits))
+            tracker.commit(torch.zeros(2, dtype=torch.int64, device="meta"))
+            windows.add(tracker.committed("top_k_confidence"))
             fallen.append(windows.fallen().held)
-    assert device.waits == device.downloads == []
+    assert (device.waits, device.downloads) == ([], [2])  # the two rows' counts of steps
     assert torch.stack(fallen).tolist() == [[False, False], [False, True]]
 
 

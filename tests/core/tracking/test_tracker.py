@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import toy
+from stepping import assert_steps
 from toy import assert_numbers, encode, logits_for, track
 
 import stepdiv
@@ -18,6 +19,10 @@ def reading(request, monkeypatch):
     """Runs a test on the CPU with the late counts of an accelerator as well."""
     if request.param == "late":
         monkeypatch.setattr(counts, "reader_for", lambda device: counts.LateCounts)
+
+
+def first(logits):
+    return logits[:, 0]
 
 
 def new_tracker(on=None, **options):
@@ -66,7 +71,7 @@ def test_shuffled_skipped_and_reused_rows(on, reading, late):
     chance = random.Random(0)
     texts = ["a\nb\nc\nd", "x", "1\n$", "ab\ncd", "q\nr\n"]
     waiting = [(encode(text), logits_for(encode(text), seed)) for seed, text in enumerate(texts)]
-    tracker, running, finished = new_tracker(on, max_rows=4), {}, []
+    tracker, running, finished = new_tracker(on, max_rows=4, extra_stats={"first": first}), {}, []
     while waiting or running:
         if waiting and (free := {0, 1, 3} - set(running)):
             running[chance.choice(sorted(free))] = [*waiting.pop(0), 0]
@@ -77,7 +82,10 @@ def test_shuffled_skipped_and_reused_rows(on, reading, late):
             ids, logits, t = running.get(slot, ([7], torch.full((1, 300), nan), 0))
             rows.append(logits[min(t, len(ids) - 1)])
             tokens.append(ids[t - late])
-        tracker._advance(on(torch.stack(rows)), on(tokens), on(slots), late=late)
+        if late:
+            tracker.observe(on(torch.stack(rows)), on(slots), previous_tokens=on(tokens))
+        else:
+            tracker.update(on(torch.stack(rows)), on(tokens), on(slots))
         for slot in set(slots) - {-1}:
             running[slot][2] += 1
             ids, logits, t = running[slot]
@@ -85,6 +93,7 @@ def test_shuffled_skipped_and_reused_rows(on, reading, late):
                 (trace,) = tracker.finish([slot])
                 assert trace.token_ids.tolist() == ids
                 assert_numbers(trace, logits)
+                assert trace.tokens["first"].tolist() == first(logits).tolist()
                 finished.append(trace.text)
                 del running[slot]
     assert sorted(finished) == sorted(texts)
@@ -223,7 +232,7 @@ def test_what_a_gpu_cannot_check_at_once_raises_in_finish(on, tokens, rows, mess
         pytest.skip("its arguments are always checked at once")
     tracker, logits = new_tracker(on), on(torch.zeros(2, 300))
     tracker.update(logits, [5, 6])
-    tracker._engine.launch(2, logits, on(tokens), on(rows), None, late=False)
+    tracker._device.launch(2, logits, on(tokens), on(rows))
     with pytest.raises(ValueError, match=message):
         tracker.finish()
     assert tracker.finish()[0].token_ids.tolist() == [5, 5]
@@ -257,10 +266,18 @@ def test_spans_between_markers_are_excluded(on, markers, text, chosen):
     assert_numbers(trace, logits_for(include), include)
 
 
-def test_a_host_can_open_steps(on):
-    tracker, ids = new_tracker(on), encode("abcd")
-    for token, row, flags in zip(ids, on(logits_for(ids)), [1, 3, 2, 1], strict=True):
-        tracker._advance(row[None], [token], late=False, flags=on([flags], torch.uint8))
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_host_can_open_steps(on, deferred):
+    steps, ids = [], encode("abcd$")
+    tracker, include = new_tracker(on, steps="given", on_step=steps.append), [1, 1, 0, 1, 1]
+    for t, row in enumerate(on(logits_for(ids))):
+        options = {"include": [include[t]], "new_step": [True] if t != 3 else None}
+        if deferred:
+            tracker.observe(row[None])
+            tracker.commit([ids[t]], **options)
+        else:
+            tracker.update(row[None], [ids[t]], **options)
     (trace,) = tracker.finish()
-    assert trace.steps["text"] == ["a", "b", "cd"]
-    assert_numbers(trace, logits_for(ids), [1, 1, 0, 1])
+    assert trace.steps["text"] == ["a", "b", "cd", "$"]
+    assert_numbers(trace, logits_for(ids), include)
+    assert_steps(steps, [trace])
