@@ -1,13 +1,14 @@
 """Ways of asking how sure a model is, of each step or of a whole response."""
 
-from stepdiv.toolkit.confidence.asking import Judge, PSufficient, PTrue, SelfConsistency, Verbalized
-from stepdiv.toolkit.confidence.base import Estimator
 from stepdiv.toolkit.confidence.dialogues import Dialogue, follow, play
+from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.confidence.heads import ActivationRegressor, RegressionHead, RewardHead
+from stepdiv.toolkit.confidence.judges import Judge, PSufficient, PTrue, Verbalized
 from stepdiv.toolkit.confidence.perturbations import perturb_image, rewrite
-from stepdiv.toolkit.confidence.reading import SelfCertainty
-from stepdiv.toolkit.confidence.reward import RewardModel
+from stepdiv.toolkit.confidence.reward_model import RewardModel
+from stepdiv.toolkit.confidence.self_consistency import SelfConsistency
 from stepdiv.toolkit.confidence.tags import TagConfidence, Tags
+from stepdiv.toolkit.confidence.white_box import SelfCertainty
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.endpoint import Endpoint
 from stepdiv.toolkit.models.language_model import Missing

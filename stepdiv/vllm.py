@@ -20,7 +20,7 @@ from stepdiv.core.integrations.vllm_support import (
     check_version,
     hub_name,
 )
-from stepdiv.core.scoring.transcripts import Prompt, Transcriber
+from stepdiv.core.scoring.chat import Prompt, encode_prompt
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.config import SFC_MEMORY_MB
 from stepdiv.core.tracking.distributions import warn_of_limit
@@ -129,10 +129,10 @@ def _requests(llm: Any, prompts: Any, params: Any, lora_request: Any) -> Iterato
     params = params if isinstance(params, Sequence) else [params] * len(prompts)
     if len(params) != len(prompts):
         raise ValueError(f"there are {len(prompts)} prompts and {len(params)} sampling_params")
-    transcriber, check = Transcriber(llm.get_tokenizer(), {}), llm.llm_engine.input_processor
+    tokenizer, check = llm.get_tokenizer(), llm.llm_engine.input_processor
     for i, (given, shared) in enumerate(zip(prompts, params, strict=True)):
         try:
-            ids = transcriber.prompt_ids(given.tolist() if hasattr(given, "tolist") else given)
+            ids = encode_prompt(tokenizer, given, {})
             prompt: Any = tokens_input(ids)
             check.process_inputs("", prompt, shared, ("generate",), lora_request=lora_request)
         except (TypeError, ValueError, VLLMValidationError) as error:

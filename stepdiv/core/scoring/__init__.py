@@ -14,25 +14,30 @@ from stepdiv.core.scoring.answers import (
     final_option,
     final_words,
 )
-from stepdiv.core.scoring.forward import SplitModel, context_length, evaluating
-from stepdiv.core.scoring.score import check_fits
-from stepdiv.core.scoring.teacher_forcing import LOGITS_AT_ONCE, model_inputs
-from stepdiv.core.scoring.transcripts import Transcriber
+from stepdiv.core.scoring.chat import encode_prompt, render_chat
+from stepdiv.core.scoring.choices import choice_probabilities
+from stepdiv.core.scoring.split_model import check_fits, context_length, evaluating, output_layer
+from stepdiv.core.scoring.splitting import split_steps
+from stepdiv.core.scoring.teacher_forcing import teacher_force
+from stepdiv.core.scoring.tokenization import tokenize
 
 __all__ = [
     "CURRENCIES",
-    "LOGITS_AT_ONCE",
     "NUMBER",
-    "SplitModel",
-    "Transcriber",
     "after_thinking",
     "as_number",
     "boxed",
     "check_fits",
+    "choice_probabilities",
     "context_length",
+    "encode_prompt",
     "evaluating",
     "final_expression",
     "final_option",
     "final_words",
-    "model_inputs",
+    "output_layer",
+    "render_chat",
+    "split_steps",
+    "teacher_force",
+    "tokenize",
 ]

@@ -1,42 +1,26 @@
 """Closed questions: how a model's probability is shared among the choices."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.scoring.likelihoods import Continuation, Ids, log_likelihoods, shared_length
-
-
-class Question(NamedTuple):
-    text: str
-    """What the choice follows. It must not end in a space, which belongs to the choice."""
-    ids: Ids
-    """Its tokens."""
-
-
-def as_choices(choices: Sequence[str]) -> list[str]:
-    listed = [] if isinstance(choices, str) else [choice.strip() for choice in choices]
-    if len(listed) < 2 or not all(listed) or len(set(listed)) < len(listed):
-        raise ValueError(f"choices must be two or more different words, got {choices!r}")
-    return listed
+from stepdiv.core.scoring.teacher_forcing import decoder_prefix
 
 
 def _spellings(
-    model: Any, tokenizer: Any, question: Question, choices: Sequence[str]
+    model: Any, tokenizer: Any, text: str, ids: Ids, choices: Sequence[str]
 ) -> dict[Continuation, int]:
     """Each choice with and without a space before it, as the tokens that it would be there."""
-    text = "" if model.config.is_encoder_decoder else question.text
+    source, text = (ids, "") if model.config.is_encoder_decoder else ((), text)
     texts = [text, *(text + space + choice for choice in choices for space in ("", " "))]
     alone, *wholes = map(tuple, tokenizer(texts, add_special_tokens=False)["input_ids"])
     # A choice may merge with the question's last token, so all are scored from before that.
     shared = shared_length([alone, *wholes])
-    source: Ids = ()
-    start = question.ids[: len(question.ids) - len(alone) + shared]
-    if model.config.is_encoder_decoder:
-        source, start = question.ids, (model.generation_config.decoder_start_token_id,)
+    start = tuple(decoder_prefix(model, ids[: len(ids) - len(alone) + shared]))
     spellings: dict[Continuation, int] = {}
     for i, whole in enumerate(wholes):
         spelled = Continuation(source, start + whole[shared:], len(whole) - shared)
@@ -58,14 +42,18 @@ def _shares(spellings: dict[Continuation, int], logs: NDArray[np.float64]) -> ND
 def choice_probabilities(
     model: Any,
     tokenizer: Any,
-    questions: Sequence[Question],
+    questions: Sequence[tuple[str, Ids]],
     choices: Sequence[str],
     batch_tokens: int,
     processed: Mapping[str, Tensor] | None = None,
 ) -> list[NDArray[np.float64]]:
-    """For each question, the choices' probabilities given that one of them is said."""
-    spelled = [_spellings(model, tokenizer, question, choices) for question in questions]
+    """
+    For each question, the choices' probabilities given that one of them is said.
+
+    A question is its text and its tokens. It must not end in a space, which belongs to the choice.
+    """
+    spelled = [_spellings(model, tokenizer, *question, choices) for question in questions]
     flat = [each for own in spelled for each in own]
-    logs = log_likelihoods(model, flat, batch_tokens, processed).split([*map(len, spelled)])
+    logs = iter(log_likelihoods(model, flat, batch_tokens, processed))
     with np.errstate(invalid="ignore"):  # broken logits give NaN
-        return [_shares(own, each.numpy()) for own, each in zip(spelled, logs, strict=True)]
+        return [_shares(own, np.fromiter(logs, float, len(own))) for own in spelled]

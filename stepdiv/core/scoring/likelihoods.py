@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.ops.stats import token_stats
-from stepdiv.core.scoring.branches import attention_mask, takes_a_tree
-from stepdiv.core.scoring.forward import SplitModel
-from stepdiv.core.scoring.teacher_forcing import LOGITS_AT_ONCE, padded
+from stepdiv.core.scoring.split_model import SplitModel
+from stepdiv.core.scoring.teacher_forcing import model_inputs
+from stepdiv.core.scoring.tree_attention import takes_a_tree, tree_inputs
 
 Ids = tuple[int, ...]
 
@@ -31,16 +33,11 @@ class _Row:
 
     source: Ids
     ids: list[int] = field(default_factory=list)
-    depths: list[int] = field(default_factory=list)
     paths: dict[int, list[int]] = field(default_factory=dict)
     """For each continuation, by its number, where in the row its inputs lie."""
 
-    @property
-    def branches(self) -> bool:
-        return self.depths[-1] != len(self.ids) - 1
 
-
-def shared_length(sequences: Sequence[Ids]) -> int:
+def shared_length(sequences: Sequence[Ids] | Sequence[str]) -> int:
     first, last = min(sequences), max(sequences)
     return next((i for i, token in enumerate(first) if token != last[i]), len(first))
 
@@ -62,7 +59,6 @@ def _rows(continuations: Sequence[Continuation], trees: bool) -> list[_Row]:
             shared = 0
         path = [*path[:shared], *range(len(row.ids), len(row.ids) + len(ids) - shared)]
         row.ids += ids[shared:]
-        row.depths += range(shared, len(ids))
         row.paths[number], before = path, ids
     return rows
 
@@ -77,26 +73,10 @@ def _batches(rows: list[_Row], tokens: int) -> Iterator[list[_Row]]:
 
 
 def _inputs(model: Any, rows: list[_Row]) -> dict[str, Tensor]:
-    ids = padded([row.ids for row in rows], 0, model.device)
-    if model.config.is_encoder_decoder:
-        return {
-            "input_ids": padded([row.source for row in rows], 0, model.device),
-            "attention_mask": padded([[1] * len(row.source) for row in rows], 0, model.device),
-            "decoder_input_ids": ids,
-        }
-    if not any(row.branches for row in rows):
-        return {"input_ids": ids}
-    seen = torch.eye(ids.shape[1], dtype=torch.bool).repeat(len(rows), 1, 1)
-    for own, row in zip(seen, rows, strict=True):
-        listed = 0
-        for path in row.paths.values():
-            own[listed : path[-1] + 1, path] = True
-            listed = path[-1] + 1
-    return {
-        "input_ids": ids,
-        "attention_mask": attention_mask(seen.to(model.device).tril(), model.dtype),
-        "position_ids": padded([row.depths for row in rows], 0, model.device),
-    }
+    ids, paths = [row.ids for row in rows], [list(row.paths.values()) for row in rows]
+    if any(len(own[-1]) < len(row) for own, row in zip(paths, ids, strict=True)):
+        return tree_inputs(model, ids, paths)
+    return model_inputs(model, [row.source for row in rows], ids)
 
 
 def _with_images(processed: Mapping[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
@@ -112,9 +92,9 @@ def log_likelihoods(
     continuations: Sequence[Continuation],
     batch_tokens: int,
     processed: Mapping[str, Tensor] | None = None,
-) -> Tensor:
+) -> NDArray[np.float64]:
     """
-    For each continuation, in float64 on the CPU. Only these numbers leave the model's device.
+    One for each continuation. Only these numbers leave the model's device.
 
     `processed` is what a processor made of the one prompt, with images, that they all continue.
     """
@@ -124,23 +104,18 @@ def log_likelihoods(
     text_only = model.config.get_text_config() is model.config
     trees = text_only and takes_a_tree(model, DynamicCache(config=model.config))
     owners: list[int] = []
-    found: list[Any] = [torch.zeros(0, device=model.device)]
+    found = []
     for rows in _batches(_rows(continuations, trees), 1 if processed else batch_tokens):
         inputs = _inputs(model, rows)
         inputs = _with_images(processed, inputs["input_ids"]) if processed else inputs
-        states, _ = split.body(**inputs, use_cache=False)
+        states = split.body(**inputs, use_cache=False).final
         picks: list[tuple[int, int, int]] = []
         for r, row in enumerate(rows):
             for number, path in row.paths.items():
                 _, ids, scored = continuations[number]
                 picks += zip([r] * scored, path[-scored:], ids[-scored:], strict=True)
                 owners += [number] * scored
-        at_once = max(1, LOGITS_AT_ONCE // split.width)
-        for some in torch.tensor(picks, device=states.device).split(at_once):
-            found.append(
-                token_stats(split.head(states[some[:, 0], some[:, 1]]), some[:, 2]).logprob
-            )
-    sums = torch.zeros(len(continuations), dtype=torch.float64)
-    return sums.index_add(
-        0, torch.tensor(owners, dtype=torch.int64), torch.cat(found).cpu().double()
-    )
+        in_row, place, token = torch.tensor(picks, device=states.device).T
+        for chunk, logits in split.logits(states[in_row, place]):
+            found.append(token_stats(logits, token[chunk]).logprob)
+    return np.bincount(owners, torch.cat(found).cpu().numpy())

@@ -5,53 +5,66 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.scoring.answer_probe import CUE, probe_answers
 from stepdiv.core.scoring.answers import final_expression
-from stepdiv.core.scoring.forward import SplitModel, context_length, evaluating
-from stepdiv.core.scoring.hidden import choose_layer, pool
-from stepdiv.core.scoring.teacher_forcing import run_pass
-from stepdiv.core.scoring.transcripts import Prompt, Response, Transcriber, Transcript
+from stepdiv.core.scoring.chat import Prompt
+from stepdiv.core.scoring.pooling import pool
+from stepdiv.core.scoring.split_model import check_fits, evaluating, output_layer
+from stepdiv.core.scoring.splitting import Splitter, setting_of, step_starts
+from stepdiv.core.scoring.teacher_forcing import ForcedPass, choose_layer, padded, teacher_force
+from stepdiv.core.scoring.tokenization import Response, Tokenized, tokenize
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
+from stepdiv.core.tracking.rules import Steps, parse_span
 from stepdiv.core.tracking.tracker import Tracker
 
 Extract = Callable[[str], str | None]
 
 
-def check_fits(
-    model: Any, prompt: Sequence[int], response: Sequence[int] = (), room: int = 0
-) -> None:
-    limit, size = context_length(model), len(prompt) + len(response)
-    if model.config.is_encoder_decoder:
-        size = max(len(prompt), len(response) + 1)
-    if limit is not None and size + room > limit:
-        what = "prompt and response have" if response else "prompt has"
-        raise ValueError(f"the {what} {size} tokens, and the model's context holds {limit}")
-    known = model.get_input_embeddings().weight.shape[0]
-    if wrong := [i for i in (*prompt, *response) if not 0 <= i < known]:
-        raise ValueError(f"token id {wrong[0]} is outside the model's vocabulary of {known}")
-
-
-def _transcribe(
-    model: Any, transcriber: Transcriber, prompts: Sequence[Any], responses: Sequence[Any]
-) -> list[Transcript]:
+def _each_text(
+    prompts: Sequence[Any], responses: Sequence[Any], prepare: Callable[[Any, Any], Tokenized]
+) -> list[Tokenized]:
     if isinstance(prompts, str) or isinstance(responses, str):
         raise TypeError(
             "prompts and responses must be lists; for one text, pass [prompt], [response]"
         )
     if len(prompts) != len(responses):
         raise ValueError(f"there are {len(prompts)} prompts and {len(responses)} responses")
-    transcripts = []
+    texts = []
     for i, pair in enumerate(zip(prompts, responses, strict=True)):
         try:
-            transcripts.append(transcriber(*pair))
-            check_fits(model, transcripts[-1].prompt, transcripts[-1].response)
+            texts.append(prepare(*pair))
         except (TypeError, ValueError) as error:
             error.args = (f"text {i}: {error}" if len(prompts) > 1 else str(error),)
             raise
-    return transcripts
+    return texts
+
+
+def _track(tracker: Tracker, forced: ForcedPass, batch: list[Tokenized]) -> list[Trace]:
+    """Feed the tracker as generation would have."""
+    states = pad_sequence(forced.predicting, batch_first=True)
+    tokens = padded([text.response for text in batch], PADDING, states.device).T
+    chosen = padded([text.chosen for text in batch], 0, states.device).bool().T.contiguous()
+    opens = torch.zeros(tokens.shape, dtype=torch.bool)
+    for row, text in enumerate(batch):
+        starts = text.turns if text.steps is None else text.steps
+        opens[[at for at in starts if at < len(text.response)], row] = True
+    any_opens, opens = opens.any(1).tolist(), opens.to(states.device)
+    for chunk, logits in forced.split.logits(states):
+        for t, column in enumerate(logits.unbind(1), chunk.start):
+            new_step = opens[t] if any_opens[t] else None
+            tracker.update(column, tokens[t], include=chosen[t], new_step=new_step)
+    traces = tracker.finish(range(len(batch)), prompts=[text.prompt for text in batch])
+    for trace, text in zip(traces, batch, strict=True):
+        trace.steps["turn"] = np.searchsorted(text.turns, trace.steps["start"], "right")
+        if text.steps is not None:
+            trace.settings["steps"] = text.rule
+    return traces
 
 
 def score(
@@ -60,6 +73,7 @@ def score(
     prompts: Sequence[Prompt],
     responses: Sequence[Response],
     *,
+    steps: Steps | Splitter = "line",
     batch_size: int = 8,
     exclude: str | re.Pattern[str] | Sequence[str] | None = None,
     answer_probe: bool | str = False,
@@ -76,52 +90,73 @@ def score(
         tokenizer: Its tokenizer.
         prompts: Each a string, taken as it is; chat messages; or token ids.
         responses: Each a string; token ids, less the padding after an end token; a list of
-            steps, which get a newline where no
-            whitespace parts them; or messages, of which the assistant's words count.
+            steps, which get a newline where no whitespace parts them; or messages, of which the
+            assistant's words count.
+        steps: A rule of `Tracker`; a function from a response's text to strings that join to it;
+            or a compiled pattern. A match with a letter or digit starts a step, and any other ends
+            one. A token that a boundary cuts goes to the later step.
         batch_size: How many texts share a forward pass.
         exclude: What the model did not choose: a regular expression, or `Tracker`'s two markers.
         answer_probe: Whether to ask for the answer after each step, or the cue to ask with.
-        hidden_states: Whether to keep each step's pooled hidden states, from five eighths up the
-            model; or the layer to take it from, counted from 1.
+        hidden_states: Whether to keep each step's pooled hidden states, from layer ⌊5L/8⌋ of
+            the model's L; or the layer to take them from, counted from 1.
         extract_answer: Finds `trace.answer` in a response's text; or one such function for each.
         chat_template_kwargs: For the chat template, such as `tools` or `enable_thinking`.
-        **options: Those of `Tracker`.
+        **options: The others of `Tracker`.
     """
-    split, layer = SplitModel(model), choose_layer(model, hidden_states)
+    output_layer(model)  # refuses what is not a language model
+    layer = choose_layer(model, hidden_states)
     batch_size = whole_number(batch_size, "batch_size", least=1)
     if options.get("on_step"):
         raise TypeError("on_step follows generation; for text that exists, read trace.steps")
-    pattern = compiled(exclude, "exclude") if isinstance(exclude, str | re.Pattern) else None
-    options = options | {"eos_token_id": [], "exclude": None if pattern else exclude}
-    by_rule = Tracker(tokenizer, **options)
-    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id)
-    transcriber = Transcriber(tokenizer, chat_template_kwargs or {}, pattern, end_ids.tolist())
-    transcripts = _transcribe(model, transcriber, prompts, responses)
-    extracts = [extract_answer] * len(prompts) if callable(extract_answer) else extract_answer
+    settings = {"model": model.config.name_or_path or None, "logits": "raw"}
+    pattern = None
+    if isinstance(exclude, str | re.Pattern):
+        pattern, exclude = compiled(exclude, "exclude"), None
+        settings["exclude"] = pattern.pattern
+    splitter = steps if callable(steps) or isinstance(steps, re.Pattern) else None
+    rule = setting_of(splitter) if splitter else ""
+    options |= {"eos_token_id": [], "exclude": exclude}
+    by_rule = Tracker(tokenizer, **options | {"steps": "given" if splitter else steps})
+    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
 
+    def prepare(prompt: Prompt, response: Response) -> Tokenized:
+        text = tokenize(tokenizer, prompt, response, chat_template_kwargs or {}, pattern, end_ids)
+        check_fits(model, text.prompt, text.response)
+        if splitter and text.steps is None:
+            text.steps = step_starts(splitter, tokenizer, text, parse_span(exclude))
+            text.rule = rule
+        return text
+
+    texts = _each_text(prompts, responses, prepare)
+    extracts = [extract_answer] * len(texts) if callable(extract_answer) else extract_answer
     traces: dict[int, Trace] = {}
-    sizes = [len(each.prompt) + len(each.response) for each in transcripts]
+
+    def run(tracker: Tracker, which: list[int]) -> None:
+        batch = [texts[i] for i in which]
+        rows = [text.prompt for text in batch], [text.response for text in batch]
+        forced = teacher_force(
+            model, *rows, hidden_states=hidden_states, keep_cache=bool(answer_probe)
+        )
+        made = _track(tracker, forced, batch)
+        for row, (i, trace) in enumerate(zip(which, made, strict=True)):
+            traces[i] = trace
+            trace.settings |= settings
+            ended = trace.n_tokens and trace.token_ids[-1] in end_ids
+            trace.finish_reason = "stop" if ended else None
+            trace.answer = extracts[i](trace.text)
+            if layer is not None:
+                pool(trace, forced.hidden[row], layer)
+        if answer_probe:
+            cue = answer_probe if isinstance(answer_probe, str) else CUE
+            probe_answers(forced, tokenizer, made, cue)
+
+    # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
+    order = np.argsort([len(text.prompt) + len(text.response) for text in texts])[::-1].tolist()
     for given in (False, True):
-        # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
-        order = [i for i in np.argsort(sizes)[::-1].tolist() if transcripts[i].steps_given == given]
-        as_given: dict[str, Any] = options | {"steps": "given"}
-        tracker = Tracker(tokenizer, **as_given) if given and order else by_rule
-        for start in range(0, len(order), batch_size):
-            which = order[start : start + batch_size]
-            with evaluating(model):
-                batch = [transcripts[i] for i in which]
-                found = run_pass(split, tracker, batch, bool(answer_probe), layer)
-                for i, trace in zip(which, found.traces, strict=True):
-                    ended = trace.n_tokens and trace.token_ids[-1] in end_ids
-                    trace.finish_reason = "stop" if ended else None
-                    trace.answer = extracts[i](trace.text)
-                    if pattern:
-                        trace.settings["exclude"] = pattern.pattern
-                if layer is not None:
-                    for trace, states in zip(found.traces, found.hidden, strict=True):
-                        pool(trace, states, layer)
-                if answer_probe:
-                    cue = answer_probe if isinstance(answer_probe, str) else CUE
-                    probe_answers(split, tokenizer, found.cache, found.traces, cue)
-            traces.update(zip(which, found.traces, strict=True))
-    return [traces[i] for i in range(len(transcripts))]
+        some = [i for i in order if (texts[i].steps is not None) == given]
+        tracker = Tracker(tokenizer, **options | {"steps": "given"}) if given and some else by_rule
+        with evaluating(model):
+            for start in range(0, len(some), batch_size):
+                run(tracker, some[start : start + batch_size])
+    return [traces[i] for i in range(len(texts))]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.scoring.answers import final_expression
+from stepdiv.core.scoring import final_expression
 from stepdiv.core.trace import Trace, as_traces, usable, window_means
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats

@@ -85,7 +85,7 @@ class EstimatorLoader:
 
     def _load(self, name: str, url: str | None) -> Any:
         from stepdiv.estimators import Endpoint, LocalModel
-        from stepdiv.toolkit.models.loading import load_model
+        from stepdiv.toolkit.models.local import load_model
 
         size = self.options.batch_size
         if url:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.confidence.asking import PSufficient
-from stepdiv.toolkit.confidence.base import Estimator, Floats, as_model
+from stepdiv.toolkit.confidence.estimator import Estimator, Floats, as_model
+from stepdiv.toolkit.confidence.judges import PSufficient
 from stepdiv.toolkit.data.equivalence import mentions
 from stepdiv.toolkit.models.case import Case, Message, assistant, user
-from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
+from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, why_missing
 
 _TASK = "Guess what I am thinking of."
 _RULE = "After each hint, reply with your best guess alone."
@@ -76,8 +76,7 @@ def _first_line(reply: Any) -> str:
 def guess(model: LanguageModel, contexts: Sequence[Sequence[Message]]) -> list[str]:
     """A failed request raises, since the later turns depend on it and it is no wrong guess."""
     replies = model.write([Prompt(context, "My guess:") for context in contexts], 16)
-    if failed := Counter(reply.reason for reply in replies if isinstance(reply, Missing)):
-        why = "; ".join(f"{count} because {reason}" for reason, count in failed.items())
+    if why := why_missing(replies)[1]:
         raise ValueError(f"some guesses are missing: {why}. A cache keeps the others")
     return [_first_line(reply) for reply in replies]
 

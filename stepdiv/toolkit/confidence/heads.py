@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from stepdiv.core.trace import container
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import Trace, container
 from stepdiv.toolkit.classifiers import fitting
 from stepdiv.toolkit.classifiers.labels import as_labels, folds, known_steps
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.confidence.base import as_cases
-from stepdiv.toolkit.confidence.reading import Reader, Reading, read
+from stepdiv.toolkit.confidence.estimator import as_cases
+from stepdiv.toolkit.confidence.white_box import WhiteBoxEstimator
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import Missing
 from stepdiv.toolkit.models.local import LocalModel, fingerprint
+from stepdiv.toolkit.models.step_states import StepStates, step_states
 
 FORMAT_VERSION = 1
 
@@ -50,28 +50,28 @@ def _calibrated_line(x: Floats, y: NDArray[np.bool_], problems: Any) -> Floats:
     return _unscaled(weights, scaling)
 
 
-class _Head(Reader):
+class _Head(WhiteBoxEstimator):
     _lines: dict[str, Floats] | None = None
     """For "steps" and "whole", the weights and then the bias of the log-odds."""
 
-    def _states(self, reading: Reading, whole: bool) -> NDArray[np.float32]:
-        return reading.final[-1:] if whole else reading.final
+    def _features(self, steps: StepStates, whole: bool) -> NDArray[np.float32]:
+        return steps.final[-1:] if whole else steps.final
 
-    def _readings(self, cases: list[Case]) -> list[Any]:
-        readings = read(self.model, cases)
-        for case, reading in zip(cases, readings, strict=True):
-            if isinstance(reading, Missing):
-                raise ValueError(f"cannot train on {case.context!r:.60}: {reading.reason}")
-        return readings
+    def _training_states(self, cases: list[Case]) -> list[Any]:
+        states = step_states(self.model, cases)
+        for case, steps in zip(cases, states, strict=True):
+            if isinstance(steps, Missing):
+                raise ValueError(f"cannot train on {case.context!r:.60}: {steps.reason}")
+        return states
 
     def _fitted(self) -> dict[str, Floats]:
         if self._lines is None:
             raise ValueError(f"this {type(self).__name__} is not trained yet; call fit first")
         return self._lines
 
-    def _values(self, reading: Reading, whole: bool) -> NDArray[Any]:
+    def _values(self, steps: StepStates, whole: bool) -> NDArray[Any]:
         line = self._fitted()["whole" if whole else "steps"]
-        states = self._states(reading, whole)
+        states = self._features(steps, whole)
         if states.shape[1] != len(line) - 1:
             raise ValueError(
                 f"the head was trained on states of size {len(line) - 1}, and this model's have "
@@ -124,9 +124,9 @@ class _OnLabels(_Head):
         right = [own.all() for own in known] if correct is None else correct
         right = as_labels(right, len(listed), "correct")
         problems = np.unique([repr(case.context) for case in listed], return_inverse=True)[1]
-        readings = self._readings(listed)
-        rows = [self._states(x, False)[:size] for x, size in zip(readings, sizes, strict=True)]
-        wholes = [self._states(x, True) for x in readings]
+        states = self._training_states(listed)
+        rows = [self._features(x, False)[:size] for x, size in zip(states, sizes, strict=True)]
+        wholes = [self._features(x, True) for x in states]
         self._lines = {
             "steps": _calibrated_line(np.vstack(rows, dtype=float), steps, problems.repeat(sizes)),
             "whole": _calibrated_line(np.vstack(wholes, dtype=float), right, problems),
@@ -141,14 +141,14 @@ class RegressionHead(_OnLabels):
 
 
 class ActivationRegressor(_OnLabels):
-    """A regressor on the tokens' mean activations, from five eighths up the model."""
+    """A regressor on the tokens' mean activations, a little past the middle of the model."""
 
     name = "activations"
 
-    def _states(self, reading: Reading, whole: bool) -> NDArray[np.float32]:
+    def _features(self, steps: StepStates, whole: bool) -> NDArray[np.float32]:
         if whole:
-            return np.average(reading.middle, 0, reading.tokens, keepdims=True)
-        return reading.middle
+            return np.average(steps.middle, 0, steps.tokens, keepdims=True)
+        return steps.middle
 
 
 class RewardHead(_Head):
@@ -169,8 +169,8 @@ class RewardHead(_Head):
             raise ValueError(
                 f"pairs are needed; got {len(better)} chosen and {len(worse)} rejected"
             )
-        readings = self._readings(better + worse)
-        states = np.array([x.final[-1] for x in readings], float).reshape(2, len(better), -1)
+        finals = [x.final[-1] for x in self._training_states(better + worse)]
+        states = np.array(finals, float).reshape(2, len(better), -1)
         scaling = fitting.fit_scaling(np.concatenate(states))
         gaps = (states[0] - states[1]) / scaling["scale"]
         won = np.arange(2 * len(gaps)) < len(gaps)

@@ -7,11 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.callbacks import Step
-from stepdiv.toolkit.confidence.base import Estimator, Floats, as_cases, as_model
+from stepdiv import Step, Trace
+from stepdiv.toolkit.confidence.estimator import (
+    Estimator,
+    Floats,
+    as_cases,
+    as_model,
+    by_case,
+    prefixes,
+)
 from stepdiv.toolkit.models.case import Case, chat, joined, user
-from stepdiv.toolkit.models.language_model import Missing, Prompt
+from stepdiv.toolkit.models.language_model import Missing, Prompt, map_results
 from stepdiv.toolkit.models.local import LocalModel
 
 _USUAL = {"well-supported": 0.95, "likely": 0.75, "uncertain": 0.45, "guessing": 0.15}
@@ -84,7 +90,8 @@ class Tags:
     def _tag(self, match: re.Match[str]) -> str | None:
         return self._spelling.get(_key(next(filter(None, match.groups()))))
 
-    def _is_a_tag(self, line: str) -> bool:
+    def is_tag(self, line: str) -> bool:
+        """Whether the line holds a tag and no other word."""
         rest, count = self._pattern.subn("", line.strip())
         return count > 0 and not _WORDS.search(rest)
 
@@ -92,11 +99,9 @@ class Tags:
         """A step ends at a tag or a line break. A tag on its own line is the last step's."""
         steps: list[tuple[str, set[str | None]]] = []
         lines = [line.strip() for line in text.splitlines() if line.strip()]
-        if len(lines) > 1 and self._is_a_tag(lines[0]):  # then such lines lead their steps
+        if len(lines) > 1 and self.is_tag(lines[0]):  # then such lines lead their steps
             pairs = zip(lines, ["", *lines], strict=False)
-            lines = [
-                f"{up} {x}" if self._is_a_tag(up) else x for x, up in pairs if not self._is_a_tag(x)
-            ]
+            lines = [f"{up} {x}" if self.is_tag(up) else x for x, up in pairs if not self.is_tag(x)]
         for line in lines:
             matches = list(self._pattern.finditer(line))
             ends = [0, *(at for match in matches for at in match.span()), len(line)]
@@ -113,16 +118,10 @@ class Tags:
 
     def distribution(self, model: LocalModel, cases: Iterable[Case | Trace]) -> list[Floats]:
         """For each case, [steps, tags]: how likely the model is to end each step with each tag."""
-        listed = as_cases(cases)
-        found = iter(
-            self._shares(model, [c.through(i) for c in listed for i in range(len(c.steps))])
-        )
-        size = len(self.vocabulary)
-        rows = [[next(found) for _ in case.steps] for case in listed]
-        return [
-            np.reshape([[np.nan] * size if isinstance(x, Missing) else x for x in own], (-1, size))
-            for own in rows
-        ]
+        listed, size = as_cases(cases), len(self.vocabulary)
+        found = self._shares(model, prefixes(listed))
+        rows = [[np.nan] * size if isinstance(x, Missing) else x for x in found]
+        return by_case(np.reshape(rows, (-1, size)), listed)
 
     def _shares(self, model: LocalModel, cases: list[Case]) -> list[Any]:
         prompts = []
@@ -176,7 +175,7 @@ class TagConfidence(Estimator):
             return [self._written(case) for case in cases]
         values = list(self.tags.vocabulary.values())
         found = self.tags._shares(self.model, cases)
-        return [x if isinstance(x, Missing) else float(np.dot(x, values)) for x in found]
+        return map_results(lambda shares: float(np.dot(shares, values)), found)
 
     def _written(self, case: Case) -> float | Missing:
         # A last step that is only a tag speaks of the step before it.

@@ -13,16 +13,15 @@ _APPLICATION = int.from_bytes(b"stdv")
 
 
 def digest(*parts: Any) -> bytes:
-    def pixels(image: Any) -> list[Any]:
-        return [image.size, hashlib.sha256(image.convert("RGBA").tobytes()).hexdigest()]
-
     def plain(value: Any) -> Any:
-        return pixels(value) if hasattr(value, "convert") else dict(value)
+        if hasattr(value, "convert"):  # an image
+            return [value.size, hashlib.sha256(value.convert("RGBA").tobytes()).hexdigest()]
+        return dict(value)
 
     return hashlib.sha256(json.dumps(parts, default=plain).encode()).digest()
 
 
-class Memory:
+class ReplyCache:
     """An SQLite table from the hash of a request to its JSON result. Requests are not stored."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stepdiv.core.trace.trace import Trace
+from stepdiv import Trace
 
 Message = Mapping[str, Any]
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv._extras import optional
-from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.models.case import assistant, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
 

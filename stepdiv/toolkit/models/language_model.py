@@ -1,13 +1,13 @@
 """What the estimators need of a model, wherever it runs."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepdiv.core.ops.checks import whole_number
-from stepdiv.core.scoring.choices import as_choices
-from stepdiv.toolkit.models.cache import Memory, digest
+from stepdiv.toolkit.models.cache import ReplyCache, digest
 from stepdiv.toolkit.models.case import Message, user
 
 
@@ -16,6 +16,16 @@ class Missing:
     """Stands where a model gave no usable result."""
 
     reason: str
+
+
+def map_results(function: Callable[[Any], Any], results: Iterable[Any]) -> list[Any]:
+    return [each if isinstance(each, Missing) else function(each) for each in results]
+
+
+def why_missing(results: Iterable[Any]) -> tuple[Counter[str], str]:
+    """How many are `Missing` for each reason, and the same in words."""
+    reasons = Counter(each.reason for each in results if isinstance(each, Missing))
+    return reasons, "; ".join(f"{n} because {reason}" for reason, n in reasons.most_common())
 
 
 class Prompt(NamedTuple):
@@ -47,7 +57,7 @@ def _as_prompts(prompts: Sequence[Any]) -> list[Prompt]:
 class LanguageModel:
     def __init__(self, name: str, identity: Any, cache: str | os.PathLike[str] | None) -> None:
         self.name, self._identity = name, identity
-        self._memory = None if cache is None else Memory(cache)
+        self._cache = None if cache is None else ReplyCache(cache)
         self.on_progress: Callable[..., None] = lambda completed, total: None
 
     def choose(self, prompts: Sequence[Any], choices: Sequence[str]) -> list[Any]:
@@ -55,7 +65,10 @@ class LanguageModel:
         For each prompt, a question or chat messages: the probability of each choice being the
         reply's first words, given that one of them is; or `Missing`.
         """
-        return self._remembered(self._choose, _as_prompts(prompts), as_choices(choices))
+        listed = [] if isinstance(choices, str) else [choice.strip() for choice in choices]
+        if len(listed) < 2 or not all(listed) or len(set(listed)) < len(listed):
+            raise ValueError(f"choices must be two or more different words, got {choices!r}")
+        return self._cached("_choose", self._choose, _as_prompts(prompts), listed)
 
     def write(
         self, prompts: Sequence[Any], max_new_tokens: int = 256, temperature: float = 0.0
@@ -64,7 +77,7 @@ class LanguageModel:
         if not temperature >= 0:
             raise ValueError(f"temperature must be 0 or more, got {temperature}")
         length = whole_number(max_new_tokens, "max_new_tokens", least=1)
-        return self._remembered(self._write, _as_prompts(prompts), length, float(temperature))
+        return self._cached("_write", self._write, _as_prompts(prompts), length, float(temperature))
 
     def _choose(self, prompts: list[Prompt], choices: list[str]) -> Results:
         raise NotImplementedError
@@ -72,19 +85,23 @@ class LanguageModel:
     def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
         raise NotImplementedError
 
-    def _remembered(
-        self, work: Callable[..., Results], requests: Sequence[Any], *options: Any
+    def _cached(
+        self, kind: str, work: Callable[..., Results], requests: Sequence[Any], *options: Any
     ) -> list[Any]:
-        """Each distinct request is made once. A failed one is not kept, so it is tried again."""
-        keys = [digest(self._identity, work.__name__, each, options) for each in requests]
+        """
+        Each distinct request is made once. A failed one is not kept, so it is tried again.
+
+        Users' caches hold these keys, so no `kind` and no field of a request may change.
+        """
+        keys = [digest(self._identity, kind, each, options) for each in requests]
         distinct = dict(zip(keys, requests, strict=True))
-        known = {key: self._memory and self._memory.get(key) for key in distinct}
+        known = {key: self._cache and self._cache.get(key) for key in distinct}
         wanted = [key for key in distinct if known[key] is None]
         done = 0
         for some in work([distinct[key] for key in wanted], *options) if wanted else ():
             found = {wanted[i]: result for i, result in some.items()}
             known |= found
-            if self._memory:
-                self._memory.put({k: x for k, x in found.items() if not isinstance(x, Missing)})
+            if self._cache:
+                self._cache.put({k: x for k, x in found.items() if not isinstance(x, Missing)})
             self.on_progress(completed=(done := done + len(found)), total=len(wanted))
         return [known[key] for key in keys]

@@ -1,23 +1,70 @@
-"""A transformers model in this process."""
+"""Loads and runs a transformers model in this process."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from stepdiv.core.ops.checks import whole_number
-from stepdiv.core.scoring.choices import Question, choice_probabilities
-from stepdiv.core.scoring.forward import SplitModel, context_length, evaluating
-from stepdiv.core.scoring.teacher_forcing import generation_inputs
-from stepdiv.core.scoring.transcripts import Transcriber
+from stepdiv.core.ops import whole_number
+from stepdiv.core.scoring import (
+    choice_probabilities,
+    context_length,
+    evaluating,
+    output_layer,
+    render_chat,
+)
 from stepdiv.toolkit.models.cache import digest
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
 
-_QUESTIONS_AT_ONCE = 64
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 TOO_LONG = Missing("the text is longer than the model's context")
 BROKEN = Missing("the model's logits are not finite")
+_QUESTIONS_AT_ONCE = 64
+
+
+def check_dtype(name: str) -> str:
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {DTYPES}, got {name!r}")
+    return name
+
+
+def choose_device(name: str | None) -> torch.device:
+    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = torch.device(name or found)
+    except RuntimeError:
+        device = None
+    counts = {found.type: torch.accelerator.device_count(), "cpu": 1}
+    if device is None or (device.index or 0) >= counts.get(device.type, 0):
+        raise ValueError(f"there is no device {name!r} here; `stepdiv doctor` lists them")
+    return device
+
+
+def load_model(
+    name: str, device: str | None = None, dtype: str = "auto", *, images: bool = False
+) -> tuple[Any, Any]:
+    """With `images`, a model that can see comes whole, with its processor for a tokenizer."""
+    place = choose_device(device)
+    if check_dtype(dtype) == "auto" and place.type == "cpu":
+        dtype = "float32"  # most processors multiply bfloat16 several times slower
+    if place.type != "cpu" and place.index is not None:
+        torch.accelerator.set_device_index(place.index)  # or every rank takes memory on the first
+    transformers.logging.disable_progress_bar()
+    try:
+        config = AutoConfig.from_pretrained(name)
+        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        reader: Any = AutoTokenizer
+        if images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            kind, reader = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        tokenizer = reader.from_pretrained(name)
+        return kind.from_pretrained(name, dtype=dtype).to(place), tokenizer
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load the model {name!r}: {error}") from None
 
 
 def fingerprint(model: Any) -> str:
@@ -27,9 +74,31 @@ def fingerprint(model: Any) -> str:
     return digest(type(model).__name__, str(model.dtype), values).hex()[:16]
 
 
-def _own_generator(device: torch.device) -> Any:
-    """Sampling leaves the caller's random state as it was."""
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+def generate(
+    model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]], seed: int, **options: Any
+) -> torch.Tensor:
+    """The new tokens of a batch of prompts. The caller's random state is left as it was."""
+    device, seq2seq = model.device, model.config.is_encoder_decoder
+    side, pad = (
+        "right" if seq2seq else "left",
+        tokenizer.pad_token_id or tokenizer.eos_token_id or 0,
+    )
+    rows = [torch.tensor(ids, device=device) for ids in prompts]
+    ids = pad_sequence(rows, True, pad, side)
+    mask = pad_sequence([torch.ones_like(row) for row in rows], True, 0, side)
+    inputs = {"input_ids": ids, "attention_mask": mask, "pad_token_id": pad, "num_beams": 1}
+    devices = [] if device.type == "cpu" else [device]
+    with evaluating(model), torch.random.fork_rng(devices, device_type=device.type):
+        torch.manual_seed(seed)  # transformers draws a whole batch from one generator
+        return model.generate(**inputs | options)[:, 0 if seq2seq else ids.shape[1] :]
+
+
+class _Encoded(NamedTuple):
+    prompt: Prompt
+    text: str
+    ids: tuple[int, ...]
+    processed: Mapping[str, Any]
+    """For a prompt with images, all of the model's inputs."""
 
 
 class LocalModel(LanguageModel):
@@ -56,9 +125,10 @@ class LocalModel(LanguageModel):
         cache: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        SplitModel(model)  # refuses what is not a language model
+        output_layer(model)  # refuses what is not a language model
         self.model, self.tokenizer = model, getattr(tokenizer, "tokenizer", tokenizer)
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self._context = context_length(model) or np.inf
         self._batch_size = whole_number(batch_size, "batch_size", least=1)
         thinks = "enable_thinking" in str(tokenizer.chat_template)
         self._template: dict[str, Any] = {"enable_thinking": False} if thinks else {}
@@ -68,89 +138,75 @@ class LocalModel(LanguageModel):
         super().__init__(model.config.name_or_path, identity, cache)
 
     def _text(self, prompt: Prompt) -> str:
-        if prompt.images and not self._processor:
-            raise ValueError("images need a model that takes them, given with its processor")
         if self._processor:
             messages: list[dict[str, Any]] = [
                 {**m, "content": [{"type": "text", "text": m["content"]}]} for m in prompt.messages
             ]
             first = next((m for m in messages if m["role"] == "user"), messages[0])
             first["content"][:0] = [{"type": "image"} for _ in prompt.images]
-            text = self._processor.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._template
-            )
+            text = render_chat(self._processor, messages, self._template)
+        elif prompt.images:
+            raise ValueError("images need a model that takes them, given with its processor")
         elif self.tokenizer.chat_template:
-            text = Transcriber(self.tokenizer, self._template).render(prompt.messages, True)
+            text = render_chat(self.tokenizer, prompt.messages, self._template)
         else:
             text = "".join(f"{message['content']}\n\n" for message in prompt.messages)
         opening = prompt.begun + prompt.cue
         return (text + " " * bool(opening and text.endswith(":")) + opening).rstrip(" ")
 
-    def _question(self, prompt: Prompt) -> tuple[Question, Any]:
-        """The prompt's text and tokens, and with images all of the model's inputs."""
+    def _encode(self, prompt: Prompt) -> _Encoded:
         text, bare = self._text(prompt), not (self._processor or self.tokenizer.chat_template)
         if not (prompt.images and self._processor):
-            return Question(text, tuple(self.tokenizer.encode(text, add_special_tokens=bare))), None
+            ids = self.tokenizer.encode(text, add_special_tokens=bare)
+            return _Encoded(prompt, text, tuple(ids), {})
         images = [[image.convert("RGB") for image in prompt.images]]
         processed = self._processor(
             text=[text], images=images, add_special_tokens=False, return_tensors="pt"
         ).to(self.model.device, self.model.dtype)
-        return Question(text, tuple(processed["input_ids"][0].tolist())), processed
+        return _Encoded(prompt, text, tuple(processed["input_ids"][0].tolist()), processed)
 
-    def _batches(
-        self, prompts: list[Prompt], order: Sequence[int], size: int, room: int
-    ) -> Iterator[tuple[dict[int, Question], Any]]:
-        """Prompts that can run together. One with images runs alone; one too long, not at all."""
-        limit, waiting = context_length(self.model) or np.inf, {}
-        for i in order:
-            question, processed = self._question(prompts[i])
-            if len(question.ids) + room > limit:
-                continue
-            if processed:
-                yield {i: question}, processed
-                continue
-            waiting[i] = question
-            if len(waiting) == size:
-                yield waiting, None
+    def _in_batches(
+        self,
+        prompts: list[tuple[int, Prompt]],
+        size: int,
+        room: int,
+        run: Callable[[list[_Encoded]], list[Any]],
+    ) -> Results:
+        """A prompt with images runs alone; one without `room` for its reply, not at all."""
+        waiting: dict[int, _Encoded] = {}
+        for count, (i, prompt) in enumerate(prompts, 1):
+            encoded = self._encode(prompt)
+            if len(encoded.ids) + room > self._context:
+                yield {i: TOO_LONG}
+            elif prompt.images:
+                yield {i: run([encoded])[0]}
+            else:
+                waiting[i] = encoded
+            if waiting and (len(waiting) == size or count == len(prompts)):
+                yield dict(zip(waiting, run(list(waiting.values())), strict=True))
                 waiting = {}
-        if waiting:
-            yield waiting, None
 
     def _choose(self, prompts: list[Prompt], choices: list[str]) -> Results:
-        left = dict.fromkeys(range(len(prompts)), TOO_LONG)
-        room = max(len(self.tokenizer.encode(choice)) for choice in choices) + 1
-        for batch, processed in self._batches(prompts, list(left), _QUESTIONS_AT_ONCE, room):
-            questions, tokens = list(batch.values()), 256 * self._batch_size
+        def run(batch: list[_Encoded]) -> list[Any]:
+            questions, tokens = [(each.text, each.ids) for each in batch], 256 * self._batch_size
             with evaluating(self.model):
                 shares = choice_probabilities(
-                    self.model, self.tokenizer, questions, choices, tokens, processed
+                    self.model, self.tokenizer, questions, choices, tokens, batch[0].processed
                 )
-            found = [p.tolist() if np.isfinite(p).all() else BROKEN for p in shares]
-            for i in batch:
-                del left[i]
-            yield dict(zip(batch, found, strict=True))
-        yield left
+            return [p.tolist() if np.isfinite(p).all() else BROKEN for p in shares]
+
+        room = max(len(self.tokenizer.encode(choice)) for choice in choices) + 1
+        return self._in_batches(list(enumerate(prompts)), _QUESTIONS_AT_ONCE, room, run)
 
     def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
-        left = dict.fromkeys(range(len(prompts)), TOO_LONG)
-        order = sorted(left, key=lambda i: -len(self._text(prompts[i])))
-        sampling = {"temperature": temperature} if temperature else {}
-        for batch, processed in self._batches(prompts, order, self._batch_size, max_new_tokens):
-            rows = [question.ids for question in batch.values()]
-            inputs = generation_inputs(self.model, self.tokenizer, rows) | dict(processed or {})
-            with evaluating(self.model), _own_generator(self.model.device):
-                seed = digest(self._identity, [prompts[i] for i in batch])
-                torch.manual_seed(int.from_bytes(seed[:4]))
-                made = self.model.generate(
-                    **inputs,
-                    max_new_tokens=max_new_tokens,
-                    do_sample=bool(temperature),
-                    num_beams=1,
-                    **sampling,
-                )
-            start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-            texts = self.tokenizer.batch_decode(made[:, start:], skip_special_tokens=True)
-            for i in batch:
-                del left[i]
-            yield dict(zip(batch, texts, strict=True))
-        yield left
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": bool(temperature)}
+        options |= {"temperature": temperature} if temperature else {}
+
+        def run(batch: list[_Encoded]) -> list[Any]:
+            seed = int.from_bytes(digest(self._identity, [each.prompt for each in batch])[:4])
+            rows = [each.ids for each in batch]
+            made = generate(self.model, self.tokenizer, rows, seed, **options, **batch[0].processed)
+            return self.tokenizer.batch_decode(made, skip_special_tokens=True)
+
+        longest_first = sorted(enumerate(prompts), key=lambda pair: -len(self._text(pair[1])))
+        return self._in_batches(longest_first, self._batch_size, max_new_tokens, run)

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from stepdiv import entropy, pairwise_divergences
-from stepdiv.core.scoring.forward import SplitModel, evaluating
-from stepdiv.core.scoring.score import check_fits
-from stepdiv.core.scoring.teacher_forcing import LOGITS_AT_ONCE, model_inputs
+from stepdiv.core.scoring import check_fits, evaluating, output_layer, teacher_force
 from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.learners import Floats
 
@@ -31,18 +29,19 @@ def _check_same(trace: Trace, entropies: Tensor) -> None:
 def _step_distributions(model: Any, trace: Trace) -> Tensor:
     """[S, V] ln p."""
     prompt, response = trace.prompt_ids.tolist(), trace.token_ids.tolist()
-    split, temperature = SplitModel(model), trace.settings.get("temperature", 1.0)
+    temperature = trace.settings.get("temperature", 1.0)
+    output_layer(model)  # refuses what is not a language model
     check_fits(model, prompt, response)
-    inputs, (start,) = model_inputs(model, [prompt], [response])
-    states, _ = split.body(**inputs, use_cache=False)
+    forced = teacher_force(model, [prompt], [response])
+    split, (states,) = forced.split, forced.predicting
     sums = torch.zeros(trace.n_steps, split.width, device=states.device)
     counted = torch.tensor(np.flatnonzero(trace.tokens["included"]), device=states.device)
     step = torch.tensor(trace.tokens["step"], device=states.device)
     entropies = []
-    for some in counted.split(max(1, LOGITS_AT_ONCE // split.width)):
-        logits = split.head(states[:, start - 1 + some])[0].float() / temperature
+    for chunk, raw in split.logits(states[counted]):
+        logits = raw.float() / temperature
         entropies.append(entropy(logits))
-        sums.index_add_(0, step[some], logits.softmax(-1).to(sums.device))
+        sums.index_add_(0, step[counted[chunk]], logits.softmax(-1).to(sums.device))
     _check_same(trace, torch.cat(entropies))
     return (sums / sums.sum(-1, keepdim=True)).clamp(min=2.0**-126).log()
 

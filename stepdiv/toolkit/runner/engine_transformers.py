@@ -4,15 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
-
-from stepdiv.core.integrations.recording import record
-from stepdiv.core.scoring.forward import context_length
-from stepdiv.core.scoring.score import check_fits
-from stepdiv.core.scoring.teacher_forcing import generation_inputs
-from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.tracker import Tracker
-from stepdiv.toolkit.models import loading as models
+from stepdiv import Trace, Tracker, record
+from stepdiv.core.scoring import check_fits, context_length
+from stepdiv.toolkit.models import local as models
 from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
 
@@ -39,11 +33,8 @@ class TransformersEngine:
         options = {name: value for name, value in asdict(sampling).items() if value is not None}
         if on_token := self.on_token:
             options["logits_processor"] = [lambda ids, scores: on_token() or scores]
-        torch.manual_seed(seeds[0])  # transformers draws a whole batch from one generator
         with record(self.model, self.tokenizer, **self._tracking) as recording:
-            self.model.generate(
-                **generation_inputs(self.model, self.tokenizer, prompts), num_beams=1, **options
-            )
+            models.generate(self.model, self.tokenizer, prompts, seeds[0], **options)
         return recording.traces
 
 

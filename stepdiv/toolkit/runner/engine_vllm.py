@@ -9,7 +9,7 @@ import stepdiv.vllm
 from stepdiv import Trace, Tracker
 from stepdiv._extras import optional
 from stepdiv.core.integrations import check_config
-from stepdiv.toolkit.models.loading import check_dtype
+from stepdiv.toolkit.models.local import check_dtype
 from stepdiv.toolkit.runner.run_config import RunConfig, Sampling
 
 # What transformers takes where a generation config is silent. vLLM has no top-k by default.

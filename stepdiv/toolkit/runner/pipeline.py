@@ -9,7 +9,7 @@ from typing import Any
 
 import stepdiv
 from stepdiv import Trace
-from stepdiv.core.scoring import Transcriber
+from stepdiv.core.scoring import encode_prompt
 from stepdiv.toolkit.data.problems import Problem
 from stepdiv.toolkit.runner.run_config import Engine, RunConfig, Sampling
 
@@ -47,8 +47,10 @@ class Pipeline:
         )
 
     def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
-        transcriber = Transcriber(self.engine.tokenizer, self.config.template)
-        prompts = [transcriber.prompt_ids(self._prompt(problem)) for problem in problems]
+        tokenizer, template = self.engine.tokenizer, self.config.template
+        prompts = [
+            encode_prompt(tokenizer, self._prompt(problem), template) for problem in problems
+        ]
         seeds = [zlib.crc32(f"{self.config.seed} {p.group} {p.sample}".encode()) for p in problems]
         with self._sfc_to_be_recovered():
             traces = self.engine.generate(prompts, sampling, seeds)

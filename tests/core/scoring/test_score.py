@@ -14,8 +14,7 @@ from transformers import (
 )
 
 import stepdiv
-from stepdiv.core.scoring import branches
-from stepdiv.core.scoring import teacher_forcing as existing
+from stepdiv.core.scoring import answer_probe, split_model
 
 CHAT = [{"role": "user", "content": "What is 12 + 30?"}]
 SIZES = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -70,7 +69,7 @@ def test_equals_what_was_recorded(name):
     ],
 )
 def test_the_head_runs_in_chunks_and_keeps_its_cap_or_scale(monkeypatch, config, changes):
-    monkeypatch.setattr(existing, "LOGITS_AT_ONCE", 8 * 300)
+    monkeypatch.setattr(split_model, "LOGITS_AT_ONCE", 8 * 300)
     model, sizes = tiny(config, **changes), []
     with model.lm_head.register_forward_hook(lambda m, x, y: sizes.append(y.numel())):
         traces = stepdiv.score(model, toy.tokenizer(), ["q", "long"], ["ab\ncd\n" * 4, "x\ny"])
@@ -127,7 +126,7 @@ def test_turns_join_into_one_trace():
     "model", [tiny(), tiny(MistralConfig, sliding_window=4)], ids=["tree", "sliding"]
 )
 def test_the_answer_probe_equals_asking_after_each_step(monkeypatch, model):
-    monkeypatch.setattr(branches, "_BRANCHES_AT_ONCE", 2)
+    monkeypatch.setattr(answer_probe, "_BRANCHES_AT_ONCE", 2)
     tokenizer, responses = toy.tokenizer(), ["a\nb 3\nso 42", "7", "none", ""]
     traces = stepdiv.score(model, tokenizer, ["qq", "q", "q", "q"], responses, answer_probe="A: ")
     assert [trace.answer for trace in traces] == ["42", "7", None, None]

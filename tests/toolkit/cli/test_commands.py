@@ -12,7 +12,7 @@ from solutions import solutions
 
 import stepdiv
 from stepdiv.core.ops import backend_torch
-from stepdiv.toolkit.models import loading as models
+from stepdiv.toolkit.models import local as models
 
 OLD_RUN = Path(__file__).parent.parent / "runner" / "files" / "run-v1"
 

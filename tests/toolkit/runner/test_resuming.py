@@ -19,7 +19,7 @@ from commands import run, save_model, sums, write
 
 import stepdiv
 from stepdiv.toolkit.cli import run_commands
-from stepdiv.toolkit.models import loading as models
+from stepdiv.toolkit.models import local as models
 from stepdiv.toolkit.runner import engine_transformers, lock
 from stepdiv.toolkit.runner.batching import AdaptiveBatcher, split_into_batches
 from stepdiv.toolkit.runner.fingerprint import checksums

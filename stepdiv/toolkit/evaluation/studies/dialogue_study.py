@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.confidence.base import Estimator
 from stepdiv.toolkit.confidence.dialogues import (
     Dialogue,
     case_of,
@@ -15,6 +14,7 @@ from stepdiv.toolkit.confidence.dialogues import (
     messages,
     turn_confidences,
 )
+from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.tables import Figure, Table
 from stepdiv.toolkit.evaluation.turn_metrics import info_ece, monotonicity

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepdiv.core.scoring import split_steps
 from stepdiv.core.trace import load
 from stepdiv.toolkit.classifiers.labels import known_steps
 from stepdiv.toolkit.data.fields import as_label, is_blank
@@ -19,12 +20,6 @@ from stepdiv.toolkit.evaluation.studies.example import Example
 from stepdiv.toolkit.evaluation.studies.row_values import images_in, listed
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel
-
-
-def lines_of(text: str) -> list[str]:
-    """A line is a step, and one with no letter or digit joins its neighbour."""
-    steps = re.findall(r"(?s)[\W_]*+[^\n]+(?:\n\s*|\Z)", text)
-    return [*steps[:-1], text[len("".join(steps[:-1])) :]]
 
 
 def _step_labels(meta: Mapping[str, Any], size: int) -> NDArray[np.bool_] | None:
@@ -52,7 +47,7 @@ def steps_in(response: Any) -> list[str]:
             raise ValueError("its response has several messages; score it, and give the run")
         response = response[0].get("content")
     plain = isinstance(response, str) and not re.match(r"""\s*\[\s*["']|.*\|\|\|""", response, re.S)
-    steps = lines_of(response) if plain else listed(response)
+    steps = split_steps(response) if plain else listed(response)
     if not steps or not all(isinstance(step, str) and step.strip() for step in steps):
         raise ValueError("each of its steps must be text, and not empty")
     return steps

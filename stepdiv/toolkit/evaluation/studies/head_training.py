@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from stepdiv.toolkit.classifiers.labels import OneClass, folds
-from stepdiv.toolkit.confidence.base import Estimator, Floats
+from stepdiv.toolkit.confidence.estimator import Estimator, Floats
 from stepdiv.toolkit.confidence.heads import RewardHead
-from stepdiv.toolkit.confidence.reading import read
 from stepdiv.toolkit.evaluation.studies.example import Example
 from stepdiv.toolkit.models.language_model import Missing
+from stepdiv.toolkit.models.step_states import step_states
 
 _PAIRS_EACH = 8
 
@@ -30,7 +30,7 @@ def _pairs(examples: Sequence[Example]) -> list[tuple[Example, Example]]:
 
 def train(head: Any, examples: Sequence[Example]) -> None:
     """Where the steps have no labels, each takes its response's."""
-    readings = read(head.model, [each.case for each in examples])
+    readings = step_states(head.model, [each.case for each in examples])
     usable = [
         each for each, x in zip(examples, readings, strict=True) if not isinstance(x, Missing)
     ]

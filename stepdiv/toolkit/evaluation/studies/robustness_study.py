@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepdiv.toolkit.confidence.base import Estimator
+from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.confidence.perturbations import IMAGE_CHANGES, REWRITES, perturb_image, rewrite
 from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
 from stepdiv.toolkit.evaluation.studies import tables

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.confidence.base import Estimator, Floats
+from stepdiv.toolkit.confidence.estimator import Estimator, Floats
 from stepdiv.toolkit.evaluation import answer_metrics
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.example import Example

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.confidence.base import Estimator
+from stepdiv.core.scoring import split_steps
+from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.confidence.tags import TagConfidence, Tags
 from stepdiv.toolkit.data.problems import Problem
 from stepdiv.toolkit.evaluation.studies import tables
 from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.example_files import lines_of, problems_in
+from stepdiv.toolkit.evaluation.studies.example_files import problems_in
 from stepdiv.toolkit.evaluation.studies.tables import Table
 from stepdiv.toolkit.models.case import Case, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
@@ -29,8 +30,8 @@ def vocabulary_from(pairs: Sequence[str] | None) -> Tags:
 
 def _steps(reply: str, tags: Tags | None) -> list[str]:
     """A tag on a line of its own is no step."""
-    lines = lines_of(reply)
-    if tags and any(map(tags._is_a_tag, lines)) and (parsed := tags.parse(reply)):
+    lines = split_steps(reply)
+    if tags and any(map(tags.is_tag, lines)) and (parsed := tags.parse(reply)):
         return [f"{step.text} [{step.tag}]" if step.tag else step.text for step in parsed]
     return lines
 

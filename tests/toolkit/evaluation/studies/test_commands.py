@@ -13,7 +13,7 @@ import stepdiv
 from stepdiv.toolkit.cli import estimator_options
 from stepdiv.toolkit.cli.app import app
 from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
-from stepdiv.toolkit.evaluation.studies.example_files import lines_of, read_examples
+from stepdiv.toolkit.evaluation.studies.example_files import read_examples
 
 SOLUTIONS = [
     {"problem": f"Q{i}", "steps": ["a good one", "a bad one" if i % 2 else "a fine one"]}
@@ -111,13 +111,6 @@ def test_coqa_in_both_of_its_layouts(tmp_path):
     assert examples[0].case.steps == ["It was Ann.", "Rome"]
     assert [each.step_labels.tolist() for each in examples] == [[True, True], [True, False]]
     assert faults == ["row 3: it has 2 questions and 1 answers"]
-
-
-@pytest.mark.parametrize("text", ["a\n\nb\n$$\n5\n$$", "\n--\na\r\nb", "$$", "a\n", " a \n b \n"])
-def test_lines_join_to_their_text(text):
-    steps = lines_of(text)
-    assert "".join(steps) == text
-    assert len(steps) == max(1, sum(map(str.isalnum, text)))
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import re
 
-from stepdiv.core.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
+from stepdiv.core.scoring import after_thinking
 from stepdiv.toolkit.models.language_model import Missing
 
 UNREADABLE = Missing("the reply states no confidence")
@@ -34,7 +34,7 @@ def stated_confidence(reply: str) -> float | Missing:
     The scale is 0 to 100, as the prompts ask, but a decimal up to 1.0 is a fraction. A bare 1
     could be either, so it is not read.
     """
-    reply = reply.rpartition(CLOSE_THINKING)[2].partition(OPEN_THINKING)[0]
+    reply = after_thinking(reply)
     # "I am 100% sure" may go on "that it is wrong".
     sure = [] if _DOUBT.search(reply) else [*_SURE.finditer(reply)]
     if not (found := [*_LABELLED.finditer(reply)] or sure or [*_ALONE.finditer(reply)]):

@@ -12,9 +12,11 @@ from tiny import Scripted, said
 import stepdiv
 from stepdiv import estimators as e
 from stepdiv.estimators import Case, Missing
-from stepdiv.toolkit.confidence.stated import stated_confidence
+from stepdiv.toolkit.confidence.verbalized import stated_confidence
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.evaluation.evaluate import compare
+from stepdiv.toolkit.models.case import user
+from stepdiv.toolkit.models.language_model import Prompt
 
 CASE = Case("What is 2 + 3 + 4?", ["2 + 3 = 5", "5 + 4 = 10", "The answer is 10."])
 TALK = Case("A story.", ["Ann", "in Rome"], questions=["Who?", "Where?"])
@@ -97,7 +99,7 @@ def test_self_consistency_starts_before_each_step():
 
 def test_sampling_is_seeded_and_leaves_torchs_generator_alone():
     local, state = tiny.local(), torch.get_rng_state()
-    prompts = [e.language_model.Prompt([e.case.user("Hi")], sample=i) for i in range(3)]
+    prompts = [Prompt([user("Hi")], sample=i) for i in range(3)]
     first = local.write(prompts, 6, 1.0)
     assert torch.equal(state, torch.get_rng_state())
     assert len(set(first)) == 3

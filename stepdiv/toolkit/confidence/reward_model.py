@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from stepdiv.core.scoring.forward import context_length, evaluating
-from stepdiv.toolkit.confidence.base import Estimator
+from stepdiv.core.scoring import context_length, evaluating
+from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.models.case import Case, chat
 from stepdiv.toolkit.models.language_model import Missing
-from stepdiv.toolkit.models.local import BROKEN, TOO_LONG
+from stepdiv.toolkit.models.local import BROKEN, TOO_LONG, choose_device
 
 
 class RewardModel(Estimator):
@@ -27,7 +27,7 @@ class RewardModel(Estimator):
     is_probability = False
 
     def __init__(self, name: str, *, device: str | None = None, **options: Any) -> None:
-        place = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        place = choose_device(device)
         model, report = AutoModelForSequenceClassification.from_pretrained(
             name, output_loading_info=True, **options
         )

@@ -1,24 +1,10 @@
 """One layer's hidden states, pooled by step."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from stepdiv.core.scoring.forward import decoder_layers
 from stepdiv.core.trace.trace import Trace, holds_digit
-
-
-def choose_layer(model: Any, hidden_states: bool | int) -> int | None:
-    if hidden_states is False:
-        return None
-    depth = len(decoder_layers(model))
-    if hidden_states is True:
-        return max(1, depth * 5 // 8)
-    if not 1 <= hidden_states <= depth:
-        raise ValueError(f"hidden_states must be a layer from 1 to {depth}, got {hidden_states}")
-    return hidden_states
 
 
 def pool(trace: Trace, states: Tensor, layer: int) -> None:

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace.display import STEP_CONFIDENCE
-from stepdiv.core.trace.storage import as_traces
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, as_traces
 from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE
 from stepdiv.toolkit.models.case import Case
-from stepdiv.toolkit.models.language_model import LanguageModel, Missing
+from stepdiv.toolkit.models.language_model import LanguageModel, Missing, why_missing
 
 Floats = NDArray[np.float64]
 
@@ -29,6 +27,16 @@ def as_cases(cases: Iterable[Case | Trace]) -> list[Case]:
         if not isinstance(case, Case):
             raise TypeError(f"cases[{i}] must be a Case or a Trace, got {type(case).__name__}")
     return listed
+
+
+def prefixes(cases: Sequence[Case]) -> list[Case]:
+    """Each case as it stood after each of its steps."""
+    return [case.through(i) for case in cases for i in range(len(case.steps))]
+
+
+def by_case(values: Floats, cases: Sequence[Case]) -> list[Floats]:
+    """From a value for each of the `prefixes`, those of each case."""
+    return np.split(values, np.cumsum([len(case.steps) for case in cases], dtype=int))[:-1]
 
 
 def as_model(model: Any, kind: type = LanguageModel) -> Any:
@@ -67,8 +75,7 @@ class Estimator:
     def by_step(self, cases: Iterable[Case | Trace]) -> list[Floats]:
         """For each case, the confidence in each step, given all that came before it."""
         listed = as_cases(cases)
-        values = self._counted(self._of_steps(listed))
-        return np.split(values, np.cumsum([len(case.steps) for case in listed], dtype=int))[:-1]
+        return by_case(self._counted(self._of_steps(listed)), listed)
 
     def whole(self, cases: Iterable[Case | Trace]) -> Floats:
         """For each case, the confidence in the response, asked once."""
@@ -93,12 +100,11 @@ class Estimator:
             )
 
     def _of_steps(self, cases: list[Case]) -> Sequence[float | Missing]:
-        return self.estimate([c.through(i) for c in cases for i in range(len(c.steps))], False)
+        return self.estimate(prefixes(cases), False)
 
     def _counted(self, values: Sequence[float | Missing]) -> Floats:
-        reasons = Counter(each.reason for each in values if isinstance(each, Missing))
+        reasons, why = why_missing(values)
         if reasons:
             self.missing.update(reasons)
-            why = "; ".join(f"{count} because {reason}" for reason, count in reasons.most_common())
             warnings.warn(f"{self.name} lacks some of {len(values)} values: {why}", stacklevel=3)
         return np.array([math.nan if isinstance(x, Missing) else x for x in values], np.float64)

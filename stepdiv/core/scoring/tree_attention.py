@@ -1,0 +1,51 @@
+"""Tree attention: sequences that begin alike share a row, and each token sees only its own."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepdiv.core.scoring.teacher_forcing import Rows, padded
+
+
+def takes_a_tree(model: Any, cache: Any) -> bool:
+    """Whether every layer attends to all earlier tokens, through a mask that we can write."""
+    config = model.config.get_text_config()
+    rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
+    return (
+        not model.config.is_encoder_decoder
+        and config._attn_implementation in ("sdpa", "eager")
+        and {type(layer).__name__ for layer in getattr(cache, "layers", ())} == {"DynamicLayer"}
+        # transformers 4 makes such a cache for recurrent and convolutional layers too.
+        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention"}
+        and not getattr(model, "_is_stateful", False)
+        # ALiBi and local attention take distances from the place in the cache.
+        and (bool(rotary) or config.model_type == "gpt2")
+        and not getattr(config, "alibi", False)
+    )
+
+
+def tree_inputs(
+    model: Any, rows: Rows, paths: Sequence[Iterable[Sequence[int]]], cached: int = 0
+) -> dict[str, Tensor]:
+    """
+    Args:
+        model: One that `takes_a_tree`.
+        rows: The tokens of each tree, depth first.
+        paths: For each row, in that order, the places of each sequence's tokens.
+        cached: How many places, from the first, are in the model's cache and not in `rows`.
+    """
+    ids = padded(rows, 0, model.device)
+    itself = torch.arange(cached + ids.shape[1]) == cached + torch.arange(ids.shape[1])[:, None]
+    seen = itself.repeat(len(rows), 1, 1)
+    for own, sequences in zip(seen, paths, strict=True):
+        done = 0
+        for path in sequences:
+            own[done : path[-1] + 1 - cached, path] = True
+            done = path[-1] + 1 - cached
+    seen = seen.to(model.device).tril(cached)
+    mask = torch.zeros_like(seen, dtype=model.dtype).masked_fill(
+        ~seen, torch.finfo(model.dtype).min
+    )
+    return {"input_ids": ids, "attention_mask": mask[:, None], "position_ids": seen.sum(-1) - 1}
