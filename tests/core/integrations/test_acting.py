@@ -132,3 +132,24 @@ def test_a_cut_that_cannot_be_right_is_refused():
         ConfidenceCut.from_traces(whole, keep=90)
     with pytest.warns(RuntimeWarning, match="shorter window"):
         ConfidenceCut.from_traces(whole)
+
+
+def test_extra_stats_are_the_same_from_every_host():
+    options = {"extra_stats": {"first": lambda logits: logits[:, 0]}}
+    processor = stepdiv.StepDivProcessor(toy.tokenizer(), **options)
+    with stepdiv.record(model(), toy.tokenizer(), **options) as recording:
+        kept = {"output_logits": True, "return_dict_in_generate": True}
+        output = generate(2, logits_processor=[processor], **kept)
+    expected = torch.stack(output.logits, 1)[..., 0].numpy()
+    texts = output.sequences[:, :1], output.sequences[:, 1:]
+    scored = stepdiv.score(model(), toy.tokenizer(), *texts, **options)
+    for traces in (recording.traces, processor.finish(output), scored):
+        found = [trace.tokens["first"] for trace in traces]
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(("steps", "message"), [(str.split, "stepdiv.score"), ("given", "must be")])
+def test_steps_that_generation_cannot_follow_are_refused(steps, message):
+    for host in (functools.partial(stepdiv.record, model()), stepdiv.StepDivProcessor):
+        with pytest.raises(ValueError, match=message):
+            host(toy.tokenizer(), steps=steps)

@@ -13,6 +13,7 @@ from stepping import assert_steps
 
 import stepdiv
 from stepdiv.core.integrations.cutting import ConfidenceCut, Windows
+from stepdiv.core.ops import backend_torch
 from stepdiv.core.tracking import counts
 
 WIDTH = 5000
@@ -65,6 +66,76 @@ def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options, l
         assert_steps(steps, traces)
 
 
+def counted_device(monkeypatch):
+    device = Accelerator()
+    for name, launches in (("advance", 1), ("divergences", 4)):
+        kernel = device.kernel(getattr(backend_torch, name), launches)
+        monkeypatch.setattr(backend_torch, name, kernel)
+    return device
+
+
+@pytest.mark.parametrize("sfc", [True, False])
+@pytest.mark.parametrize("rows", [1, 7, 256])
+def test_an_update_takes_at_most_four_operations_whatever_the_batch(monkeypatch, events, rows, sfc):
+    """A step closes every 20 tokens, and the rows are staggered. Events count as operations."""
+    first_tokens, (a,) = torch.arange(rows) * 7 % 20, toy.encode("a")
+    tokens = torch.where(torch.arange(180)[:, None] >= first_tokens, a, -100)
+    logits = toy.logits_for(range(180 + rows))
+    tracker = stepdiv.Tracker(toy.tokenizer(), steps=20, sfc=sfc)
+    with counted_device(monkeypatch) as device:
+        for t in range(180):
+            if t == 60:  # by when every row has steps to compare
+                device.operations.clear()
+                events.clear()
+            tracker.update(Remote(logits[t : t + rows]), Remote(tokens[t]))
+        assert device.operations.count("divergences") >= 4 * 5
+        assert (len(device.operations) + len(events)) / 120 <= 4
+        assert device.waits == []
+        traces = tracker.finish()
+    for row in {0, rows // 2, rows - 1}:
+        toy.assert_numbers(traces[row], logits[row + first_tokens[row] : row + 180])
+
+
+@pytest.mark.parametrize("sfc", [True, False])
+def test_finish_takes_the_same_operations_whatever_the_batch(monkeypatch, events, sfc):
+    ids, costs = toy.encode("a\nb\nc\nd\ne\n$"), []
+    logits = toy.logits_for(ids)
+    for rows in (2, 128):
+        tracker = stepdiv.Tracker(toy.tokenizer(), sfc=sfc, max_rows=rows, sfc_memory_mb=1)
+        with monkeypatch.context() as patch, counted_device(patch) as device:
+            tracker.reserve(Remote(logits.new_zeros(rows, 300)))
+            for token, row in zip(ids, logits, strict=True):
+                tracker.update(Remote(row.expand(rows, -1)), Remote(torch.full((rows,), token)))
+            device.operations.clear()
+            device.waits.clear()
+            traces = tracker.finish(range(rows))
+        costs.append((device.operations, device.waits))
+        toy.assert_numbers(traces[-1], logits)
+    assert costs[0] == costs[1]
+    assert len(costs[0][1]) == 3  # the counts of steps, the tokens' records and the divergences
+
+
+def test_a_reserved_tracker_has_made_every_kind_of_call(monkeypatch, events):
+    """A GPU backend compiles a kernel for each form of its arguments."""
+    forms, compare = [], backend_torch.divergences
+
+    def divergences(*sides):
+        forms.append([(base.dtype, base.stride(), picks.data_ptr() % 16) for base, picks in sides])
+        return compare(*sides)
+
+    monkeypatch.setattr(backend_torch, "divergences", divergences)
+    ids = toy.encode("a\nb\nc\nd")
+    logits = toy.logits_for(ids).bfloat16()
+    tracker = stepdiv.Tracker(toy.tokenizer(), max_rows=3, token_classes=["words"])
+    with counted_device(monkeypatch):
+        tracker.reserve(Remote(logits))
+        assert len(forms) == 1
+        for token, row in zip(ids, logits, strict=True):
+            tracker.update(Remote(row.expand(3, -1)), [token] * 3)
+        tracker.finish()
+    assert len(forms) > 2 and all(form == forms[0] for form in forms)
+
+
 def test_a_cut_is_decided_on_the_device(events):
     tracker = stepdiv.Tracker(toy.tokenizer(), confidence_k=2)
     logits = torch.tensor([[0.9, 0.1], [0.5, 0.5]]).log()
@@ -93,7 +164,7 @@ def test_updates_never_synchronise_a_gpu(on):
 
 
 PEAKS = """
-import re, sys, torch, stepdiv
+import re, sys, warnings, torch, stepdiv
 sys.path.insert(0, sys.argv[1])
 import toy
 from stepdiv.core.ops.samples import peaked_logits
@@ -107,16 +178,21 @@ def peak(work):
     work()
     print(status("VmHWM") - before)
 
-def track():
-    tracker = stepdiv.Tracker(tokenizer)
-    for token in toy.encode(("a" * 99 + "\\n") * 20):
-        tracker.update(logits, [token] * 4)
-    assert [(t.n_tokens, t.n_steps) for t in tracker.finish()] == [(2000, 20)] * 4
+def track(rows, text, steps, missing=False, **options):
+    tracker = stepdiv.Tracker(tokenizer, **options)
+    for token in toy.encode(text * steps):
+        # As in a real loop, each token's logits are allocated anew, between the tracker's own.
+        tracker.update(logits[:rows].clone(), [token] * rows)
+    assert [(t.n_steps, t.sfc_missing) for t in tracker.finish()] == [(steps, missing)] * rows
 
 tokenizer, logits = toy.tokenizer(), peaked_logits(4, 151_936)
 view = torch.ones(16, 17, 151_999, dtype=torch.bfloat16)[:, :-1, :151_936].transpose(0, 1)
 peak(lambda: (stepdiv.token_stats(view, confidence_k=20), stepdiv.divergences(view, view)))
-peak(track)
+peak(lambda: track(4, "a" * 99 + "\\n", 20))
+peak(lambda: track(1, "a\\n", 150, sfc=False))
+peak(lambda: track(1, "a\\n", 1500, sfc=False))
+warnings.filterwarnings("ignore", "The steps kept")
+peak(lambda: track(2, "a\\n", 400, missing=True, sfc_memory_mb=150))
 """
 
 
@@ -124,9 +200,12 @@ peak(track)
 def test_peak_memory():
     """In a new process, whose allocator has no freed memory to hide growth in."""
     command = [sys.executable, "-P", "-c", PEAKS, Path(toy.__file__).parent]
-    of_a_view, of_two_thousand_tokens = map(float, subprocess.check_output(command).split())
+    peaks = map(float, subprocess.check_output(command).split())
+    of_a_view, of_two_thousand_tokens, few_steps, many_steps, limited = peaks
     assert of_a_view < 20  # a copy of it is 78 MB
     assert 40 < of_two_thousand_tokens < 150  # the 80 distributions alone are 49 MB
+    assert many_steps < few_steps + 5 < 30
+    assert 140 < limited < 150 + 15  # two rows also have 12 distributions, and the queue 3
 
 
 def test_memory_grows_by_bytes_a_token():

@@ -109,6 +109,22 @@ def test_a_step_on_every_token(on, reading, sfc):
     assert_numbers(trace, logits_for(ids))
 
 
+@pytest.mark.parametrize("options", [{}, {"sfc": False}, {"token_classes": ["numbers"]}])
+def test_a_row_has_the_same_bits_in_any_batch(reading, options):
+    """The rows' steps share a queue, and torch's threads would split a lone row's sum."""
+    texts = [encode(text) for text in ("a\n1\nb\n2\nc\n$", "abc\n12\nde\nf", "1\n2\n3\n4\n56.")]
+    logits = torch.stack([logits_for(texts[0], seed, width=40_000) for seed in range(3)])
+    tracker, threads = new_tracker(**options), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        for t, tokens in enumerate(torch.tensor(texts).T):
+            tracker.update(logits[:, t], tokens)
+        for trace, ids, own in zip(tracker.finish(), texts, logits, strict=True):
+            toy.assert_same(trace, track(ids, logits=own, **options))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_batch_that_grows(on, reading):
     ids, tracker = encode("abcdefghijkl"), new_tracker(on, steps=1)
     logits = torch.stack([logits_for(ids, seed) for seed in range(2)])
@@ -134,6 +150,19 @@ def test_rows_end_at_their_own_end_ids(on):
     ]
     for trace, own in zip(traces, logits, strict=True):
         assert_numbers(trace, own[: trace.n_tokens])
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [({}, torch.int64), ({}, torch.int32), ({"width": 280}, torch.int64)],
+)
+def test_updates_like_the_one_before_skip_no_conversion(options, dtype):
+    tracker, logits = new_tracker(**options), logits_for(TEXT)
+    for _ in range(2):
+        for row, token in zip(logits, torch.tensor(TEXT, dtype=dtype), strict=True):
+            tracker.update(row[None], token[None])
+        (trace,) = tracker.finish()
+        toy.assert_same(trace, track(TEXT, **options))
 
 
 def test_a_broken_row_spoils_its_own_step_alone(on):
@@ -212,12 +241,17 @@ def test_any_mix_of_autograd_modes(on):
         ({"tokens": None}, "needs both"),
         ({"rows": [1, 1]}, "slot 1 twice"),
         ({"rows": [0, -2]}, "got -2"),
+        ({"logits": torch.zeros(2, 300).to_sparse()}, "dense"),
+        ({"new_step": [True]}, r"new_step must have shape \[2\]"),
         ({"include": [0.5, 1]}, "booleans"),
     ],
 )
-def test_a_wrong_update_says_why_and_changes_nothing(change, message):
-    tracker, good = new_tracker(), {"logits": torch.zeros(2, 300), "tokens": encode("ab")}
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_a_wrong_update_says_why_and_changes_nothing(change, message, kind):
+    tracker, good = new_tracker(), {"logits": torch.zeros(2, 300), "tokens": kind(encode("ab"))}
     tracker.update(**good)
+    if change.get("tokens"):
+        change = change | {"tokens": kind(change["tokens"])}
     with pytest.raises((TypeError, ValueError), match=message):
         tracker.update(**good | change)
     assert [trace.text for trace in tracker.finish()] == ["a", "b"]
