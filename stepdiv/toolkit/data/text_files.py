@@ -5,7 +5,7 @@ import io
 import json
 from collections import deque
 from collections.abc import Collection, Iterator
-from itertools import islice, tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import Any
 
@@ -119,8 +119,11 @@ def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """Either suffix is given to both a document and JSON Lines."""
     is_document = path.suffix.lower() == ".json"
-    lines, opening = tee(_lines(path))
-    first, second, *_ = *islice(filter(str.strip, opening), 2), "", ""
+    rest, opening, filled = _lines(path), [], []
+    while len(filled) < 2 and (line := next(rest, "")):  # `tee` would hold dozens of long lines
+        opening.append(line)
+        filled += [line] * bool(line.strip())
+    lines, (first, second, *_) = chain(opening, rest), (*filled, "", "")
     long_row = len(first) > LARGEST_ROW and not (is_document or first.lstrip().startswith("["))
     if long_row or (second and not _parsed("", first).fault):
         return _json_lines(lines)
