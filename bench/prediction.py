@@ -15,7 +15,10 @@ import numpy as np
 
 import stepdiv
 from stepdiv.toolkit.classifiers.registry import make_classifier
-from stepdiv.toolkit.evaluation.cross_validation import SINGLE_SIGNALS, CrossValidation
+from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows, group_keys
+from stepdiv.toolkit.evaluation.bootstrap import resample
+from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.evaluation.scores import SINGLE_SIGNALS
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]
@@ -43,26 +46,30 @@ OTHER_CLASSIFIERS = ["svm", "forest", "xgboost", "mlp", "gru", "lstm", "steps"]
 
 
 def with_interval(value: float, drawn: np.ndarray) -> list[float]:
-    return np.round([value, *np.quantile(drawn, [0.025, 0.975])], 3).tolist()
+    return np.round([value, *np.nanquantile(drawn, [0.025, 0.975])], 3).tolist()
 
 
 def cross_validated(traces: list[stepdiv.Trace]) -> dict:
     validation, once = CrossValidation(traces, repeats=5), CrossValidation(traces)
-    scores = {name: validation.of_signal(signal) for name, signal in SINGLE_SIGNALS.items()}
+    scores = {name: validation.of_signal(name, signal) for name, signal in SINGLE_SIGNALS.items()}
     for name, groups in GROUPS.items():
-        scores[name] = validation.of_estimator(stepdiv.CorrectnessClassifier(groups=groups))
+        scores[name] = validation.of_classifier(stepdiv.CorrectnessClassifier(groups=groups))
     for name in OTHER_CLASSIFIERS:
-        scores[f"{name}, one repeat"] = once.of_estimator(make_classifier(name))
-    summaries = {name: validation.summary(each, risk=0.1) for name, each in scores.items()}
-    drawn = {name: validation.resampled_aurocs(each) for name, each in scores.items()}
-    auroc = {name: summary["auroc"] for name, summary in summaries.items()}
+        scores[f"{name}, one repeat"] = once.of_classifier(make_classifier(name))
+    summaries = {name: validation.metrics(each, risk=0.1) for name, each in scores.items()}
+    problems = group_keys(validation.problems.tolist())
+    drawn = {
+        name: resample(auroc_of_rows(validation.right, [x.values for x in repeats]), problems)
+        for name, repeats in scores.items()
+    }
+    auroc = {name: summary.auroc for name, summary in summaries.items()}
     return {
         "auroc": {name: with_interval(auroc[name], drawn[name]) for name in scores},
         "gain": {
             n: with_interval(auroc[a] - auroc[b], drawn[a] - drawn[b])
             for n, (a, b) in GAINS.items()
         },
-        "ece": {name: round(summaries[name]["ece"], 3) for name in ("logits", "everything")},
+        "ece": {name: round(summaries[name].ece, 3) for name in ("logits", "everything")},
     }
 
 

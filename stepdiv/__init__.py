@@ -20,16 +20,19 @@ _moved.install()
 _LAZY = {
     "ConfidenceCut": "core.integrations.cutting",
     "CorrectnessClassifier": "toolkit.classifiers.correctness_classifier",
+    "Evaluation": "toolkit.evaluation.evaluate",
     "Gate": "toolkit.classifiers.gate",
     "Recording": "core.integrations.recording",
     "SequenceClassifier": "toolkit.classifiers.sequence_classifier",
     "StepClassifier": "toolkit.classifiers.step_classifier",
     "StepDivProcessor": "core.integrations.processor",
     "TraceFeatures": "toolkit.classifiers.features",
+    "evaluate": "toolkit.evaluation.evaluate",
     "load_estimator": "toolkit.classifiers.persistence",
     "record": "core.integrations.recording",
     "save_estimator": "toolkit.classifiers.persistence",
     "score": "core.scoring.score",
+    "to_pandas": "toolkit.report.export",
     "vote": "toolkit.classifiers.voting",
 }
 _MODULES = ("estimators", "metrics", "plot", "report", "vllm")
@@ -47,6 +50,8 @@ if TYPE_CHECKING:
     from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
     from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
     from stepdiv.toolkit.classifiers.voting import vote
+    from stepdiv.toolkit.evaluation.evaluate import Evaluation, evaluate
+    from stepdiv.toolkit.report.export import to_pandas
 else:
 
     def __getattr__(name: str) -> Any:
@@ -64,6 +69,7 @@ __all__ = [
     "ConfidenceCut",
     "CorrectnessClassifier",
     "Divergences",
+    "Evaluation",
     "Gate",
     "Recording",
     "SequenceClassifier",
@@ -78,6 +84,7 @@ __all__ = [
     "divergences",
     "entropy",
     "estimators",
+    "evaluate",
     "join",
     "linear_divergences",
     "linear_token_stats",
@@ -93,6 +100,7 @@ __all__ = [
     "save_estimator",
     "score",
     "self_certainty",
+    "to_pandas",
     "token_stats",
     "vllm",
     "vote",

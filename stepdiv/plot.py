@@ -13,11 +13,12 @@ import numpy as np
 
 from stepdiv import Divergences
 from stepdiv._extras import optional
-from stepdiv.core.trace import Trace, as_traces, printable, shakiest_step, step_confidences
-from stepdiv.core.trace.palette import PENS, SHADE
+from stepdiv.core.trace import Trace, as_traces, palette, printable, shakiest_step
+from stepdiv.toolkit.classifiers.signals import added_columns
+from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
 from stepdiv.toolkit.report.chart import Chart, Series
-from stepdiv.toolkit.report.confidence import Confidence, confidence_of
+from stepdiv.toolkit.report.confidence import confidence_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +49,7 @@ def _literal(text: str) -> str:
 
 
 def _draw_series(ax: "Axes", series: Series) -> None:
-    pen, x, y = PENS[series.pen], series.x, series.y
+    pen, x, y = palette.PENS[series.pen], series.x, series.y
     style: dict[str, Any] = {"color": pen.colour, "label": _literal(series.name)}
     if series.mark == "points":
         ax.vlines(x, series.low, series.high, color=pen.colour, alpha=0.55)
@@ -153,17 +154,19 @@ def step_curves(
     """
     One trace's step columns, with the step of the highest entropy marked.
 
-    By default they are "entropy", "csd/js", "sfc/js" and each "confidence/…" that it holds.
+    By default they are "entropy", "csd/js", "sfc/js" and its extra statistics and confidences.
     """
     if not isinstance(trace, Trace):
         raise TypeError(f"trace must be one Trace, got {type(trace).__name__}")
     named = [columns] if isinstance(columns, str) else columns or ()
-    if lacking := [name for name in named if not len(step_charts.step_column(trace, name))]:
+    if lacking := [name for name in named if not len(step_charts.curve(trace, name))]:
         raise ValueError(f"this trace has no value of {lacking[0]!r}")
-    usual = ["entropy", "csd/js", "sfc/js", *step_confidences(trace)]
+    usual = ["entropy", "csd/js", "sfc/js", *added_columns([trace])]
     ax = _draw(step_charts.of_one_trace(trace, named or usual), ax)
     if (step := shakiest_step(trace)) is not None:
-        ax.axvline(step, color=SHADE, alpha=0.3, linewidth=12, zorder=0, label="highest entropy")
+        ax.axvline(
+            step, color=palette.SHADE, alpha=0.3, linewidth=12, zorder=0, label="highest entropy"
+        )
         ax.legend()
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     return ax
@@ -210,7 +213,7 @@ def divergence_matrix(
         colours = {"cmap": "PuOr", "vmin": -reach, "vmax": reach}
     image = ax.imshow(values, interpolation="nearest", **colours)
     ax.figure.colorbar(image, ax=ax, label=step_charts.MEASURE_NAMES[measure])
-    ax.patch.set(hatch="///", edgecolor=PENS["guide"].colour)
+    ax.patch.set(hatch="///", edgecolor=palette.PENS["guide"].colour)
     partial = isinstance(source, Trace) and model is None and np.isnan(values).any()
     title = "Step against step" + "\n(hatched: not in the trace; pass model=)" * bool(partial)
     ax.set(title=title, xlabel="step, as q", ylabel="step, as p")

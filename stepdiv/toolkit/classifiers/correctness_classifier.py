@@ -10,7 +10,7 @@ from stepdiv.core.trace import Trace, as_traces
 from stepdiv.toolkit.classifiers import fitting
 from stepdiv.toolkit.classifiers.features import TraceFeatures
 from stepdiv.toolkit.classifiers.hidden_probe import apply_probe, fit_probe
-from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
+from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers, weighted
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
@@ -49,10 +49,14 @@ class CorrectnessClassifier(TraceClassifier):
         self.C = C
         self.random_state = random_state
 
-    def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
-        """`y` is True where the answer is right. Without it, the traces' labels are used."""
+    def fit(self, X: Iterable[Trace], y: Any = None, *, sample_weight: Any = None) -> Self:
+        """
+        `y` is True where the answer is right. Without it, the traces' labels are used. A trace's
+        `sample_weight` is the number of traces that it counts for.
+        """
         traces = as_traces(X, "X")
-        right, problems = labels_of(traces, y), problem_numbers(traces)
+        weights, right, traces = weighted(sample_weight, labels_of(traces, y), traces)
+        problems = problem_numbers(traces)
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         probed = all("hidden" in t.steps for t in traces) if named is None else "hidden" in named
         plain = None if named is None else [group for group in named if group != "hidden"]
@@ -67,8 +71,8 @@ class CorrectnessClassifier(TraceClassifier):
             self.groups_ = self.features_.groups_ + self.groups_
             self.signals_ += self.features_.signals_
         if probed:
-            splits = list(folds(right, problems, 10, self.random_state))
-            self.probe_, held_out = fit_probe(traces, right, splits)
+            splits = folds(right, problems, 10, self.random_state)
+            self.probe_, held_out = fit_probe(traces, right, weights, splits)
             columns.append(held_out)
             names.append("hidden/probe")
         self.provenance_ = provenance_of(traces, self.signals_)
@@ -79,7 +83,8 @@ class CorrectnessClassifier(TraceClassifier):
             self.model,
             np.column_stack(columns),
             right,
-            list(folds(right, problems, 5, self.random_state)),
+            weights,
+            folds(right, problems, 5, self.random_state),
             self.random_state,
             None if self.C is None else [self.C],
             np.array([_EMPHASIS.get(name.rpartition("/")[0], 1.0) for name in names]),

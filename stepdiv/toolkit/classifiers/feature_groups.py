@@ -7,19 +7,17 @@ definition never changes, and a new one takes a new name.
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.ops.layout import MEASURES
+from stepdiv.core.ops import MEASURES
 from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit
+from stepdiv.toolkit.classifiers.signals import WHOLE_CONFIDENCE, step_column
 
 Features = dict[str, float]
-
-WHOLE_CONFIDENCE = "whole_" + STEP_CONFIDENCE
-"""How an estimator's column for the whole response begins."""
 
 _DIGITS = re.compile(r"\d+")
 
@@ -127,17 +125,16 @@ def _answer_drift(trace: Trace) -> Features:
     return js | _summarise("csd_reverse_kl", trace.csd["answer/reverse_kl"], "log_sum", "log_max")
 
 
-def _confidence(name: str, trace: Trace) -> Features:
-    steps = _summarise("step", trace.steps[STEP_CONFIDENCE + name], "min", "mean")
-    return steps | _summarise("whole", trace.steps[WHOLE_CONFIDENCE + name], "first")
+def _confidence(column: str, trace: Trace) -> Features:
+    features = _summarise("step", step_column(trace, column), "min", "mean")
+    whole = column.replace(STEP_CONFIDENCE, WHOLE_CONFIDENCE, 1)
+    if whole in trace.steps:
+        features |= _summarise("whole", step_column(trace, whole), "first")
+    return features
 
 
-def confidences_in(traces: Sequence[Trace]) -> list[str]:
-    """The estimators' step columns that all the traces hold."""
-    first = [
-        name for trace in traces[:1] for name in trace.steps if name.startswith(STEP_CONFIDENCE)
-    ]
-    return sorted(name for name in first if all(name in trace.steps for trace in traces))
+def _any_column(column: str, trace: Trace) -> Features:
+    return _summarise("step", step_column(trace, column), "mean", "min", "max", "last")
 
 
 def pooled_hidden_states(trace: Trace) -> NDArray[np.float32]:
@@ -172,7 +169,8 @@ GROUPS = USUAL | {
 }
 
 
-def group_named(name: str) -> Callable[[Trace], Features] | None:
+def group_named(name: str) -> Callable[[Trace], Features]:
+    """Any other name is a step column's. "steps/NAME" reaches one that is named like a group."""
     if name.startswith(STEP_CONFIDENCE):
-        return functools.partial(_confidence, name.removeprefix(STEP_CONFIDENCE))
-    return GROUPS.get(name)
+        return functools.partial(_confidence, name)
+    return GROUPS.get(name) or functools.partial(_any_column, name.removeprefix("steps/"))

@@ -10,16 +10,11 @@ from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import Trace, as_traces
-from stepdiv.toolkit.classifiers.feature_groups import (
-    GROUPS,
-    USUAL,
-    Features,
-    confidences_in,
-    group_named,
-)
+from stepdiv.toolkit.classifiers.feature_groups import GROUPS, USUAL, Features, group_named
 from stepdiv.toolkit.classifiers.fitting import medians
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.signals import added_columns, signals_in
 from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 _MADE_WITH = {
@@ -27,16 +22,17 @@ _MADE_WITH = {
     "focused": 'token_classes=["numbers"]',
     "answer": "answer_probe=True (--answer-probe)",
     "answer_drift": "answer_probe=True (--answer-probe)",
-    "confidence": "an estimator's add_to (stepdiv estimate)",
+    "confidence": "a confidence estimator's add_to (stepdiv estimate)",
     "hidden": "hidden_states=True (--hidden-states)",
 }
+_KNOWN = f"groups must be some of {list(GROUPS)}, or step columns, such as extra_stats= makes"
 
 
 class MissingSignal(ValueError):
     def __init__(self, i: int, group: str, column: object) -> None:
         option = _MADE_WITH.get(group.partition("/")[0])
-        advice = f"; make it with {option}" if option else ""
-        super().__init__(f"trace {i} lacks the signal {group!r} (no column {column}){advice}")
+        advice = f"make it with {option}" if option else _KNOWN
+        super().__init__(f"trace {i} lacks the signal {group!r} (no column {column}); {advice}")
 
     def __reduce__(self) -> Any:
         return ValueError, self.args
@@ -44,8 +40,6 @@ class MissingSignal(ValueError):
 
 def _of_group(traces: Sequence[Trace], group: str) -> list[Features]:
     rows, features = [], group_named(group)
-    if features is None:
-        raise ValueError(f"groups must be some of {list(GROUPS)}, got {group!r}")
     for i, trace in enumerate(traces):
         try:
             rows.append({sys.intern(f"{group}/{k}"): x for k, x in features(trace).items()})
@@ -63,9 +57,9 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
 
     Args:
         groups: Of "length", "tokens", "steps", "numbers", "results", "csd", "sfc", "focused",
-            "answer" and "answer_drift"; an estimator's, such as "confidence/p_true"; or one
-            divergence alone, such as "csd/js". By default, all but the last kind whose signal
-            all the traces in `fit` hold.
+            "answer" and "answer_drift"; one divergence alone, such as "csd/js"; or any step column,
+            such as "confidence/p_true" or "varentropy". By default, those of the first ten, the
+            confidences and the extra statistics that all the traces in `fit` hold.
 
     Attributes:
         groups_: The groups in use.
@@ -84,17 +78,21 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
             raise ValueError("X must hold at least one trace")
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         if named is not None and not len(named):
-            raise ValueError(f"groups must be some of {list(GROUPS)}, got {self.groups!r}")
+            raise ValueError(f"{_KNOWN}; got {self.groups!r}")
+        added = [f"steps/{name}" if name in GROUPS else name for name in added_columns(traces)]
         found = {}
-        for group in (*USUAL, *confidences_in(traces)) if named is None else named:
+        for group in (*USUAL, *added) if named is None else named:
             try:
                 found[group] = _of_group(traces, group)
             except MissingSignal:
                 if named is not None or group not in _MADE_WITH:
                     raise
         self.groups_ = list(found)
-        self.names_ = [name for rows in found.values() for name in rows[0]]
-        self.signals_ = [group.removesuffix("_drift") for group in found]
+        self.names_ = [
+            name for rows in found.values() for name in rows[0] if all(name in row for row in rows)
+        ]
+        self.signals_ = [group.removesuffix("_drift") for group in found if group in GROUPS]
+        self.signals_ += signals_in(self.groups_)
         self.provenance_ = provenance_of(traces, self.signals_)
         x = self._matrix(found.values())
         self.fill_ = medians(x)
@@ -112,8 +110,10 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         return np.array(self.names_, object)
 
     def _matrix(self, groups: Iterable[list[Features]]) -> Floats:
-        merged = (
-            {k: x for part in parts for k, x in part.items()} for parts in zip(*groups, strict=True)
-        )
-        rows = [[features[name] for name in self.names_] for features in merged]
+        rows: list[list[float]] = []
+        for parts in zip(*groups, strict=True):
+            features = {name: x for part in parts for name, x in part.items()}
+            if lacking := [name for name in self.names_ if name not in features]:
+                raise MissingSignal(len(rows), lacking[0].rpartition("/")[0], f"for {lacking[0]}")
+            rows.append([features[name] for name in self.names_])
         return np.array(rows, np.float64).reshape(-1, len(self.names_))

@@ -1,5 +1,6 @@
 """From a matrix with gaps to calibrated log-odds, with every choice made by cross-validation."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,8 @@ from numpy.typing import NDArray
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
-from stepdiv.toolkit.classifiers.labels import Indices
+from stepdiv.toolkit.classifiers.labels import Indices, Splits, out_of_fold
 from stepdiv.toolkit.classifiers.learners import KINDS, Fitted, Floats
-
-Splits = Sequence[tuple[Indices, Indices]]
 
 
 def medians(x: Floats) -> Floats:
@@ -19,11 +18,15 @@ def medians(x: Floats) -> Floats:
     return np.nanmedian(np.where(np.isnan(x).all(0), 0, x), 0)
 
 
-def fit_scaling(x: Floats) -> Fitted:
+def _mean_and_spread(x: Floats, weights: Floats | None) -> tuple[Any, Any]:
+    mean = np.average(x, 0, weights)
+    return mean, np.sqrt(np.average((x - mean) ** 2, 0, weights))
+
+
+def fit_scaling(x: Floats, weights: Floats | None = None) -> Fitted:
     fill = medians(x)
-    whole = np.where(np.isnan(x), fill, x)
-    spread = whole.std(0)
-    return {"fill": fill, "mean": whole.mean(0), "scale": np.where(spread > 1e-9, spread, np.inf)}
+    mean, spread = _mean_and_spread(np.where(np.isnan(x), fill, x), weights)
+    return {"fill": fill, "mean": mean, "scale": np.where(spread > 1e-9, spread, np.inf)}
 
 
 def scaled(scaling: Fitted, x: Floats) -> Floats:
@@ -32,17 +35,19 @@ def scaled(scaling: Fitted, x: Floats) -> Floats:
     return ((whole - scaling["mean"]) / scaling["scale"]).clip(-4, 4)
 
 
-def fit_calibration(scores: Floats, y: NDArray[np.bool_]) -> list[float]:
+def fit_calibration(
+    scores: Floats, y: NDArray[np.bool_], weights: Floats | None = None
+) -> list[float]:
     """Platt's slope and intercept, from held-out scores. The order of the scores is kept."""
     known = np.isfinite(scores)
-    scores, y = scores[known], y[known]
+    scores, y, weights = scores[known], y[known], None if weights is None else weights[known]
     if len(set(y)) < 2 or np.ptp(scores) == 0:
         return [1.0, 0.0]
-    spread = scores.std()
-    model = LogisticRegression().fit((scores / spread)[:, None], y)
+    mean, spread = _mean_and_spread(scores, weights)
+    model = LogisticRegression().fit((scores / spread)[:, None], y, weights)
     slope = model.coef_[0, 0]
     if slope < 0.05:  # no better than chance: stay near the base rate
-        return [0.05 / spread, float(logit(y.mean()) - 0.05 * scores.mean() / spread)]
+        return [0.05 / spread, float(logit(np.average(y, 0, weights)) - 0.05 * mean / spread)]
     return [float(slope / spread), float(model.intercept_[0])]
 
 
@@ -50,14 +55,16 @@ def calibrated(calibration: Sequence[float], scores: Floats) -> Floats:
     return calibration[0] * scores + calibration[1]
 
 
-def log_loss(log_odds: Floats, y: NDArray[np.bool_]) -> float:
-    return float(np.logaddexp(0, np.where(y, -log_odds, log_odds))[np.isfinite(log_odds)].sum())
+def log_loss(log_odds: Floats, y: NDArray[np.bool_], weights: Floats) -> float:
+    known = np.isfinite(log_odds)
+    return float((np.logaddexp(0, np.where(y, -log_odds, log_odds)[known]) * weights[known]).sum())
 
 
 def fit_calibrated(
     name: str,
     x: Floats,
     y: NDArray[np.bool_],
+    weights: Floats,
     splits: Splits,
     seed: Any,
     choices_of_c: Sequence[float] | None = None,
@@ -65,18 +72,19 @@ def fit_calibrated(
 ) -> Fitted:
     if name not in KINDS:
         raise ValueError(f"model must be one of {list(KINDS)}, got {name!r}")
-    kind, scaling = KINDS[name], fit_scaling(x)
+    kind, scaling = KINDS[name], fit_scaling(x, weights)
     x = scaled(scaling, x) * emphasis
+
+    def predict(c: float, train: Indices, test: Indices) -> Floats:
+        return kind.score(kind.fit(x[train], y[train], weights[train], c, seed), x[test])
+
     tried = []
     for c in choices_of_c or kind.choices_of_c:
-        scores = np.full(len(y), np.nan)
-        for train, test in splits:
-            scores[test] = kind.score(kind.fit(x[train], y[train], c, seed), x[test])
-        calibration = fit_calibration(scores, y)
-        tried.append((calibrated(calibration, scores), calibration, c))
-    with np.errstate(invalid="ignore"):
-        _, calibration, c = min(tried, key=lambda each: log_loss(each[0], y))
-    model = {"kind": name, "arrays": kind.fit(x, y, c, seed), "c": c, "emphasis": emphasis}
+        scores = out_of_fold(functools.partial(predict, c), splits, len(y))
+        calibration = fit_calibration(scores, y, weights)
+        tried.append((log_loss(calibrated(calibration, scores), y, weights), calibration, c))
+    _, calibration, c = min(tried, key=lambda each: each[0])
+    model = {"kind": name, "arrays": kind.fit(x, y, weights, c, seed), "c": c, "emphasis": emphasis}
     return model | {"scaling": scaling, "calibration": calibration}
 
 

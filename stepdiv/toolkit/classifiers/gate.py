@@ -61,11 +61,11 @@ class Gate(TakesTraces, BaseEstimator):
     Accepts an answer or abstains. With probability `confidence` over the data given to `fit`, at
     most `risk` of the answers that it accepts on new problems of the same kind are wrong.
 
-    `fit` trains the estimator on some of the problems, and sets the threshold on the others, one
+    `fit` trains the classifier on some of the problems, and sets the threshold on the others, one
     trace each. A broken, empty or cut-off trace is never accepted.
 
     Args:
-        estimator: Anything with `fit` and `predict_proba` on traces; by default a
+        estimator: A classifier with `fit` and `predict_proba` on traces; by default a
             `CorrectnessClassifier`.
         risk: The largest share of accepted answers that may be wrong.
         confidence: How sure that bound is.
@@ -74,7 +74,7 @@ class Gate(TakesTraces, BaseEstimator):
         random_state: Seeds the split.
 
     Attributes:
-        estimator_: The fitted estimator.
+        estimator_: The fitted classifier.
         threshold_: The least probability that is accepted; inf if nothing is.
         bound_: The certified error rate, at most `risk`; NaN if nothing is accepted.
         coverage_: The share of the held-out problems that were accepted.
@@ -95,7 +95,13 @@ class Gate(TakesTraces, BaseEstimator):
         self.held_out = held_out
         self.random_state = random_state
 
-    def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
+    def fit(self, X: Iterable[Trace], y: Any = None, *, sample_weight: None = None) -> Self:
+        """`y` is as for `CorrectnessClassifier`. Weights are refused."""
+        if sample_weight is not None:
+            raise ValueError(
+                "a Gate takes no sample_weight, since its bound counts each problem once; fit the "
+                "classifier with weights on other problems, and give it as a FrozenEstimator"
+            )
         for name in ("risk", "confidence"):
             if not 0 < getattr(self, name) < 1:
                 raise ValueError(f"{name} must be between 0 and 1, got {getattr(self, name)}")
@@ -104,9 +110,8 @@ class Gate(TakesTraces, BaseEstimator):
         traces = as_traces(X, "X")
         right, problems = labels_of(traces, y, self.held_out < 1), problem_numbers(traces)
         random = check_random_state(self.random_state)
-        held = random.permutation(problems.max() + 1)[problems] < self.held_out * (
-            problems.max() + 1
-        )
+        count = problems.max() + 1
+        held = random.permutation(count)[problems] < self.held_out * count
         shuffled = random.permutation(np.flatnonzero(held))
         held_traces = shuffled[np.unique(problems[shuffled], return_index=True)[1]]
 
@@ -118,7 +123,7 @@ class Gate(TakesTraces, BaseEstimator):
         self.provenance_ = provenance_of(traces, signals)
 
         scores = self._scores([traces[i] for i in held_traces])
-        if starved:  # the estimator has seen these problems, so they certify nothing
+        if starved:  # the classifier has seen these problems, so they certify nothing
             scores[:] = -math.inf
         self.threshold_, self.bound_ = choose_threshold(
             scores, right[held_traces], self.risk, self.confidence
@@ -144,7 +149,7 @@ class Gate(TakesTraces, BaseEstimator):
         return self._scores(traces) >= self.threshold_
 
     def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
-        """The estimator's probabilities of wrong and right."""
+        """The classifier's probabilities of wrong and right."""
         check_is_fitted(self)
         return self.estimator_.predict_proba(X)
 

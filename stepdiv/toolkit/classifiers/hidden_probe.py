@@ -10,6 +10,7 @@ from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers import fitting
 from stepdiv.toolkit.classifiers.feature_groups import pooled_hidden_states
 from stepdiv.toolkit.classifiers.features import MissingSignal
+from stepdiv.toolkit.classifiers.labels import Indices, Splits, out_of_fold
 from stepdiv.toolkit.classifiers.learners import Fitted, Floats
 
 
@@ -29,20 +30,21 @@ def _states(traces: Sequence[Trace], size: int | None = None) -> Floats:
 
 
 def fit_probe(
-    traces: Sequence[Trace], right: NDArray[np.bool_], splits: fitting.Splits
+    traces: Sequence[Trace], right: NDArray[np.bool_], weights: Floats, splits: Splits
 ) -> tuple[Fitted, Floats]:
     """The probe, and each trace's score from a probe that did not see its problem."""
     states = _states(traces)
-    scaling = fitting.fit_scaling(states)
+    scaling = fitting.fit_scaling(states, weights)
     x = fitting.scaled(scaling, states)
 
-    def weights(rows: fitting.Indices | slice) -> Floats:
-        return Ridge(alpha=1.5 * x.shape[1]).fit(x[rows], right[rows].astype(float)).coef_
+    def slopes(rows: Indices | slice) -> Floats:
+        return Ridge(1.5 * x.shape[1]).fit(x[rows], right[rows].astype(float), weights[rows]).coef_
 
-    held_out = np.full(len(x), np.nan)
-    for train, test in splits:
-        held_out[test] = (x[test] - x[train].mean(0)) @ weights(train)
-    return {"scaling": scaling, "weights": weights(slice(None))}, held_out
+    def predict(train: Indices, test: Indices) -> Floats:
+        return (x[test] - np.average(x[train], 0, weights[train])) @ slopes(train)
+
+    probe = {"scaling": scaling, "weights": slopes(slice(None))}
+    return probe, out_of_fold(predict, splits, len(x))
 
 
 def apply_probe(probe: Fitted, traces: Sequence[Trace]) -> Floats:

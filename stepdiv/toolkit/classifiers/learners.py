@@ -3,6 +3,7 @@ The kinds of classifier. Each is fitted by its own library, and kept and applied
 so that a saved model needs no pickle and does not depend on that library's version.
 """
 
+import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.svm import SVC
+from sklearn.utils import check_random_state
 
 from stepdiv._extras import optional
 
@@ -21,15 +23,15 @@ Fitted = dict[str, Any]
 
 
 class Kind(NamedTuple):
-    fit: Callable[[Floats, NDArray[np.bool_], float, int], Fitted]
-    """Takes standardised features, labels, a regularisation C and a seed."""
+    fit: Callable[[Floats, NDArray[np.bool_], Floats, float, Any], Fitted]
+    """Takes standardised features, labels, sample weights, a regularisation C and a seed."""
     score: Callable[[Fitted, Floats], Floats]
     """Higher for right answers. It is calibrated afterwards."""
     choices_of_c: tuple[float, ...] = (1.0,)
 
 
-def _fit_logistic(x: Floats, y: NDArray[np.bool_], c: float, seed: int) -> Fitted:
-    model = LogisticRegression(C=c, max_iter=1000).fit(x, y)
+def _fit_logistic(x: Floats, y: NDArray[np.bool_], weights: Floats, c: float, seed: Any) -> Fitted:
+    model = LogisticRegression(C=c, max_iter=1000).fit(x, y, weights)
     return {"weights": model.coef_[0], "intercept": float(model.intercept_[0])}
 
 
@@ -37,9 +39,10 @@ def _score_logistic(fitted: Fitted, x: Floats) -> Floats:
     return x @ fitted["weights"] + fitted["intercept"]
 
 
-def _fit_svm(x: Floats, y: NDArray[np.bool_], c: float, seed: int) -> Fitted:
+def _fit_svm(x: Floats, y: NDArray[np.bool_], weights: Floats, c: float, seed: Any) -> Fitted:
     gamma = 0.25 / x.shape[1]
-    model = SVC(C=c, gamma=gamma, class_weight="balanced").fit(x, y)
+    balanced = weights * (weights.sum() / (2 * np.bincount(y, weights)))[y.astype(int)]
+    model = SVC(C=c, gamma=gamma).fit(x, y, balanced)
     linear = {"weights": model.dual_coef_[0], "intercept": float(model.intercept_[0])}
     return linear | {"vectors": model.support_vectors_, "gamma": gamma}
 
@@ -48,9 +51,11 @@ def _score_svm(fitted: Fitted, x: Floats) -> Floats:
     return _score_logistic(fitted, rbf_kernel(x, fitted["vectors"], gamma=fitted["gamma"]))
 
 
-def _fit_forest(x: Floats, y: NDArray[np.bool_], c: float, seed: int) -> Fitted:
+def _fit_forest(x: Floats, y: NDArray[np.bool_], weights: Floats, c: float, seed: Any) -> Fitted:
     forest = RandomForestClassifier(100, min_samples_leaf=max(1, min(5, len(y) // 10)))
-    trees = [each.tree_ for each in forest.set_params(random_state=seed).fit(x, y).estimators_]
+    # A forest that is given weights draws other samples from its seed, even if they are all 1.
+    forest.set_params(random_state=seed).fit(x, y, None if (weights == 1).all() else weights)
+    trees = [each.tree_ for each in forest.estimators_]
     sizes = [tree.node_count for tree in trees]
     roots = np.cumsum(sizes) - sizes
     nodes = {
@@ -78,11 +83,12 @@ def _score_forest(fitted: Fitted, x: Floats) -> Floats:
     return logit(fitted["right"][at].mean(1).clip(0.005, 0.995))
 
 
-def _fit_xgboost(x: Floats, y: NDArray[np.bool_], c: float, seed: int) -> Fitted:
+def _fit_xgboost(x: Floats, y: NDArray[np.bool_], weights: Floats, c: float, seed: Any) -> Fitted:
     xgboost = optional("xgboost", "xgboost")
+    seed = seed if isinstance(seed, numbers.Integral) else check_random_state(seed).randint(2**31)
     settings = {"objective": "binary:logistic", "max_depth": 2, "eta": 0.05, "seed": seed}
     settings |= {"subsample": 0.7, "colsample_bytree": 0.5, "nthread": 1}
-    booster = xgboost.train(settings, xgboost.DMatrix(x, y), 150)
+    booster = xgboost.train(settings, xgboost.DMatrix(x, y, weight=weights), 150)
     return {"ubjson": np.frombuffer(booster.save_raw("ubj"), np.uint8)}
 
 

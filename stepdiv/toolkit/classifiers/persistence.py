@@ -1,4 +1,4 @@
-"""Saves fitted estimators as JSON and arrays, with no pickle."""
+"""Saves fitted classifiers as JSON and arrays, with no pickle."""
 
 import json
 import os
@@ -34,6 +34,8 @@ def _encode(value: Any, arrays: Arrays) -> Any:
         return [_encode(item, arrays) for item in value]
     if isinstance(value, dict):
         return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
+    if isinstance(value, np.random.RandomState):
+        return {"random_state": _encode(value.get_state(), arrays)}
     if type(value) not in _CLASSES.values():
         raise TypeError(
             f"a {type(value).__name__} cannot be saved without pickle; "
@@ -53,6 +55,10 @@ def _decode(value: Any, arrays: Arrays) -> Any:
         return arrays[value["array"]]
     if "dict" in value:
         return {key: _decode(item, arrays) for key, item in value["dict"].items()}
+    if "random_state" in value:
+        random = np.random.RandomState()
+        random.set_state(tuple(_decode(value["random_state"], arrays)))
+        return random
     if value["class"] not in _CLASSES:
         raise ValueError(f"it names the class {value['class']!r}, unknown to this stepdiv")
     estimator = _CLASSES[value["class"]](**_decode(value["parameters"], arrays))
@@ -61,7 +67,7 @@ def _decode(value: Any, arrays: Arrays) -> Any:
 
 
 def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:
-    """Write one of stepdiv's fitted estimators to a safetensors file, whole or not at all."""
+    """Write a fitted classifier, gate or `TraceFeatures` as safetensors, whole or not at all."""
     check_is_fitted(estimator)
     arrays: Arrays = {}
     index = json.dumps(_encode(estimator, arrays)).encode()

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from stepdiv.core.trace import STEP_CONFIDENCE, Trace
+from stepdiv.toolkit.classifiers.signals import IS_PROBABILITY
 
 Provenance = dict[str, list[Any]]
 """The values that each setting had."""
 
 # These add a signal and change no other, so they matter only to a model that uses the signal.
 _OF_ONE_SIGNAL = {"answer_probe": "answer", "hidden_layer": "hidden", "token_classes": "focused"}
-_OF_NO_FEATURE = ("confidence_k",)
+_OF_NO_FEATURE = ("confidence_k", "extra_stats", IS_PROBABILITY)
 
 
 def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance:
-    names = {name for trace in traces for name in trace.settings if name not in _OF_NO_FEATURE}
+    names = {
+        name for trace in traces for name in trace.settings if not name.startswith(_OF_NO_FEATURE)
+    }
     seen: Provenance = {}
     for name in sorted(names):
         signal = name if name.startswith(STEP_CONFIDENCE) else _OF_ONE_SIGNAL.get(name)

@@ -8,7 +8,7 @@ from stepdiv.toolkit.classifiers.learners import KINDS
 from stepdiv.toolkit.classifiers.sequence_classifier import CELLS, SequenceClassifier
 from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
 
-OF_RESPONSES = (*KINDS, *CELLS)
+RESPONSE_CLASSIFIERS = (*KINDS, *CELLS)
 
 
 def make_classifier(name: str, features: Sequence[str] | None = None) -> Any:
@@ -19,4 +19,6 @@ def make_classifier(name: str, features: Sequence[str] | None = None) -> Any:
         return SequenceClassifier(name, features=features)
     if name == "steps":
         return StepClassifier(features=features)
-    raise ValueError(f"the classifier must be one of {[*OF_RESPONSES, 'steps']}, got {name!r}")
+    raise ValueError(
+        f"the classifier must be one of {[*RESPONSE_CLASSIFIERS, 'steps']}, got {name!r}"
+    )

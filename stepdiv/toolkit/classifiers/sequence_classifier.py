@@ -7,24 +7,20 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.ops import whole_number
 from stepdiv.core.trace import Trace, as_traces
-from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.labels import Indices, folds, labels_of, problem_numbers
+from stepdiv.toolkit.classifiers import fitting, labels
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
-from stepdiv.toolkit.classifiers.step_features import choose_columns, signals_in, step_matrices
-from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
+from stepdiv.toolkit.classifiers.step_features import StepwiseClassifier
 
 CELLS = {"mlp": nn.Linear, "gru": nn.GRU, "lstm": nn.LSTM}
 _BATCH, _PATIENCE = 64, 10
 
 
 class _Network(nn.Module):
-    """Each step goes through the cell; the verdict is from the outputs' mean, maximum and last."""
+    """Each step goes through the cell; the score is from the outputs' mean, maximum and last."""
 
     def __init__(self, cell: str, inputs: int, hidden: int) -> None:
         super().__init__()
@@ -45,7 +41,7 @@ class _Network(nn.Module):
         return torch.cat([torch.zeros(0), *parts]).double().numpy()
 
 
-class SequenceClassifier(TraceClassifier):
+class SequenceClassifier(StepwiseClassifier):
     """
     Reads a trace's steps in order, however many there are. It runs on the CPU.
 
@@ -55,7 +51,8 @@ class SequenceClassifier(TraceClassifier):
     Args:
         cell: "mlp", "gru" or "lstm".
         features: Columns of `Trace.to_dict`, such as ["entropy", "csd/js"]. By default, a set of
-            statistics of all tokens and of digits, with the answer probe if the traces have it.
+            statistics of all tokens and of digits, with the answer probe, the confidences and the
+            extra statistics that the traces have.
         hidden_size: The cell's width.
         max_epochs: The most passes over the data.
         learning_rate: AdamW's.
@@ -78,36 +75,34 @@ class SequenceClassifier(TraceClassifier):
         self.learning_rate = learning_rate
         self.random_state = random_state
 
-    def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
+    def fit(self, X: Iterable[Trace], y: Any = None, *, sample_weight: Any = None) -> Self:
+        """The arguments are those of `CorrectnessClassifier.fit`."""
         if self.cell not in CELLS:
             raise ValueError(f"cell must be one of {list(CELLS)}, got {self.cell!r}")
         traces = as_traces(X, "X")
-        right = labels_of(traces, y)
-        self.features_ = choose_columns(traces, self.features)
-        self.signals_ = signals_in(self.features_)
-        self.provenance_ = provenance_of(traces, self.signals_)
-        matrices = step_matrices(traces, self.features_)
-        self.scaling_ = fitting.fit_scaling(np.concatenate(matrices))
-        self.shape_ = [
-            self.cell,
-            len(self.features_),
+        weights, right, traces = labels.weighted(sample_weight, labels.labels_of(traces, y), traces)
+        matrices, size = (
+            self._fit_matrices(traces),
             whole_number(self.hidden_size, "hidden_size", 1),
-        ]
-        sequences, everything = self._sequences(matrices), np.arange(len(traces))
-        splits = list(folds(right, problem_numbers(traces), 3, self.random_state))
-        random, held_out = check_random_state(self.random_state), np.full(len(traces), np.nan)
-        self.weights_ = []
-        for train, test in splits or [(everything, everything)]:
-            self.weights_.append(self._train(sequences, right, train, test, random))
-            held_out[test] = self._network(self.weights_[-1]).scores([sequences[i] for i in test])
-        self.calibration_ = fitting.fit_calibration(held_out, right)
+        )
+        of_steps = weights.repeat([*map(len, matrices)])
+        self.scaling_ = fitting.fit_scaling(np.concatenate(matrices), of_steps)
+        self.shape_ = [self.cell, len(self.features_), size]
+        self.weights_: list[dict[str, Any]] = []
+        sequences, random = self._sequences(matrices), check_random_state(self.random_state)
+
+        def predict(train: labels.Indices, test: labels.Indices) -> Floats:
+            self.weights_.append(self._train(sequences, right, weights, train, test, random))
+            return self._network(self.weights_[-1]).scores([sequences[i] for i in test])
+
+        splits = labels.folds(right, labels.problem_numbers(traces), 3, self.random_state)
+        every = np.arange(len(traces))
+        held_out = labels.out_of_fold(predict, splits or [(every, every)], len(traces))
+        self.calibration_ = fitting.fit_calibration(held_out, right, weights)
         return self
 
     def decision_function(self, X: Iterable[Trace]) -> Floats:
-        check_is_fitted(self)
-        traces = as_traces(X, "X")
-        sequences = self._sequences(step_matrices(traces, self.features_))
-        warn_of_difference(self.provenance_, traces)
+        sequences = self._sequences(self._matrices(X))
         scores = [self._network(weights).scores(sequences) for weights in self.weights_]
         return fitting.calibrated(self.calibration_, np.mean(scores, 0))
 
@@ -127,21 +122,23 @@ class SequenceClassifier(TraceClassifier):
 
     @torch.enable_grad()
     def _train(
-        self, sequences: list[Tensor], right: Any, train: Indices, test: Indices, random: Any
+        self, sequences: list[Tensor], right: Any, weights: Any, train: Any, test: Any, random: Any
     ) -> dict[str, Any]:
         network, targets = self._network(None, random.randint(2**31)), torch.tensor(right).float()
         optimiser = torch.optim.AdamW(network.parameters(), self.learning_rate, weight_decay=0.1)
-        lowest, best_epoch, weights = math.inf, 0, {}
+        shares = torch.tensor(weights / weights.mean()).float()
+        lowest, best_epoch, best = math.inf, 0, {}
         for epoch in range(whole_number(self.max_epochs, "max_epochs", 1)):
             for batch in np.array_split(random.permutation(train), -(-len(train) // _BATCH)):
                 scores = network([sequences[i] for i in batch])
                 optimiser.zero_grad()
-                nn.functional.binary_cross_entropy_with_logits(scores, targets[batch]).backward()
+                nn.BCEWithLogitsLoss(shares[batch])(scores, targets[batch]).backward()
                 optimiser.step()
-            loss = fitting.log_loss(network.scores([sequences[i] for i in test]), right[test])
+            held_out = network.scores([sequences[i] for i in test])
+            loss = fitting.log_loss(held_out, right[test], weights[test])
             if loss < lowest:
                 lowest, best_epoch = loss, epoch
-                weights = {name: x.numpy().copy() for name, x in network.state_dict().items()}
+                best = {name: x.numpy().copy() for name, x in network.state_dict().items()}
             elif epoch - best_epoch >= _PATIENCE:
                 break
-        return weights
+        return best

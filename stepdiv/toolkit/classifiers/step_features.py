@@ -1,22 +1,21 @@
 """A row of numbers for each step of a trace."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import STEP_CONFIDENCE, Columns, Trace, holds_digit
-from stepdiv.toolkit.classifiers.feature_groups import confidences_in
+from stepdiv.core.trace import Columns, Trace, as_traces, holds_digit
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.signals import added_columns, signals_in, step_column
+from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
 
 USUAL = (
     *("entropy", "self_certainty", "logprob", "log_length", "log_position"),
     *("log_entropy_sum", "min_logprob", "csd_before/js", "csd/js", "sfc/js"),
-    *(
-        "digits/log_count",
-        "digits/log_entropy_sum",
-        "digits/min_logprob",
-        "digits/min_self_certainty",
-    ),
+    *("digits/log_count", "digits/log_entropy_sum", "digits/min_logprob"),
+    "digits/min_self_certainty",
     *("answer/logprob", "answer/logprob_before", "answer/entropy", "csd_before/answer/js"),
 )
 """The columns that are used, of those that the traces have, unless others are named."""
@@ -41,36 +40,43 @@ def _derived(trace: Trace) -> Columns:
     return columns
 
 
-def step_columns(trace: Trace) -> Columns:
+def _columns(trace: Trace) -> Columns:
     return {name: x for name, x in trace.to_dict().items() if name != "text"} | _derived(trace)
 
 
-def choose_columns(traces: Sequence[Trace], named: Sequence[str] | None) -> list[str]:
-    if named is not None:
-        if not len(named):
+def _matrix(i: int, trace: Trace, names: Sequence[str]) -> Floats:
+    """[S, len(names)], with NaN where a value is undefined."""
+    columns = _columns(trace)
+    if missing := [name for name in names if name not in columns]:
+        advice = f"it has {list(columns)}"
+        if "answer" in signals_in(missing[:1]):
+            advice = "make it with answer_probe=True (--answer-probe)"
+        raise ValueError(f"trace {i} lacks the step signal {missing[0]!r}; {advice}")
+    chosen = [step_column(trace, x) if x in trace.steps else columns[x] for x in names]
+    matrix = np.column_stack(chosen).astype(np.float64)
+    return np.where(np.isfinite(matrix), matrix, np.nan)
+
+
+class StepwiseClassifier(TraceClassifier):
+    """A classifier that takes each trace as a matrix, with a row for each step."""
+
+    features: Sequence[str] | None
+
+    def _fit_matrices(self, traces: Sequence[Trace]) -> list[Floats]:
+        if self.features is None:
+            shared = set(USUAL).intersection(*map(_columns, traces))
+            self.features_ = [name for name in USUAL if name in shared] + added_columns(traces)
+        elif not len(self.features):
             raise ValueError("features must name at least one column")
-        return [named] if isinstance(named, str) else list(named)
-    shared = set(USUAL).intersection(*map(step_columns, traces))
-    return [name for name in USUAL if name in shared] + confidences_in(traces)
+        else:
+            self.features_ = [self.features] if isinstance(self.features, str) else [*self.features]
+        self.signals_ = signals_in(self.features_)
+        self.provenance_ = provenance_of(traces, self.signals_)
+        return self._matrices(traces)
 
-
-def step_matrices(traces: Sequence[Trace], names: Sequence[str]) -> list[Floats]:
-    """For each trace, [S, len(names)], with NaN where a value is undefined."""
-    matrices = []
-    for i, trace in enumerate(traces):
-        columns = step_columns(trace)
-        if missing := [name for name in names if name not in columns]:
-            advice = f"it has {list(columns)}"
-            if "answer/" in missing[0]:
-                advice = "make it with answer_probe=True (--answer-probe)"
-            raise ValueError(f"trace {i} lacks the step signal {missing[0]!r}; {advice}")
-        matrix = np.column_stack([columns[name] for name in names]).astype(np.float64)
-        matrices.append(np.where(np.isfinite(matrix), matrix, np.nan))
-    return matrices
-
-
-def signals_in(names: Sequence[str]) -> list[str]:
-    """The opt-in signals that these columns come from."""
-    marks = {"answer": "answer/", "focused": "numbers/"}
-    found = [signal for signal, mark in marks.items() if any(mark in name for name in names)]
-    return found + [name.removeprefix("whole_") for name in names if STEP_CONFIDENCE in name]
+    def _matrices(self, X: Iterable[Trace]) -> list[Floats]:
+        check_is_fitted(self)
+        traces = as_traces(X, "X")
+        matrices = [_matrix(i, trace, self.features_) for i, trace in enumerate(traces)]
+        warn_of_difference(self.provenance_, traces)
+        return matrices

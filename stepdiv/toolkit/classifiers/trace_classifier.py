@@ -1,4 +1,4 @@
-"""What stepdiv's estimators have in common."""
+"""What stepdiv's classifiers have in common."""
 
 from collections.abc import Iterable
 from typing import Any

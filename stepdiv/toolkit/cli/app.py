@@ -10,8 +10,6 @@ from stepdiv.toolkit.cli import (
     demo,
     doctor,
     estimate,
-    evaluating,
-    reporting,
     run_commands,
     study_commands,
     trace_commands,
@@ -30,11 +28,11 @@ for command in (
     run_commands.score,
     trace_commands.show,
     trace_commands.export,
-    reporting.report,
+    trace_commands.report,
     estimate.estimate,
     classifier_commands.fit,
     classifier_commands.predict,
-    evaluating.evaluate,
+    classifier_commands.evaluate,
     doctor.doctor,
 ):
     app.command()(command)

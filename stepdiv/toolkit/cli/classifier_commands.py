@@ -1,35 +1,22 @@
-"""`stepdiv fit` and `stepdiv predict`."""
+"""`stepdiv fit`, `stepdiv predict` and `stepdiv evaluate`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option, echo
 
 import stepdiv
-from stepdiv.core.trace import Trace, printable, usable
-from stepdiv.toolkit.cli.terminal import Json, note, print_json, print_table, working
-from stepdiv.toolkit.cli.trace_commands import RunPath, identity, trace_row, write_csv
+from stepdiv.core.trace import printable
+from stepdiv.toolkit.cli.terminal import Json, note, print_json, print_table, progress, working
+from stepdiv.toolkit.cli.trace_commands import CLASSIFIER_FILE, RunPath, write_csv
+from stepdiv.toolkit.report.export import identity, trace_row
 
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
     list[str] | None,
-    Option(
-        "--feature", help="A group of features, or for the last four a step column. Repeatable."
-    ),
+    Option("--feature", help="A step column, or for the first four a feature group. Repeatable."),
 ]
-
-
-def labelled(run: Path) -> list[Trace]:
-    traces = stepdiv.load(run)
-    graded = [trace for trace in traces if trace.label is not None]
-    if not graded:
-        raise ValueError(
-            f"no trace in {run} has a label; its file needs an answer or correct column"
-        )
-    kept = [trace for trace in graded if usable(trace)]
-    if len(kept) < len(traces):
-        note(f"left out {len(traces) - len(kept)} traces that are unlabelled, empty or broken")
-    return kept
 
 
 def _keep(source: Path, output: Path | None) -> None:
@@ -39,7 +26,7 @@ def _keep(source: Path, output: Path | None) -> None:
 
 def fit(
     run: RunPath,
-    output: Annotated[Path, Option("--output", "-o", help="The file to save the model in.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to save the classifier in.")],
     classifier: Annotated[str, Option(help=CLASSIFIERS)] = "logistic",
     features: Features = None,
     risk: Annotated[
@@ -49,10 +36,11 @@ def fit(
     json: Json = False,
 ) -> None:
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
+    from stepdiv.toolkit.classifiers.labels import labelled
     from stepdiv.toolkit.classifiers.registry import make_classifier
 
     _keep(run, output)
-    traces, estimator = labelled(run), make_classifier(classifier, features)
+    traces, estimator = labelled(stepdiv.load(run)), make_classifier(classifier, features)
     if risk is not None:
         estimator = stepdiv.Gate(estimator, risk, confidence)
     with working("fitting"):
@@ -61,9 +49,7 @@ def fit(
     result: dict[str, Any] = {"model": str(output), "traces": len(traces)}
     line = f"{output}: fitted on {len(traces)} traces"
     if risk is not None:
-        result |= {
-            name: getattr(estimator, f"{name}_") for name in ("threshold", "bound", "coverage")
-        }
+        result |= {x: getattr(estimator, f"{x}_") for x in ("threshold", "bound", "coverage")}
         line += f"; the gate accepts {estimator.coverage_:.0%} of the held-out problems"
     if json:
         print_json(result)
@@ -73,7 +59,7 @@ def fit(
 
 def predict(
     run: RunPath,
-    model: Annotated[Path, Option(help="A file that `stepdiv fit` wrote.")],
+    file: Annotated[Path, Option(*CLASSIFIER_FILE, help="What `stepdiv fit` wrote.")],
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write a .csv table, or .safetensors traces.")
     ] = None,
@@ -82,38 +68,75 @@ def predict(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Give each trace's probability of being right, and a gate's verdict."""
-    _keep(model, output)
-    if model.is_dir():
-        raise ValueError(f"{model} is a folder; here --model is a file that `stepdiv fit` wrote")
-    estimator, traces = stepdiv.load_estimator(model), stepdiv.load(run)
-    gated = isinstance(estimator, stepdiv.Gate)
-    if accepted_only and not gated:
-        raise ValueError(f"{model} is not a gate, so it accepts nothing; fit it with --risk")
-    if not hasattr(estimator, "predict_proba"):
-        raise ValueError(f"{model} holds a {type(estimator).__name__}, which is not a classifier")
+    """Give each trace's probability of being right, and whether a gate accepts it."""
+    from stepdiv.toolkit.evaluation.scores import predictions
+
+    _keep(file, output)
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
+    classifier, traces = stepdiv.load_estimator(file), stepdiv.load(run)
+    if accepted_only and not isinstance(classifier, stepdiv.Gate):
+        raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
     with working("predicting"):
-        columns = {"accepted": estimator.predict(traces)} if gated else {}
-        columns["probability"] = estimator.predict_proba(traces)[:, 1]
-        if isinstance(
-            by_step := estimator.estimator_ if gated else estimator, stepdiv.StepClassifier
-        ):
-            columns["predicted_first_error"] = by_step.first_error(traces)
-    kept = [i for i in range(len(traces)) if not accepted_only or columns["accepted"][i]]
-    verdicts = [(traces[i], {name: x[i].item() for name, x in columns.items()}) for i in kept]
+        found = predictions(classifier, traces, range(len(traces)))
+    columns = {} if found.accepted is None else {"accepted": found.accepted.tolist()}
+    columns["probability"] = found.values.tolist()
+    if found.first_error:
+        columns["predicted_first_error"] = list(found.first_error.values())
+    kept = [
+        (trace, {name: values[i] for name, values in columns.items()})
+        for i, trace in enumerate(traces)
+        if not accepted_only or columns["accepted"][i]
+    ]
     if output and output.suffix == ".safetensors":
-        for trace, verdict in verdicts:
-            trace.meta |= verdict
-        stepdiv.save([trace for trace, _ in verdicts], output)
+        for trace, predicted in kept:
+            trace.meta |= predicted
+        stepdiv.save([trace for trace, _ in kept], output)
         note(f"wrote {len(kept)} traces to {output}")
     elif output:
-        write_csv(
-            [identity(t) | verdict | trace_row(t) | verdict for t, verdict in verdicts], output
-        )
-    rows = [identity(trace) | verdict for trace, verdict in verdicts]
+        write_csv([identity(t) | own | trace_row(t) | own for t, own in kept], output)
+    rows = [identity(trace) | predicted for trace, predicted in kept]
     if json:
         print_json(rows)
     elif rows and not output:
         print_table(list(rows[0]), [list(row.values()) for row in rows])
-    if gated:
-        note(f"accepted {columns['accepted'].sum()} of {len(traces)}")
+    if "accepted" in columns:
+        note(f"accepted {sum(columns['accepted'])} of {len(traces)}")
+
+
+def evaluate(
+    run: RunPath,
+    classifiers: Annotated[
+        list[str] | None, Option("--classifier", help=f"{CLASSIFIERS} Repeatable.")
+    ] = None,
+    features: Features = None,
+    by: Annotated[list[str] | None, Option(help="Also report by this meta column.")] = None,
+    risk: Annotated[float, Option(min=0, max=1, help="The risk for the coverage.")] = 0.1,
+    folds: Annotated[int, Option(min=2, help="Each holds whole problems.")] = 5,
+    repeats: Annotated[int, Option(min=1, help="Of the cross-validation.")] = 1,
+    seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
+    divergence_table: Annotated[
+        bool, Option("--divergence-table", help="Add CSD and SFC, by measure, by classifier.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Cross-validate classifiers, beside length and the other single signals."""
+    traces = stepdiv.load(run)
+    with progress() as bar:
+        task = bar.add_task("cross-validating", total=None)
+        found = stepdiv.evaluate(
+            traces,
+            classifiers=classifiers,
+            features=features,
+            by=by,
+            risk=risk,
+            folds=folds,
+            repeats=repeats,
+            seed=seed,
+            divergence_table=divergence_table,
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    if json:
+        print_json({name: x for name, x in asdict(found).items() if x != {} or name == "by"})
+    else:
+        echo(found)

@@ -12,14 +12,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from stepdiv.core.trace import replacing
-from stepdiv.toolkit.cli.classifier_commands import labelled
+from stepdiv.core.trace import load, replacing
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.option_groups import with_option_groups
 from stepdiv.toolkit.cli.run_commands import Limit
-from stepdiv.toolkit.cli.tabling import show
-from stepdiv.toolkit.cli.terminal import Json, note, working
+from stepdiv.toolkit.cli.terminal import Json, as_plain, note, print_json, working
 from stepdiv.toolkit.cli.trace_commands import RunPath
+from stepdiv.toolkit.evaluation.result_tables import Table
 
 app = typer.Typer(help="Compare ways of asking how sure a model is.", no_args_is_help=True)
 
@@ -35,20 +34,31 @@ def _skipped(faults: Sequence[str]) -> None:
         note(f"skipped {fault}")
 
 
-def _counts(title: str, counts: Mapping[str, int]) -> list[Any]:
-    from stepdiv.toolkit.evaluation.studies.tables import Table
-
+def _counts(title: str, counts: Mapping[str, int]) -> list[Table]:
     rows = [{"count": count, "because": reason} for reason, count in counts.items()]
     return [Table(title, rows)] if rows else []
+
+
+def _show(tables: Sequence[Table], json: bool, path: Path | None = None) -> None:
+    def record(row: dict[str, Any]) -> dict[str, Any]:
+        return {name: x._asdict() if hasattr(x, "_asdict") else x for name, x in row.items()}
+
+    listed = [{"title": table.title, "rows": [*map(record, table.rows)]} for table in tables]
+    records = {"format": "stepdiv.study", "format_version": 1, "tables": listed}
+    if path:
+        with replacing(path) as file:
+            file.write(json_format.dumps(as_plain(records), indent=1).encode())
+    if json:
+        print_json(records)
+    else:
+        print(*tables, "In brackets: 95% bootstrap intervals, with whole problems drawn.", sep="\n")
 
 
 @contextmanager
 def _study(
     name: str, options: EstimatorOptions, folder: Path, json: bool, usual: Sequence[str]
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[EstimatorLoader, list[Table]]]:
     """Gives the loader and a list for the tables, which are then saved and shown."""
-    from stepdiv.toolkit.evaluation.studies.tables import Table
-
     loader, tables = EstimatorLoader(options, usual, folder / "cache.sqlite"), list[Table]()
     if name != "steps":
         loader.refuse(TRAINED, "learns from labelled steps, so only `study steps` has it")
@@ -58,7 +68,7 @@ def _study(
         yield loader, tables
     if missing := loader.missing():
         tables.append(Table("Missing values, which the figures leave out", missing))
-    show(tables, json, folder / f"{name}.json")
+    _show(tables, json, folder / f"{name}.json")
 
 
 @app.command()
@@ -95,10 +105,8 @@ def dialogues(
     """Confidence after each turn: calibration, its rise, a placebo, and a summary instead."""
     if about not in ("own", "true"):
         raise ValueError(f"--about takes own or true, got {about!r}")
-    with _study("dialogues", options, output, json, ["p_true", "p_sufficient", "verbalized"]) as (
-        loader,
-        tables,
-    ):
+    usual = ["p_true", "p_sufficient", "verbalized"]
+    with _study("dialogues", options, output, json, usual) as (loader, tables):
         from stepdiv.estimators import play
         from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
         from stepdiv.toolkit.evaluation.studies.dialogue_study import study
@@ -168,25 +176,20 @@ def tags(
 ) -> None:
     """The error rate of each confidence tag, and their calibration against no tags."""
     with _study("tags", options, output, json, ["verbalized", "p_true"]) as (loader, tables):
+        from stepdiv.toolkit.evaluation.studies import tag_study
         from stepdiv.toolkit.evaluation.studies.example_files import read_examples
-        from stepdiv.toolkit.evaluation.studies.tag_study import (
-            solve_twice,
-            study,
-            vocabulary_from,
-            without_tags,
-        )
 
         loader.refuse(["written_tags", "tag_logits"], "is in this study already")
-        vocabulary = vocabulary_from(tag)
+        vocabulary = tag_study.vocabulary_from(tag)
         if existing:
             tagged, faults = read_examples(file, limit, lambda: loader.model)
-            untagged = without_tags(tagged, vocabulary)
+            untagged = tag_study.without_tags(tagged, vocabulary)
         else:
-            tagged, untagged, faults = solve_twice(
+            tagged, untagged, faults = tag_study.solve_twice(
                 file, limit, loader.model, vocabulary, options.max_new_tokens
             )
         _skipped(faults)
-        tables += study(tagged, untagged, loader.model, vocabulary, loader.estimators())
+        tables += tag_study.study(tagged, untagged, loader.model, vocabulary, loader.estimators())
 
 
 @app.command()
@@ -197,9 +200,10 @@ def votes(
     json: Json = False,
 ) -> None:
     """Each way of choosing among a problem's samples, beside the majority vote."""
+    from stepdiv.toolkit.classifiers.labels import labelled
     from stepdiv.toolkit.evaluation.studies.voting_study import study
 
-    traces = labelled(run)
+    traces = labelled(load(run))
     with working("voting"):
         tables = study(traces, window, warm_up)
-    show(tables, json)
+    _show(tables, json)

@@ -1,4 +1,4 @@
-"""`stepdiv show` and `stepdiv export`."""
+"""`stepdiv show`, `stepdiv export` and `stepdiv report`."""
 
 import csv
 import enum
@@ -6,17 +6,20 @@ import io
 import json as json_module
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from typer import Argument, Option
 
+import stepdiv
 from stepdiv.core.trace import CUT_OFF, Trace, load, printable, replacing
-from stepdiv.toolkit.cli.terminal import Json, note, out, print_json, print_steps
+from stepdiv.toolkit.cli.terminal import Json, note, out, print_json, print_steps, working
+from stepdiv.toolkit.report.export import identity, rows_of
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
+CLASSIFIER_FILE = ("--classifier-file", "--model")
 
 # What a spreadsheet would run. East Asian ones take the full-width signs too.
 _FORMULA = re.compile(r"[\s\x00-\x1f\ufeff]*[=+@＝＋＠－-]")
@@ -27,10 +30,6 @@ class Level(enum.StrEnum):
     TRACE = "trace"
     STEP = "step"
     TOKEN = "token"
-
-
-def identity(trace: Trace) -> dict[str, Any]:
-    return {name: getattr(trace, name) for name in ("group", "sample", "answer", "label")}
 
 
 def print_trace(trace: Trace) -> None:
@@ -63,26 +62,6 @@ def show(
         note(f"{len(traces) - limit} more traces; see them with --limit or --problem")
 
 
-def trace_row(trace: Trace) -> dict[str, Any]:
-    row = identity(trace) | {"finish_reason": trace.finish_reason, "broken": trace.broken}
-    row |= {"tokens": trace.n_tokens, "steps": trace.n_steps}
-    for name in ("entropy", "self_certainty", "logprob"):
-        values = trace.tokens[name][trace.tokens["included"]] if trace.tokens else ()
-        row[name] = np.mean(values) if len(values) else None
-    row["text"] = trace.text
-    return row | {(f"meta/{key}" if key in row else key): x for key, x in trace.meta.items()}
-
-
-def _rows(traces: Sequence[Trace], by: Level) -> Iterator[dict[str, Any]]:
-    for trace in traces:
-        if by is Level.TRACE:
-            yield trace_row(trace)
-        else:
-            columns = trace.to_dict("step" if by is Level.STEP else "token")
-            for values in zip(*columns.values(), strict=True):
-                yield identity(trace) | dict(zip(columns, values, strict=True))
-
-
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json_module.dumps(value, ensure_ascii=False)
@@ -112,4 +91,32 @@ def export(
     by: Annotated[Level, Option(help="What each row is.")] = Level.STEP,
 ) -> None:
     """Write a run as a table."""
-    write_csv(list(_rows(load(run), by)), output)
+    write_csv([row for rows in rows_of(load(run), by) for row in rows], output)
+
+
+def report(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="An HTML file.")] = Path("report.html"),
+    file: Annotated[
+        Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
+    ] = None,
+    confidence: Annotated[
+        str | None,
+        Option(help='Or from a signal ("mean entropy"), a stored confidence or a meta column.'),
+    ] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(help="Split by this meta column; by default difficulty or level. Repeatable."),
+    ] = None,
+    title: Annotated[str | None, Option(help="By default the run's name.")] = None,
+) -> None:
+    """Write one self-contained page of a run's figures and traces."""
+    if file and confidence:
+        raise ValueError(
+            "--classifier-file and --confidence both give the confidence; give only one"
+        )
+    source, traces = stepdiv.load_estimator(file) if file else confidence, load(run)
+    title = title or run.resolve().name
+    with working("making the report"):
+        stepdiv.report.write_report(traces, output, confidence=source, by=by, title=title)
+    note(f"wrote {len(traces)} traces to {output}")

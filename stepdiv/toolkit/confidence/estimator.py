@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.trace import STEP_CONFIDENCE, Trace, as_traces
-from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE
+from stepdiv.toolkit.classifiers.signals import IS_PROBABILITY, WHOLE_CONFIDENCE
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, why_missing
 
@@ -95,6 +95,7 @@ class Estimator:
         ):
             trace.steps[STEP_CONFIDENCE + self.name] = steps.astype(np.float32)
             trace.steps[WHOLE_CONFIDENCE + self.name] = np.full(len(steps), whole, np.float32)
+            trace.settings[IS_PROBABILITY + self.name] = self.is_probability
             trace.settings[STEP_CONFIDENCE + self.name] = getattr(
                 getattr(self, "model", None), "name", None
             )

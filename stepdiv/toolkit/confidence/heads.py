@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from stepdiv.core.trace import Trace, container
 from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.labels import as_labels, folds, known_steps
+from stepdiv.toolkit.classifiers.labels import Indices, as_labels, folds, known_steps, out_of_fold
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.confidence.estimator import as_cases
 from stepdiv.toolkit.confidence.white_box import WhiteBoxEstimator
@@ -40,10 +40,13 @@ def _unscaled(weights: Floats, scaling: Any) -> Floats:
 
 def _calibrated_line(x: Floats, y: NDArray[np.bool_], problems: Any) -> Floats:
     scaling = fitting.fit_scaling(x)
-    x, held_out = (x - scaling["mean"]) / scaling["scale"], np.full(len(y), np.nan)
-    for train, test in folds(y, problems, 5, 0):
+    x = (x - scaling["mean"]) / scaling["scale"]
+
+    def predict(train: Indices, test: Indices) -> Floats:
         weights = _logistic(x[train], y[train])
-        held_out[test] = x[test] @ weights[:-1] + weights[-1]
+        return x[test] @ weights[:-1] + weights[-1]
+
+    held_out = out_of_fold(predict, folds(y, problems, 5, 0), len(y))
     slope, intercept = fitting.fit_calibration(held_out, y)
     weights = _logistic(x, y) * slope
     weights[-1] += intercept

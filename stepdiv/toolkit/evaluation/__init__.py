@@ -1,1 +1,1 @@
-"""How good answers and confidences are: graders, metrics and cross-validation."""
+"""How good answers and confidences are: metrics, cross-validation and studies."""

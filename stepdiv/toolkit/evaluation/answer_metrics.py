@@ -4,14 +4,15 @@ How well confidences tell right answers from wrong ones.
 `correct` is True for a right answer, and a higher `confidence` means more likely right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn import metrics
 
-from stepdiv.toolkit.classifiers.labels import as_labels
+from stepdiv.toolkit.classifiers.labels import Indices, as_labels
+from stepdiv.toolkit.evaluation.bootstrap import Interval, Metric, bootstrap, known
 
 
 def as_confidences(values: ArrayLike, name: str = "confidence") -> NDArray[np.float64]:
@@ -43,30 +44,38 @@ def auroc(correct: ArrayLike, confidence: ArrayLike) -> float:
     return float(metrics.roc_auc_score(*_checked(correct, confidence)))
 
 
-def resampled_aurocs(
-    correct: ArrayLike, confidence: ArrayLike, groups: Sequence[Any] | None, seed: int
-) -> NDArray[np.float64]:
-    """The AUROCs of 2,000 bootstrap samples of the groups. One seed gives the same samples."""
-    right, values = _checked(correct, confidence)
-    names = np.arange(len(right)) if groups is None else np.array([repr(g) for g in groups])
-    if len(names) != len(right):
-        raise ValueError(f"there are {len(names)} groups for {len(right)} confidences")
-    group, level = (np.unique(x, return_inverse=True)[1] for x in (names, values))
-    size, random, found = group.max() + 1, np.random.default_rng(seed), []
-    for _ in range(2000):
-        copies = np.bincount(random.integers(size, size=size), minlength=size)[group]
-        good, bad = np.bincount(level, copies * right), np.bincount(level, copies * ~right)
-        if pairs := good.sum() * bad.sum():
-            found.append((good * (np.cumsum(bad) - bad / 2)).sum() / pairs)
-    return np.array(found)
+def auroc_of_rows(right: NDArray[np.bool_], confidences: ArrayLike) -> Metric:
+    """The mean AUROC of one or more lists of confidences. It sorts once, for all the draws."""
+    levels = [np.unique(each, return_inverse=True)[1] for each in np.atleast_2d(confidences)]
+
+    def area(level: Indices, labels: NDArray[np.bool_]) -> float:
+        good, bad = np.bincount(level, labels), np.bincount(level, ~labels)
+        pairs = good.sum() * bad.sum()
+        return (good * (np.cumsum(bad) - bad / 2)).sum() / pairs if pairs else np.nan
+
+    return lambda rows: sum(area(level[rows], right[rows]) for level in levels) / len(levels)
+
+
+def group_keys(groups: Iterable[Any]) -> list[str]:
+    """Text for each, so that groups of any types can be sorted."""
+    return [repr(group) for group in groups]
 
 
 def auroc_interval(
     correct: ArrayLike, confidence: ArrayLike, groups: Sequence[Any] | None = None, seed: int = 0
 ) -> tuple[float, float]:
     """A 95% bootstrap interval. With `groups`, each answer's problem, whole problems are drawn."""
-    low, high = np.quantile(resampled_aurocs(correct, confidence, groups, seed), [0.025, 0.975])
-    return float(low), float(high)
+    right, values = _checked(correct, confidence)
+    keys = range(len(right)) if groups is None else group_keys(groups)
+    if len(keys) != len(right):
+        raise ValueError(f"there are {len(keys)} groups for {len(right)} confidences")
+    return bootstrap(auroc_of_rows(right, values), keys, seed)[1:]
+
+
+def auroc_with_interval(correct: ArrayLike, confidence: ArrayLike, groups: ArrayLike) -> Interval:
+    """Of the confidences that are not missing; NaN if they are of one class."""
+    values, right, own = known(confidence, correct, groups)
+    return bootstrap(auroc_of_rows(right, values), group_keys(own.tolist()))
 
 
 def fpr_at_recall(correct: ArrayLike, confidence: ArrayLike, recall: float = 0.9) -> float:

@@ -1,4 +1,4 @@
-"""Cross-validation by problem, with the trivial baselines beside whatever is being judged."""
+"""Cross-validation by problem, and the metrics of what it gives."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,147 +11,131 @@ from scipy.special import expit
 from sklearn.base import clone
 from sklearn.metrics import average_precision_score, f1_score
 
-from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit
-from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.feature_groups import WHOLE_CONFIDENCE, confidences_in
-from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
+from stepdiv.core.ops import whole_number
+from stepdiv.core.trace import Trace
+from stepdiv.toolkit.classifiers import fitting, labels
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.step_classifier import StepClassifier, first_error_f1
-from stepdiv.toolkit.evaluation import answer_metrics
+from stepdiv.toolkit.evaluation import answer_metrics as metrics
+from stepdiv.toolkit.evaluation.bootstrap import bootstrap
+from stepdiv.toolkit.evaluation.scores import Confidence, Signal
 
 
-def _counted(trace: Trace, name: str) -> Floats:
-    return trace.tokens[name][trace.tokens["included"]]
+@dataclass(frozen=True)
+class Metrics:
+    """Of one confidence, as means over the repeats. What one class does not define is NaN."""
+
+    missing: int
+    """How many traces had no confidence, and were left out."""
+    auroc: float
+    auroc_interval: tuple[float, float]
+    pr_auc: float
+    f1: float
+    ece: float
+    fpr_at_90_recall: float
+    coverage_at_risk: float
 
 
-BASELINES: dict[str, Callable[[Trace], float]] = {
-    "length": lambda t: -t.tokens["included"].sum(),
-    "mean log-probability": lambda t: _counted(t, "logprob").mean(),
-    "mean entropy": lambda t: -_counted(t, "entropy").mean(),
-}
-SINGLE_SIGNALS = BASELINES | {
-    "worst step's entropy": lambda t: -np.nanmax(t.steps["entropy"]),
-    "mean self-certainty": lambda t: _counted(t, "self_certainty").mean(),
-    "worst step's self-certainty": lambda t: np.nanmin(t.steps["self_certainty"]),
-    "entropy summed over digits": lambda t: (
-        -(t.tokens["entropy"] @ (holds_digit(t) & t.tokens["included"]))
-    ),
-}
+@dataclass(frozen=True)
+class FirstErrorMetrics:
+    """ProcessBench's, of guesses at the first wrong step."""
 
-
-def _lowest(column: str, trace: Trace) -> float:
-    return trace.steps[column].min() if trace.n_steps else np.nan
-
-
-def estimators_signals(traces: Sequence[Trace]) -> dict[str, Callable[[Trace], float]]:
-    """Two for each confidence estimator that the traces hold. They may be NaN."""
-    names = [column.removeprefix(STEP_CONFIDENCE) for column in confidences_in(traces)]
-    return {
-        f"{name}, {how}": functools.partial(_lowest, prefix + name)
-        for name in names
-        for how, prefix in (("worst step", STEP_CONFIDENCE), ("whole", WHOLE_CONFIDENCE))
-    }
-
-
-@dataclass
-class Scores:
-    """[repeats, traces], each from a model that had not seen the trace's problem."""
-
-    ranking: Floats
-    probability: Floats
-    first_error: NDArray[np.int64] | None = None
+    f1: float
+    f1_interval: tuple[float, float]
+    accuracy_on_flawed: float
+    accuracy_on_clean: float
 
 
 class CrossValidation:
-    def __init__(self, traces: Sequence[Trace], n_folds: int = 5, repeats: int = 1, seed: int = 0):
-        self.traces, self.right = traces, labels_of(traces, None)
-        self.problems = problem_numbers(traces)
-        self.splits = [
-            list(folds(self.right, self.problems, n_folds, seed + i)) for i in range(repeats)
-        ]
+    """A signal or a classifier gives one `Confidence` for each repeat of the folds."""
+
+    def __init__(self, traces: Sequence[Trace], folds: int = 5, repeats: int = 1, seed: int = 0):
+        self.traces, self.right = traces, labels.labels_of(traces, None)
+        self.problems, folds = labels.problem_numbers(traces), whole_number(folds, "folds", 2)
+        seeds = range(seed, seed + whole_number(repeats, "repeats", 1))
+        self.splits = [labels.folds(self.right, self.problems, folds, each) for each in seeds]
         if any(sum(len(test) for _, test in each) < len(traces) for each in self.splits):
             raise ValueError(
                 f"{self.right.sum()} right and {(~self.right).sum()} wrong answers are too few to "
                 "cross-validate: every fold needs both among its other problems"
             )
+        known = all("first_error" in trace.meta for trace in traces)
+        self.first_errors = np.array([t.meta["first_error"] for t in traces]) if known else None
 
-    def _blank(self) -> Floats:
-        return np.zeros((len(self.splits), len(self.traces)))
-
-    def of_signal(self, signal: Callable[[Trace], float]) -> Scores:
-        """A signal is ranked as it is. A curve fitted on the other folds gives its probability."""
+    def of_signal(self, name: str, signal: Signal) -> list[Confidence]:
         values = np.array([signal(trace) for trace in self.traces], np.float64).clip(-1e4, 1e4)
-        probability = self._blank()
-        for repeat, splits in enumerate(self.splits):
-            for train, test in splits:
-                curve = fitting.fit_calibration(values[train], self.right[train])
-                probability[repeat, test] = expit(fitting.calibrated(curve, values[test]))
-        return Scores(self._blank() + values, probability)
+        return [Confidence(name, f"Confidence is a plain signal: {name}.", values)] * len(
+            self.splits
+        )
 
-    def of_estimator(self, estimator: Any) -> Scores:
-        probability, first_error = self._blank(), self._blank().astype(np.int64)
-        by_step = isinstance(estimator, StepClassifier) and self.first_errors is not None
-        for repeat, splits in enumerate(self.splits):
-            for train, test in splits:
+    def of_classifier(self, classifier: Any) -> list[Confidence]:
+        by_step = isinstance(classifier, StepClassifier) and self.first_errors is not None
+
+        def judged(splits: labels.Splits) -> Confidence:
+            first_error: dict[int, int] = {}
+
+            def predict(train: labels.Indices, test: labels.Indices) -> Floats:
                 seen, unseen = ([self.traces[i] for i in part] for part in (train, test))
                 more = {"step_labels": [t.meta["first_error"] for t in seen]} if by_step else {}
-                fitted = clone(estimator).fit(seen, self.right[train], **more)
-                probability[repeat, test] = fitted.predict_proba(unseen)[:, 1]
+                fitted = clone(classifier).fit(seen, self.right[train], **more)
                 if by_step:
-                    first_error[repeat, test] = fitted.first_error(unseen)
-        return Scores(probability, probability, first_error if by_step else None)
+                    first_error.update(zip(test, fitted.first_error(unseen), strict=True))
+                return fitted.predict_proba(unseen)[:, 1]
 
-    @property
-    def first_errors(self) -> NDArray[np.int64] | None:
-        known = all("first_error" in trace.meta for trace in self.traces)
-        return np.array([trace.meta["first_error"] for trace in self.traces]) if known else None
+            account = (
+                "Confidence is the out-of-fold probability of a right answer: each trace is judged "
+                f"by a classifier that never saw its problem ({len(splits)} folds)."
+            )
+            values = labels.out_of_fold(predict, splits, len(self.traces))
+            return Confidence("out-of-fold", account, values, True, first_error=first_error)
 
-    def resampled_aurocs(self, scores: Scores, among: Any = slice(None)) -> Floats:
-        right, problems = self.right[among], self.problems[among].tolist()
-        repeats = np.unique(scores.ranking[:, among], axis=0)
-        return np.mean([answer_metrics.resampled_aurocs(right, x, problems, 0) for x in repeats], 0)
+        return [judged(splits) for splits in self.splits]
 
-    def summary(self, scores: Scores, risk: float, among: Any = slice(None)) -> dict[str, Any]:
-        """Means over the repeats. What one class alone does not define is NaN."""
-        known = ~np.isnan(scores.ranking[0, among])
-        among = np.arange(len(self.right))[among][known]
-        right = self.right[among]
-        ranking, probability = scores.ranking[:, among], scores.probability[:, among]
+    def _probability(self, confidence: Confidence, splits: labels.Splits) -> Floats:
+        """A ranking gets its probabilities from a curve that is fitted on the other folds."""
+        values = confidence.values
 
-        def mean(metric: Callable[..., float], values: Floats, two_classes: bool = True) -> float:
-            if not len(right) or (two_classes and right.all() == right.any()):
-                return np.nan
-            return float(np.mean([metric(right, each) for each in values]))
+        def predict(train: labels.Indices, test: labels.Indices) -> Floats:
+            curve = fitting.fit_calibration(values[train], self.right[train])
+            return expit(fitting.calibrated(curve, values[test]))
 
-        auroc = mean(answer_metrics.auroc, ranking)
-        drawn = [np.nan] if np.isnan(auroc) else self.resampled_aurocs(scores, among)
-        return {
-            "missing": int((~known).sum()),
-            "auroc": auroc,
-            "auroc_interval": np.quantile(drawn, [0.025, 0.975]).tolist(),
-            "pr_auc": mean(average_precision_score, ranking),
-            "f1": mean(lambda y, p: f1_score(y, p > 0.5), probability),
-            "ece": mean(answer_metrics.ece, probability, False),
-            "fpr_at_90_recall": mean(answer_metrics.fpr_at_recall, ranking),
-            "coverage_at_risk": mean(
-                lambda y, x: answer_metrics.coverage_at_risk(y, x, risk), ranking, False
-            ),
-        }
+        if confidence.is_probability:
+            return values
+        return labels.out_of_fold(predict, splits, len(values))
 
-    def first_error_summary(self, guesses: NDArray[np.int64]) -> dict[str, Any]:
-        """Of [repeats, traces] guesses at the first wrong step."""
-        truth, random = self.first_errors, np.random.default_rng(0)
-        assert truth is not None
-        size = self.problems.max() + 1
-        drawn = []
-        for _ in range(500):
-            copies = np.bincount(random.integers(size, size=size), minlength=size)[self.problems]
-            rows = np.arange(len(truth)).repeat(copies)
-            if len(set(truth[rows] < 0)) == 2:
-                drawn.append(np.mean([first_error_f1(truth[rows], x[rows]) for x in guesses]))
-        return {
-            "f1": float(np.mean([first_error_f1(truth, each) for each in guesses])),
-            "f1_interval": np.quantile(drawn, [0.025, 0.975]).tolist(),
-            "accuracy_on_flawed": float((guesses == truth)[:, truth >= 0].mean()),
-            "accuracy_on_clean": float((guesses < 0)[:, truth < 0].mean()),
-        }
+    def metrics(self, repeats: list[Confidence], risk: float, among: Any = True) -> Metrics:
+        """`among` marks the traces to measure on."""
+        missing = np.isnan(repeats[0].values)
+        rows, right = among & ~missing, self.right[among & ~missing]
+        rankings = np.array([each.values[rows] for each in repeats])
+        probabilities = [each[rows] for each in map(self._probability, repeats, self.splits)]
+
+        def mean(metric: Callable[..., float], values: Any, classes: int = 2) -> float:
+            enough = len(set(right)) >= classes
+            return float(np.mean([metric(right, each) for each in values])) if enough else np.nan
+
+        groups = metrics.group_keys(self.problems[rows].tolist())
+        coverage = functools.partial(metrics.coverage_at_risk, risk=risk)
+        return Metrics(
+            missing=int((among & missing).sum()),
+            auroc=mean(metrics.auroc, rankings),
+            auroc_interval=bootstrap(metrics.auroc_of_rows(right, rankings), groups)[1:],
+            pr_auc=mean(average_precision_score, rankings),
+            f1=mean(lambda y, p: f1_score(y, p > 0.5), probabilities),
+            ece=mean(metrics.ece, probabilities, classes=1),
+            fpr_at_90_recall=mean(metrics.fpr_at_recall, rankings),
+            coverage_at_risk=mean(coverage, rankings, classes=1),
+        )
+
+    def first_error_metrics(self, guesses: NDArray[np.int64]) -> FirstErrorMetrics:
+        """Of [repeats, traces] guesses."""
+        truth = np.asarray(self.first_errors)
+
+        def f1(rows: labels.Indices) -> Any:
+            return np.mean([first_error_f1(truth[rows], each[rows]) for each in guesses])
+
+        value, low, high = bootstrap(f1, self.problems, draws=500)
+        on_flawed, on_clean = (guesses == truth)[:, truth >= 0], (guesses < 0)[:, truth < 0]
+        return FirstErrorMetrics(
+            value, (low, high), float(on_flawed.mean()), float(on_clean.mean())
+        )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.classifiers.labels import as_labels
 from stepdiv.toolkit.evaluation.answer_metrics import as_confidences, as_probabilities
 

@@ -2,35 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
 
 from stepdiv.core.trace import Trace, usable
-from stepdiv.toolkit.classifiers.labels import problem_numbers
-from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.evaluation import answer_metrics
-from stepdiv.toolkit.evaluation.cross_validation import SINGLE_SIGNALS
+from stepdiv.toolkit.classifiers.labels import fewest_problems, problem_numbers
+from stepdiv.toolkit.evaluation import answer_metrics as metrics
+from stepdiv.toolkit.evaluation.bootstrap import Interval
+from stepdiv.toolkit.evaluation.scores import BASELINES, Confidence
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
-from stepdiv.toolkit.report.confidence import Confidence
 from stepdiv.toolkit.report.intervals import share_interval
 from stepdiv.toolkit.report.step_charts import LABELS
 
 _UNIT = (0.0, 1.0)
 _BINS = 10
+RANKING_PENS = ("plain", "baseline")
 _FEWEST_TO_RESAMPLE = 5
 """Problems of each class. With fewer, a bootstrap interval is far too narrow."""
-
-
-@dataclass
-class Ranking:
-    """One way to order the graded traces."""
-
-    name: str
-    pen: str
-    values: Floats
 
 
 class Graded:
@@ -44,10 +35,10 @@ class Graded:
         ]
         some = [traces[i] for i in self.which]
         self.right = np.array([trace.label for trace in some], bool)
-        self.problems, self.is_probability = problem_numbers(some), confidence.is_probability
-        self.confidence = Ranking(confidence.name, "plain", confidence.values[self.which])
-        shortness = np.array([SINGLE_SIGNALS["length"](trace) for trace in some], np.float64)
-        self.rankings = [self.confidence, Ranking("length", "baseline", shortness)]
+        self.problems = problem_numbers(some)
+        self.confidence = replace(confidence, values=confidence.values[self.which])
+        shortness = np.array([BASELINES["length"](trace) for trace in some], np.float64)
+        self.rankings = [self.confidence, Confidence("length", "The shorter is surer.", shortness)]
 
     def require(self, both_classes: bool = False) -> None:
         if not self.which:
@@ -55,31 +46,27 @@ class Graded:
         if both_classes and self.right.all() == self.right.any():
             raise Undefined(f"every labelled answer is {LABELS[bool(self.right[0])][0]}")
 
-    def auroc(self, ranking: Ranking, among: NDArray[np.bool_]) -> tuple[float, float, float]:
-        """With its 95% interval. NaN for one class, as is the interval for too few problems."""
-        right, values, problems = self.right[among], ranking.values[among], self.problems[among]
-        fewest = min(len(set(problems[right])), len(set(problems[~right])))
-        if fewest < _FEWEST_TO_RESAMPLE:
-            return answer_metrics.auroc(right, values) if fewest else np.nan, np.nan, np.nan
-        interval = answer_metrics.auroc_interval(right, values, problems.tolist())
-        return answer_metrics.auroc(right, values), *interval
+    def auroc(self, ranking: Confidence, among: NDArray[np.bool_]) -> Interval:
+        right, problems = self.right[among], self.problems[among]
+        found = metrics.auroc_with_interval(right, ranking.values[among], problems)
+        enough = fewest_problems(right, problems) >= _FEWEST_TO_RESAMPLE
+        return found if enough else Interval(found.value)
 
     @functools.cached_property
-    def aurocs(self) -> list[tuple[float, float, float]]:
+    def aurocs(self) -> list[Interval]:
         return [self.auroc(ranking, np.ones_like(self.right)) for ranking in self.rankings]
 
 
-def interval_text(low: float, high: float) -> str:
-    return "too few for an interval" if np.isnan(low) else f"{low:.2f}–{high:.2f}"
+def interval_text(area: Interval) -> str:
+    return "too few for an interval" if np.isnan(area.low) else f"{area.low:.2f}–{area.high:.2f}"
 
 
 def roc(graded: Graded) -> Chart:
     graded.require(both_classes=True)
     series = [Series("", "guide", _UNIT, _UNIT)]
-    for ranking, (area, *interval) in zip(graded.rankings, graded.aurocs, strict=True):
+    for ranking, area, pen in zip(graded.rankings, graded.aurocs, RANKING_PENS, strict=True):
         x, y, _ = roc_curve(graded.right, ranking.values)
-        name = f"{ranking.name} {area:.2f} ({interval_text(*interval)})"
-        series.append(Series(name, ranking.pen, x, y))
+        series.append(Series(f"{ranking.name} {area.value:.2f} ({interval_text(area)})", pen, x, y))
     caption = "AUROC, with its 95% bootstrap interval over problems. Length trusts the shorter."
     axes = "wrong answers accepted", "right answers accepted"
     return Chart("ROC", *axes, series, caption, _UNIT, _UNIT)
@@ -87,11 +74,11 @@ def roc(graded: Graded) -> Chart:
 
 def reliability(graded: Graded) -> Chart:
     graded.require()
-    if not graded.is_probability:
+    if not graded.confidence.is_probability:
         raise Undefined(f"{graded.confidence.name} is not a probability")
     right, values = graded.right, graded.confidence.values
-    name = f"{graded.confidence.name}, ECE {answer_metrics.ece(right, values, _BINS):.2f}"
-    which = answer_metrics.bin_of(values, _BINS)
+    name = f"{graded.confidence.name}, ECE {metrics.ece(right, values, _BINS):.2f}"
+    which = metrics.bin_of(values, _BINS)
     bins = [which == i for i in np.unique(which)]
     y, low, high = np.transpose([share_interval(right[b], graded.problems[b]) for b in bins])
     x, notes = [values[b].mean() for b in bins], [f"{b.sum():,} traces" for b in bins]
@@ -100,17 +87,16 @@ def reliability(graded: Graded) -> Chart:
         Series(name, "plain", x, y, low, high, "points", notes),
     ]
     caption = "Ten equal bins, with 95% intervals. A calibrated probability lies on the diagonal."
-    return Chart(
-        "Reliability", "predicted probability", "share right", series, caption, _UNIT, _UNIT
-    )
+    axes = "predicted probability", "share right"
+    return Chart("Reliability", *axes, series, caption, _UNIT, _UNIT)
 
 
 def risk_coverage(graded: Graded) -> Chart:
     graded.require(both_classes=True)
     series = [Series("", "guide", _UNIT, [(~graded.right).mean()] * 2)]
-    for ranking in graded.rankings:
-        accepted, wrong = answer_metrics.accepted_and_wrong(graded.right, ranking.values)
-        series.append(Series(ranking.name, ranking.pen, accepted / accepted[-1], wrong / accepted))
+    for ranking, pen in zip(graded.rankings, RANKING_PENS, strict=True):
+        accepted, wrong = metrics.accepted_and_wrong(graded.right, ranking.values)
+        series.append(Series(ranking.name, pen, accepted / accepted[-1], wrong / accepted))
     caption = "Accepting the most confident first. This is hindsight: a gate gives a bound."
     return Chart("Risk–coverage", "share accepted", "wrong among accepted", series, caption, _UNIT)
 

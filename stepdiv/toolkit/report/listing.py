@@ -17,9 +17,10 @@ from stepdiv.core.trace import (
     step_confidences,
     usable,
 )
-from stepdiv.toolkit.report.confidence import Confidence
-from stepdiv.toolkit.report.overview import DIVERGENCES, SCALARS
-from stepdiv.toolkit.report.step_charts import step_column
+from stepdiv.toolkit.classifiers.signals import extra_stats, is_probability
+from stepdiv.toolkit.evaluation.scores import Confidence
+from stepdiv.toolkit.report.export import HEADLINE_STATS
+from stepdiv.toolkit.report.step_charts import DIVERGENCES, curve
 
 _INTERNAL = ("row_checksum",)
 
@@ -68,7 +69,9 @@ def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
     if confidence.accepted is not None:
         fields["gate"] = ["accepted" if each else "rejected" for each in confidence.accepted]
     names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _INTERNAL)
+    stored = {name.removeprefix(STEP_CONFIDENCE) for t in traces for name in step_confidences(t)}
     return {
+        "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
         "fields": list(fields.items()),
         "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
         "texts": [spelled_out(trace.text) for trace in traces],
@@ -86,10 +89,14 @@ def _suspect(trace: Trace, first_error: int | None) -> dict[str, Any] | None:
     return {"step": step, "why": "its entropy is NaN" if broken else "highest mean entropy"}
 
 
+def shown_steps(trace: Trace) -> list[str]:
+    """The step columns that the page can draw."""
+    return [*HEADLINE_STATS, *extra_stats(trace), *step_confidences(trace), *DIVERGENCES]
+
+
 def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any]:
     pieces = pieces_of(trace)
-    curves = {name: step_column(trace, name) for name in (*SCALARS, *DIVERGENCES)}
-    curves |= step_confidences(trace)
+    curves = {name: curve(trace, name) for name in shown_steps(trace)}
     if position in confidence.steps:
         curves[f"{STEP_CONFIDENCE}classifier"] = confidence.steps[position]
     return {

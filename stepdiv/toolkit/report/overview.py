@@ -4,16 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepdiv.core.trace import Trace, step_confidences, usable
+from stepdiv.core.trace import Trace, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
+from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
 from stepdiv.toolkit.report.chart import Chart, Undefined
-from stepdiv.toolkit.report.confidence import Confidence
-
-SCALARS = ("entropy", "self_certainty", "logprob")
-DIVERGENCES = tuple(
-    f"{t}/{name}" for t in step_charts.TABLE_NAMES for name in step_charts.MEASURE_NAMES
-)
+from stepdiv.toolkit.report.listing import shown_steps
 
 
 def _headlines(traces: Sequence[Trace], graded: confidence_charts.Graded) -> list[list[str]]:
@@ -24,16 +20,15 @@ def _headlines(traces: Sequence[Trace], graded: confidence_charts.Graded) -> lis
         remark = f"{sum(labels):,} of {len(labels):,} labelled"
         found.append(["right", f"{sum(labels) / len(labels):.0%}", remark])
     if len(set(graded.right)) == 2:
-        for ranking, (area, *interval) in zip(graded.rankings, graded.aurocs, strict=True):
-            remark = confidence_charts.interval_text(*interval)
-            found.append([f"AUROC, {ranking.name}", f"{area:.2f}", remark])
+        for ranking, area in zip(graded.rankings, graded.aurocs, strict=True):
+            remark = confidence_charts.interval_text(area)
+            found.append([f"AUROC, {ranking.name}", f"{area.value:.2f}", remark])
     return found
 
 
 def _trajectories(traces: Sequence[Trace]) -> dict[str, Chart]:
-    own = dict.fromkeys(name for trace in traces for name in step_confidences(trace))
     found = {}
-    for column in (*SCALARS, *own, *DIVERGENCES):
+    for column in dict.fromkeys(name for trace in traces for name in shown_steps(trace)):
         with contextlib.suppress(Undefined):
             found[column] = step_charts.trajectories(traces, column)
     return found
@@ -57,9 +52,8 @@ def overview(
         accuracy = chart("split", split_charts.accuracy, graded, split)
         return accuracy + chart("AUROC", split_charts.auroc, graded, split)
 
-    curves = chart("ROC", confidence_charts.roc, graded) + chart(
-        "reliability", confidence_charts.reliability, graded
-    )
+    curves = chart("ROC", confidence_charts.roc, graded)
+    curves += chart("reliability", confidence_charts.reliability, graded)
     curves += chart("risk–coverage", confidence_charts.risk_coverage, graded)
     if len(curves) < 3:
         curves += chart("histogram", confidence_charts.histogram, traces, confidence)

@@ -16,9 +16,10 @@ import jinja2
 
 from stepdiv import __version__
 from stepdiv.core.trace import Trace, as_traces, palette, printable, replacing
+from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import listing, step_charts
 from stepdiv.toolkit.report.chart import Chart, Series
-from stepdiv.toolkit.report.confidence import Confidence, confidence_of
+from stepdiv.toolkit.report.confidence import confidence_of
 from stepdiv.toolkit.report.overview import overview
 from stepdiv.toolkit.report.split_charts import split_by
 

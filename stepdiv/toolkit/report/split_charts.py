@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.evaluation.evaluate import meta_column
+from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
-from stepdiv.toolkit.report.confidence import Confidence, as_number
-from stepdiv.toolkit.report.confidence_charts import Graded
+from stepdiv.toolkit.report.confidence import as_number
+from stepdiv.toolkit.report.confidence_charts import RANKING_PENS, Graded
 from stepdiv.toolkit.report.intervals import mean_interval, share_interval
 
 MOST_PARTS = 8
@@ -68,18 +70,12 @@ def _parts(values: Sequence[Any]) -> Parts:
 
 def split_by(traces: Sequence[Trace], column: str | None = None) -> Split:
     """By default by the column "difficulty" or "level", or for want of one by length."""
-    known = list(dict.fromkeys(key for trace in traces for key in trace.meta))
     if column is None:
-        usual = [key for name in _DIFFICULTY for key in known if key.lower() == name]
-        if not usual:
-            return Split(
-                "length in tokens", _quarters(np.array([t.n_tokens for t in traces], float))
-            )
-        column = usual[0]
-    if column not in known:
-        column = next((key for key in known if key.casefold() == column.casefold()), column)
-    if column not in known:
-        raise ValueError(f"no trace has {column!r} in its meta; they have {sorted(known)}")
+        known = {key.lower() for trace in traces for key in trace.meta}
+        if not (column := next((name for name in _DIFFICULTY if name in known), None)):
+            lengths = np.array([trace.n_tokens for trace in traces], float)
+            return Split("length in tokens", _quarters(lengths))
+    column = meta_column(traces, column)
     return Split(column, _parts([trace.meta.get(column) for trace in traces]))
 
 
@@ -108,9 +104,9 @@ def auroc(graded: Graded, split: Split) -> Chart:
     graded.require(both_classes=True)
     parts = [among[graded.which] for among in split.parts.values()]
     series = [Series("", "guide", (-0.5, len(parts) - 0.5), (0.5, 0.5))]
-    for ranking, shift in zip(graded.rankings, (-0.1, 0.1), strict=True):
+    for ranking, pen, shift in zip(graded.rankings, RANKING_PENS, (-0.1, 0.1), strict=True):
         rows = [graded.auroc(ranking, among) for among in parts]
-        series.append(_points(ranking.name, ranking.pen, rows, parts, shift))
+        series.append(_points(ranking.name, pen, rows, parts, shift))
     caption = "Within each part that has both classes, with a 95% interval if there are enough."
     return _chart(split, "AUROC", series, caption)
 

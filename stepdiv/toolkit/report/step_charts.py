@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepdiv.core.trace import Trace, usable
-from stepdiv.core.trace.palette import STEP_PENS
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, palette, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.signals import is_probability, step_column
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
 from stepdiv.toolkit.report.intervals import mean_interval
 
@@ -24,27 +24,28 @@ MEASURE_NAMES = {
     "entropy_diff": "entropy difference",
 }
 TABLE_NAMES = {"csd": "CSD: to the next step", "sfc": "SFC: to the last step"}
+DIVERGENCES = tuple(f"{table}/{name}" for table in TABLE_NAMES for name in MEASURE_NAMES)
 LABELS = {True: ("right", "right"), False: ("wrong", "wrong"), None: ("unlabelled", "plain")}
 """Each label's name and pen."""
 
 
-def step_column(trace: Trace, column: str) -> Floats:
-    """One of `trace.steps`, or "csd/…" or "sfc/…". It is empty if the trace has none such."""
-    table, _, name = column.partition("/")
-    values = getattr(trace, table).get(name) if table in TABLE_NAMES else trace.steps.get(column)
-    values = np.asarray(values)
-    if values.ndim > 1:
-        raise ValueError(f"{column!r} has many numbers for each step, and a curve takes one")
-    return values.astype(np.float64) if values.ndim and values.dtype.kind in "biuf" else np.zeros(0)
+def curve(trace: Trace, column: str) -> Floats:
+    """A step column, which is empty if the trace has none such."""
+    try:
+        return step_column(trace, column)
+    except KeyError:
+        return np.zeros(0)
 
 
-def words_for(column: str) -> tuple[str, str]:
+def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
     """A title, and a label for the axis."""
     table, _, name = column.partition("/")
     if table in TABLE_NAMES:
         return TABLE_NAMES[table], MEASURE_NAMES.get(name, name)
-    if table == "confidence":
-        return f"Step confidence: {name}", "probability"
+    if column.startswith(STEP_CONFIDENCE):
+        return f"Step confidence: {name}", "probability" if is_probability(
+            traces, name
+        ) else "score"
     return ("Step entropy", "nats") if column == "entropy" else (f"Step {column}", column)
 
 
@@ -65,7 +66,7 @@ def _in_parts(rows: Sequence[Floats]) -> Floats:
 
 def trajectories(traces: Sequence[Trace], column: str) -> Chart:
     whole = [trace for trace in traces if usable(trace)]
-    rows = [step_column(trace, column) for trace in whole]
+    rows = [curve(trace, column) for trace in whole]
     parts, problems = _in_parts(rows), problem_numbers(whole)
     known, series = np.isfinite(parts).any(1), []
     for label, (name, pen) in LABELS.items():
@@ -76,7 +77,7 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
             series.append(Series(f"{name} ({among.sum():,})", pen, x, *band))
     if not series:
         raise Undefined(f"no trace has a value of {column!r}")
-    title, unit = words_for(column)
+    title, unit = _words_for(whole, column)
     caption = "The mean over traces in each tenth of their steps, with its 95% interval."
     return Chart(title, "share of the steps", unit, series, caption, x_range=(0, 1))
 
@@ -84,9 +85,9 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
 def of_one_trace(trace: Trace, columns: Sequence[str]) -> Chart:
     series: list[Series] = []
     for column in columns:
-        values = step_column(trace, column)
+        values = curve(trace, column)
         if np.isfinite(values).any():
-            pen = STEP_PENS[len(series) % len(STEP_PENS)]
+            pen = palette.STEP_PENS[len(series) % len(palette.STEP_PENS)]
             series.append(Series(column, pen, np.arange(len(values)), values))
     if not series:
         raise Undefined(f"this trace has no value of {' or '.join(map(repr, columns))}")

@@ -16,7 +16,7 @@ from stepdiv import CorrectnessClassifier, SequenceClassifier, StepClassifier, m
 from stepdiv.toolkit.classifiers import learners, registry
 
 FILES = Path(__file__).parent / "files"
-NAMES = [*registry.OF_RESPONSES, "steps"]
+NAMES = [*registry.RESPONSE_CLASSIFIERS, "steps"]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -47,7 +47,7 @@ def test_format_version_1_opens(name):
 def test_the_stored_forest_is_scikit_learns():
     random = np.random.default_rng(0)
     x, y = random.normal(size=(80, 4)), random.random(80) < 0.5
-    ours = learners.KINDS["forest"].score(learners.KINDS["forest"].fit(x, y, 1, 0), x)
+    ours = learners.KINDS["forest"].score(learners.KINDS["forest"].fit(x, y, np.ones(80), 1, 0), x)
     theirs = RandomForestClassifier(100, min_samples_leaf=5, random_state=0).fit(x, y)
     np.testing.assert_allclose(1 / (1 + np.exp(-ours)), theirs.predict_proba(x)[:, 1])
 
@@ -102,6 +102,78 @@ def test_every_parameter_takes_effect(estimator, changes):
         changed = clone(estimator).set_params(**{name: value}).fit(traces)
         assert not np.array_equal(changed.decision_function(traces), usual), name
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_weights_decide_between_labels_that_disagree(name):
+    """Each trace is there twice, once with the wrong label."""
+    traces, unseen = solutions()[:40], solutions(seed=1)
+    y, weights = [*labels(traces), *~labels(traces)], np.repeat([1, 0.02], 40)
+    areas = []
+    for own in (weights, weights[::-1]):
+        features = ["numbers"] if name in learners.KINDS else ["digits/min_logprob"]
+        classifier = registry.make_classifier(name, features)
+        if name in ("mlp", "gru", "lstm"):
+            classifier.set_params(max_epochs=8, learning_rate=0.05)
+        classifier.fit(traces * 2, y, sample_weight=own)
+        areas.append(metrics.auroc(labels(unseen), classifier.decision_function(unseen)))
+    assert areas[0] > 0.8 and areas[1] < 0.5
+
+
+@pytest.mark.parametrize(
+    "classifier", [CorrectnessClassifier(), StepClassifier(), SequenceClassifier(max_epochs=2)]
+)
+def test_a_weight_of_zero_leaves_a_trace_out(classifier):
+    traces = solutions()[:40]
+    weighted = clone(classifier).fit(traces, sample_weight=np.arange(40) >= 10)
+    expected = clone(classifier).fit(traces[10:]).decision_function(traces)
+    np.testing.assert_array_equal(weighted.decision_function(traces), expected)
+
+
+def test_a_weight_counts_as_so_many_copies():
+    traces, counts = with_hidden_states(solutions()[:40], 0.3), np.arange(40) % 3 + 1
+    copies = [trace for trace, count in zip(traces, counts, strict=True) for _ in range(count)]
+    classifier = CorrectnessClassifier(groups=["tokens", "hidden"], C=1)
+    weighted, copied = clone(classifier).fit(traces, sample_weight=counts), classifier.fit(copies)
+    np.testing.assert_allclose(weighted.probe_["weights"], copied.probe_["weights"], atol=1e-9)
+    classifier.set_params(groups=["tokens", "numbers"])
+    weighted, copied = clone(classifier).fit(traces, sample_weight=counts), classifier.fit(copies)
+    slopes = (each.model_["arrays"]["weights"] for each in (weighted, copied))
+    np.testing.assert_allclose(*slopes, atol=1e-6)
+
+
+def test_weights_set_the_base_rate():
+    traces, y = solutions(), np.arange(120) % 2 == 0
+    fitted = CorrectnessClassifier(groups="length").fit(traces, y, sample_weight=np.where(y, 4, 1))
+    assert fitted.predict_proba(traces)[:, 1].mean() == pytest.approx(0.8, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([1, 1], "must be 4 numbers"),
+        ([1, -1, 1, 1], "none negative"),
+        ([0] * 4, "not all zero"),
+        ([1, np.nan, 1, 1], "sample_weight contains NaN"),
+        ([1, 0, 1, 0], "is not 0: all 2 are of one class"),
+    ],
+)
+def test_wrong_weights(weights, message):
+    with pytest.raises(ValueError, match=message):
+        CorrectnessClassifier().fit(solutions()[:4], [0, 1, 0, 1], sample_weight=weights)
+
+
+@pytest.mark.parametrize("model", ["xgboost", "logistic"])
+def test_a_random_state_object_seeds_and_is_saved(model, tmp_path):
+    traces = solutions()[:20]
+    one, other = (
+        CorrectnessClassifier(model, "numbers", random_state=np.random.RandomState(3)).fit(traces)
+        for _ in range(2)
+    )
+    stepdiv.save_estimator(other, tmp_path / "m")
+    loaded = stepdiv.load_estimator(tmp_path / "m")
+    np.testing.assert_array_equal(loaded.predict_proba(traces), one.predict_proba(traces))
+    assert loaded.random_state.rand() == one.random_state.rand()
 
 
 def test_a_grid_search():

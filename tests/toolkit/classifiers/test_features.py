@@ -61,7 +61,9 @@ def test_groups_follow_the_signals():
 @pytest.mark.parametrize(
     ("groups", "x", "message"),
     [
-        (["entropy"], None, "groups must be some of"),
+        (["entropi"], None, "groups must be some of"),
+        (["text"], None, "one number for each"),
+        ([], None, "groups must be some of"),
         (None, [], "at least one"),
         (None, [1], r"X\[0\]"),
     ],

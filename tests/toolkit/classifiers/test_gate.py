@@ -55,6 +55,11 @@ def test_other_settings_raise(gate):
         gate.predict([trace])
 
 
+def test_weights_would_void_the_bound():
+    with pytest.raises(ValueError, match="takes no sample_weight"):
+        Gate().fit(solutions(), sample_weight=np.ones(120))
+
+
 @pytest.mark.parametrize("count", [3, 20])
 def test_too_little_data_accepts_nothing(count):
     traces = solutions()[:count]

@@ -13,8 +13,6 @@ import stepdiv
 from stepdiv import estimators as e
 from stepdiv.estimators import Case, Missing
 from stepdiv.toolkit.confidence.verbalized import stated_confidence
-from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
-from stepdiv.toolkit.evaluation.evaluate import compare
 from stepdiv.toolkit.models.case import user
 from stepdiv.toolkit.models.language_model import Prompt
 
@@ -170,8 +168,8 @@ def test_estimators_feed_features_classifiers_and_evaluate(tmp_path):
     traces[0].settings["confidence/oracle"] = "another judge"
     with pytest.warns(UserWarning, match="another judge"):
         features.transform(traces)
-    row = compare(CrossValidation(traces), {}, 0.1, (), None)["scores"]["oracle, worst step"]
-    assert (row["auroc"], row["missing"]) == (1, 4)
+    row = stepdiv.evaluate(traces, classifiers={}).scores["oracle, worst step"]
+    assert (row.auroc, row.missing) == (1, 4)
 
 
 @pytest.mark.parametrize(

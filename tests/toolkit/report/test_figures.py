@@ -77,6 +77,28 @@ def test_an_estimators_stored_probability(ax):
     assert plot.reliability(traces, "p_true", ax=ax).lines[1].get_xdata().tolist() == [0.25, 0.75]
 
 
+@pytest.mark.parametrize("is_probability", [False, True])
+def test_a_stored_confidence_is_what_its_estimator_says_it_is(is_probability, ax):
+    class Half(stepdiv.estimators.Estimator):
+        def estimate(self, cases, whole):
+            return [0.5] * len(cases)
+
+    estimator, traces = Half(), solutions()[:3]
+    estimator.name, estimator.is_probability = "half", is_probability
+    estimator.add_to(traces)
+    assert plot.confidence_of(traces, "half").is_probability == is_probability
+    label = plot.trajectories(traces, "confidence/half", ax=ax).get_ylabel()
+    assert label == ("probability" if is_probability else "score")
+
+
+def test_a_reward_that_an_earlier_release_stored_is_a_ranking(ax):
+    traces = solutions()[:3]
+    for trace in traces:
+        trace.steps["whole_confidence/reward"] = np.full(trace.n_steps, 0.5)
+    with pytest.raises(ValueError, match="reward is not a probability"):
+        plot.reliability(traces, "reward", ax=ax)
+
+
 def test_curves_by_hand(ax):
     traces, confidence = solutions()[:6], [0.95, 0.95, 0.65, 0.62, 0.1, np.nan]
     for trace, label in zip(traces, [True, False, True, True, False, True], strict=True):

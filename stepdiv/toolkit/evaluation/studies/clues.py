@@ -8,9 +8,7 @@ from stepdiv.toolkit.confidence.dialogues import Dialogue
 from stepdiv.toolkit.data.fields import is_blank
 from stepdiv.toolkit.data.readers import read_rows
 from stepdiv.toolkit.data.table_rows import Row
-from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
-
-_ANSWERS = ("answer", "secret")
+from stepdiv.toolkit.evaluation.studies.row_values import cells_of, converted, listed, require_some
 
 
 def _hints(cells: dict[str, Any]) -> list[str]:
@@ -45,14 +43,7 @@ def _dialogue(row: Row) -> Dialogue:
 
 def read_dialogues(source: str, limit: int | None) -> tuple[list[Dialogue], list[str]]:
     """A row with a secret alone gives a dialogue with no hints yet."""
-    dialogues, faults = [], []
-    for row in islice(read_rows(source, _ANSWERS), limit):
-        try:
-            dialogues.append(_dialogue(row))
-        except ValueError as error:
-            faults.append(f"{row.place}: {error}")
-    if not dialogues:
-        raise ValueError(
-            f"no row of {source} can be used; {faults[0] if faults else 'it is empty'}"
-        )
+    faults: list[str] = []
+    dialogues = converted(islice(read_rows(source, ("answer", "secret")), limit), _dialogue, faults)
+    require_some(dialogues, source, faults)
     return dialogues, faults

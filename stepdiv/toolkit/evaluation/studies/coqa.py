@@ -13,7 +13,7 @@ from stepdiv.toolkit.data.fields import is_blank, structured
 from stepdiv.toolkit.data.readers import read_rows
 from stepdiv.toolkit.data.table_rows import Row, column_key
 from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.row_values import cells_of, listed
+from stepdiv.toolkit.evaluation.studies.row_values import cells_of, converted, listed
 from stepdiv.toolkit.models.case import Case, chat
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 
@@ -36,8 +36,8 @@ def _texts(turns: Any) -> list[str]:
     return [str(text) for text in texts]
 
 
-def _conversation(row: Row) -> tuple[Case, list[Sequence[str]]]:
-    """The case with its answers left blank, and each turn's references."""
+def _conversation(row: Row) -> tuple[str, Case, list[Sequence[str]]]:
+    """The row's place, the case with its answers left blank, and each turn's references."""
     cells = cells_of(row, "story|questions|answers|additional_answers")
     if "story" not in cells:
         raise ValueError("its story is empty")
@@ -47,7 +47,7 @@ def _conversation(row: Row) -> tuple[Case, list[Sequence[str]]]:
     if wrong := [len(each) for each in answers if len(each) != len(questions)]:
         raise ValueError(f"it has {len(questions)} questions and {wrong[0]} answers")
     case = Case(f"{_BRIEFLY}\n\n{cells['story']}", [""] * len(questions), questions)
-    return case, list(zip(*answers, strict=True))
+    return row.place, case, list(zip(*answers, strict=True))
 
 
 def _answered(model: LanguageModel, cases: list[Case]) -> list[Case | Missing]:
@@ -67,15 +67,9 @@ def _answered(model: LanguageModel, cases: list[Case]) -> list[Case | Missing]:
 
 
 def conversations(rows: list[Row], model: LanguageModel, faults: list[str]) -> list[Example]:
-    read = {}
-    for row in rows:
-        try:
-            read[row.place] = _conversation(row)
-        except ValueError as error:
-            faults.append(f"{row.place}: {error}")
-    examples = []
-    answered = _answered(model, [case for case, _ in read.values()]) if read else []
-    for (place, (_, references)), case in zip(read.items(), answered, strict=True):
+    read, examples = converted(rows, _conversation, faults), []
+    answered = _answered(model, [case for _, case, _ in read]) if read else []
+    for (place, _, references), case in zip(read, answered, strict=True):
         if isinstance(case, Missing):
             faults.append(f"{place}: {case.reason}")
         else:

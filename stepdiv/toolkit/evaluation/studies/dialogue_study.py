@@ -15,8 +15,9 @@ from stepdiv.toolkit.confidence.dialogues import (
     turn_confidences,
 )
 from stepdiv.toolkit.confidence.estimator import Estimator
-from stepdiv.toolkit.evaluation.studies import tables
-from stepdiv.toolkit.evaluation.studies.tables import Figure, Table
+from stepdiv.toolkit.evaluation.answer_metrics import auroc_with_interval
+from stepdiv.toolkit.evaluation.bootstrap import Interval, bootstrap, mean_of, or_nan
+from stepdiv.toolkit.evaluation.result_tables import Table
 from stepdiv.toolkit.evaluation.turn_metrics import info_ece, monotonicity
 from stepdiv.toolkit.models.language_model import LanguageModel
 
@@ -28,27 +29,28 @@ _PLACEBOS = (
 )
 
 
-def _info_ece(correct: Sequence[Any], confidence: Sequence[Any]) -> Figure:
+def _info_ece(correct: Sequence[Any], confidence: Sequence[Any]) -> Interval:
     """Of the dialogues that miss no turn."""
     whole = [i for i, own in enumerate(confidence) if not np.isnan(own).any()]
 
     def among(rows: Any) -> float:
         return info_ece([correct[whole[i]] for i in rows], [confidence[whole[i]] for i in rows])
 
-    return tables.bootstrap(among, whole)
+    return bootstrap(among, whole)
 
 
-def _tau(confidence: Sequence[Any]) -> Figure:
-    taus = [tables.defined(monotonicity, [own[~np.isnan(own)]]) for own in confidence]
-    return tables.mean(taus, range(len(taus)))
+def _tau(confidence: Sequence[Any]) -> Interval:
+    taus = [or_nan(monotonicity, [own[~np.isnan(own)]]) for own in confidence]
+    return mean_of(taus, range(len(taus)))
 
 
 def _of_turns(name: str, correct: list[Any], own: list[Any], probability: bool) -> dict[str, Any]:
     which = np.arange(len(own)).repeat([*map(len, own)])
     return {
         "estimator": name,
-        "InfoECE": _info_ece(correct, own) if probability else Figure(np.nan),
-        "AUROC": tables.auroc(np.concatenate(correct), np.concatenate(own), which),
+        "InfoECE": _info_ece(correct, own) if probability else Interval(),
+        "AUROC": auroc_with_interval(np.concatenate(correct), np.concatenate(own), which),
+        "tau own": _tau(own),
     }
 
 
@@ -100,30 +102,23 @@ def study(
         ("always the accuracy", [np.full(size, accuracy) for size in sizes]),
         ("share of hints told", [np.arange(1, size + 1) / size for size in sizes]),
     ):
-        turns.rows.append(
-            _of_turns(name, correct, own, True) | dict.fromkeys(("tau own", "tau true"), _tau(own))
-        )
+        row = _of_turns(name, correct, own, True)
+        turns.rows.append(row | {"tau true": row["tau own"]})
     for estimator in estimators:
-        found = {
-            whose: turn_confidences(estimator, dialogues, guesses, whose)
-            for whose in ("own", "true")
-        }
-        row = _of_turns(estimator.name, correct, found["own"], estimator.is_probability)
-        turns.rows.append(row | {f"tau {whose}": _tau(own) for whose, own in found.items()})
-        before, after = (
-            np.array([found[about][i][sizes[i] // 2 + n] for i in long]) for n in (-1, 0)
-        )
+        name, probability = estimator.name, estimator.is_probability
+        found = {x: turn_confidences(estimator, dialogues, guesses, x) for x in ("own", "true")}
+        row = _of_turns(name, correct, found["own"], probability)
+        turns.rows.append(row | {"tau true": _tau(found["true"])})
+        before = np.array([found[about][i][sizes[i] // 2 - 1] for i in long])
+        after = np.array([found[about][i][sizes[i] // 2] for i in long])
         test.rows.append(
             {
-                "estimator": estimator.name,
-                "before": tables.mean(before, long).value,
-                "empty hint": tables.mean(placebo.confidence(estimator, about) - before, long),
-                "real hint": tables.mean(after - before, long),
+                "estimator": name,
+                "before": mean_of(before, long).value,
+                "empty hint": mean_of(placebo.confidence(estimator, about) - before, long),
+                "real hint": mean_of(after - before, long),
             }
         )
         own = np.split(summary.confidence(estimator, "own"), cuts)
-        row = _of_turns(
-            estimator.name, np.split(summary.correct, cuts), own, estimator.is_probability
-        )
-        at_once.rows.append(row | {"tau own": _tau(own)})
+        at_once.rows.append(_of_turns(name, np.split(summary.correct, cuts), own, probability))
     return [turns, test, at_once]

@@ -1,12 +1,14 @@
-"""A response with its labels."""
+"""A response with its labels, and the baseline that studies rank responses beside."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.toolkit.models.case import Case
+from stepdiv.toolkit.models.local import LocalModel
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,25 @@ class Example:
     @property
     def problem(self) -> str:
         return repr(self.case.context)
+
+
+def labelled_steps(examples: Sequence[Example], steps: Sequence[Any]) -> list[Any]:
+    """The labels, the values and the problems of the steps that have a label."""
+    rows = [
+        (label, value, each.problem)
+        for each, own in zip(examples, steps, strict=True)
+        if each.step_labels is not None
+        for label, value in zip(each.step_labels, own, strict=False)
+    ]
+    return [np.array([row[i] for row in rows]) for i in range(3)]
+
+
+def length_baseline(examples: Sequence[Example], models: Sequence[Any]) -> tuple[str, list[Any]]:
+    """Its name, and minus each step's tokens. Only a local model has a tokenizer to count them."""
+    local = [model for model in models if isinstance(model, LocalModel)]
+
+    def length(step: str) -> int:
+        return len(local[0].tokenizer.encode(step, add_special_tokens=False) if local else step)
+
+    steps = [-np.array([*map(length, each.case.steps)], float) for each in examples]
+    return "length" if local else "length in characters", steps

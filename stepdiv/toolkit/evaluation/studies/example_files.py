@@ -13,11 +13,11 @@ from stepdiv.core.scoring import split_steps
 from stepdiv.core.trace import load
 from stepdiv.toolkit.classifiers.labels import known_steps
 from stepdiv.toolkit.data.fields import as_label, is_blank
-from stepdiv.toolkit.data.problems import Problem, Problems, read_problems
+from stepdiv.toolkit.data.problems import Problem, read_problems
 from stepdiv.toolkit.data.table_rows import column_key
 from stepdiv.toolkit.evaluation.studies.coqa import conversations, coqa_rows
 from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.row_values import images_in, listed
+from stepdiv.toolkit.evaluation.studies.row_values import converted, images_in, listed, require_some
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel
 
@@ -102,10 +102,6 @@ def _of_run(path: Path, limit: int | None, faults: list[str]) -> list[Example]:
     return examples
 
 
-def problems_in(source: str, limit: int | None, scoring: bool) -> Problems:
-    return read_problems(source, None, scoring=scoring, limit=limit)
-
-
 def read_examples(
     source: str, limit: int | None, answerer: Callable[[], LanguageModel]
 ) -> tuple[list[Example], list[str]]:
@@ -116,13 +112,8 @@ def read_examples(
     elif rows := coqa_rows(source, limit):
         examples = conversations(rows, answerer(), faults)
     else:
-        read = problems_in(source, limit, scoring=True)
-        examples, faults = [], read.faults
-        for problem in read.problems:
-            try:
-                examples.append(_example(problem, source))
-            except (TypeError, ValueError) as error:
-                faults.append(f"{problem.place}: {error}")
-    if not examples:
-        raise ValueError(f"nothing in {source} can be used" + "".join(f"; {x}" for x in faults[:1]))
+        read = read_problems(source, None, scoring=True, limit=limit)
+        faults = read.faults
+        examples = converted(read.problems, lambda problem: _example(problem, source), faults)
+    require_some(examples, source, faults)
     return examples, faults

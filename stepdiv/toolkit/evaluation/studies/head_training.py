@@ -1,11 +1,11 @@
 """Trains the estimators that learn, on examples, so that none is tested on its own problems."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stepdiv.toolkit.classifiers.labels import OneClass, folds
+from stepdiv.toolkit.classifiers.labels import Indices, OneClass, folds, out_of_fold
 from stepdiv.toolkit.confidence.estimator import Estimator, Floats
 from stepdiv.toolkit.confidence.heads import RewardHead
 from stepdiv.toolkit.evaluation.studies.example import Example
@@ -53,19 +53,20 @@ def confidences(estimator: Estimator, examples: Sequence[Example]) -> tuple[list
     cases = [each.case for each in examples]
     if not hasattr(estimator, "fit"):
         return estimator.by_step(cases), estimator.whole(cases)
-    steps, whole = [np.full(len(case.steps), np.nan) for case in cases], np.full(len(cases), np.nan)
-    problems = np.unique([each.problem for each in examples], return_inverse=True)[1]
-    untested = np.ones(len(cases), bool)
-    for seen, unseen in folds(np.array([each.correct for each in examples]), problems, 5, 0):
+
+    def predict(seen: Indices, unseen: Indices) -> Iterable[Any]:
         try:
             train(estimator, [examples[i] for i in seen])
         except OneClass:
-            continue
+            return [np.nan] * len(unseen)
         held_out = [cases[i] for i in unseen]
-        whole[unseen], untested[unseen] = estimator.whole(held_out), False
-        for i, own in zip(unseen, estimator.by_step(held_out), strict=True):
-            steps[i] = own
-    if untested.any():
-        why = "there are too few right or wrong examples to train on"
-        estimator.missing[why] += int(untested.sum())
-    return steps, whole
+        return zip(estimator.by_step(held_out), estimator.whole(held_out), strict=True)
+
+    problems = np.unique([each.problem for each in examples], return_inverse=True)[1]
+    splits = folds(np.array([each.correct for each in examples]), problems, 5, 0)
+    found = out_of_fold(predict, splits, len(cases), object)
+    for i, case in enumerate(cases):
+        if not isinstance(found[i], tuple):
+            estimator.missing["there are too few right or wrong examples to train on"] += 1
+            found[i] = np.full(len(case.steps), np.nan), np.nan
+    return [steps for steps, _ in found], np.array([whole for _, whole in found])

@@ -9,11 +9,11 @@ import numpy as np
 
 from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.confidence.perturbations import IMAGE_CHANGES, REWRITES, perturb_image, rewrite
+from stepdiv.toolkit.evaluation.answer_metrics import auroc_with_interval
+from stepdiv.toolkit.evaluation.bootstrap import bootstrap, known
 from stepdiv.toolkit.evaluation.judge_metrics import ccs, crs, css
-from stepdiv.toolkit.evaluation.studies import tables
-from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.step_study import labelled_steps
-from stepdiv.toolkit.evaluation.studies.tables import Table
+from stepdiv.toolkit.evaluation.result_tables import Table
+from stepdiv.toolkit.evaluation.studies.example import Example, labelled_steps
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing
 
@@ -84,30 +84,13 @@ def _error_types(example: Example) -> list[str]:
 
 
 def _steadiness(before: Any, after: Any, groups: Any) -> dict[str, Any]:
-    _, before, after, groups = tables.known(before + after, before, after, groups)
+    _, before, after, groups = known(before + after, before, after, groups)
     parts = vars(crs(before, after)) if len(before) else {}
     return {
         "pairs": len(before),
-        "CRS": tables.bootstrap(lambda rows: crs(before[rows], after[rows]), groups),
+        "CRS": bootstrap(lambda rows: crs(before[rows], after[rows]), groups),
         **{name.upper(): parts.get(name, np.nan) for name in ("ccr", "accm", "sccr")},
     }
-
-
-def _against_labels(name: str, right: Any, values: Any, groups: Any, kinds: Any) -> list[Any]:
-    values, right, groups, kinds = tables.known(values, right, groups, kinds)
-    sensitivity = tables.bootstrap(lambda i: css(right[i], values[i], kinds[i].tolist()), groups)
-    calibration = tables.bootstrap(lambda i: ccs(right[i], values[i]), groups)
-    rows: list[dict[str, Any]] = [
-        {"judge": name, "CSS": sensitivity},
-        {"judge": name, "CCS": calibration},
-    ]
-    if not np.isnan(sensitivity.value):
-        if list(drops := css(right, values, kinds.tolist()).drops) != ["unnamed"]:
-            rows[0] |= {f"drop: {kind}": drop for kind, drop in drops.items()}
-        parts = ccs(right, values)
-        rows[1] |= {"ECE": parts.ece, "on right": parts.ece_right, "on wrong": parts.ece_wrong}
-    rows[0]["AUROC"] = tables.auroc(right, values, groups)
-    return rows
 
 
 def study(
@@ -123,10 +106,19 @@ def study(
     sensitive = Table(f"Sensitivity, on {len(right)} labelled steps, {int(right.sum())} right")
     calibrated = Table("Calibration, on the same steps")
 
-    def add(name: str, values: Any) -> None:
-        rows = _against_labels(name, right, values, groups, kinds)
-        sensitive.rows.append(rows[0])
-        calibrated.rows.append(rows[1])
+    def add(name: str, found: Any) -> None:
+        p, labels, problems, types = known(found, right, groups, kinds)
+        sensitivity = bootstrap(lambda i: css(labels[i], p[i], types[i].tolist()), problems)
+        drops, errors = {}, {}
+        if not np.isnan(sensitivity.value):
+            if set(types[~labels]) != {"unnamed"}:
+                drops = {f"drop: {k}": x for k, x in css(labels, p, types.tolist()).drops.items()}
+            parts = ccs(labels, p)
+            errors = {"ECE": parts.ece, "on right": parts.ece_right, "on wrong": parts.ece_wrong}
+        area = auroc_with_interval(labels, p, problems)
+        sensitive.rows.append({"judge": name, "CSS": sensitivity, **drops, "AUROC": area})
+        calibration = bootstrap(lambda i: ccs(labels[i], p[i]), problems)
+        calibrated.rows.append({"judge": name, "CCS": calibration, **errors})
 
     add("always the base rate", np.full(len(right), right.sum() / max(len(right), 1)))
     for judge in judges:

@@ -1,12 +1,31 @@
-"""A row's cells, of which some hold a list or name images."""
+"""Reads the rows of a study's file, of which some cells hold a list or name images."""
 
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from stepdiv._extras import optional
 from stepdiv.toolkit.data.fields import is_blank, structured
 from stepdiv.toolkit.data.table_rows import AmbiguousCell, Row, column_key
+
+
+def converted(rows: Iterable[Any], convert: Callable[[Any], Any], faults: list[str]) -> list[Any]:
+    """A row that cannot be converted adds its place and the reason to `faults`."""
+    found = []
+    for row in rows:
+        try:
+            found.append(convert(row))
+        except (TypeError, ValueError) as error:
+            faults.append(f"{row.place}: {error}")
+    return found
+
+
+def require_some(found: list[Any], source: str, faults: list[str]) -> None:
+    if not found:
+        raise ValueError(
+            f"nothing in {source} can be used; {faults[0] if faults else 'it is empty'}"
+        )
 
 
 def cells_of(row: Row, wanted: str) -> dict[str, Any]:

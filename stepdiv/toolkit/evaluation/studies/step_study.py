@@ -6,31 +6,16 @@ from typing import Any
 import numpy as np
 
 from stepdiv.toolkit.confidence.estimator import Estimator, Floats
-from stepdiv.toolkit.evaluation import answer_metrics
-from stepdiv.toolkit.evaluation.studies import tables
-from stepdiv.toolkit.evaluation.studies.example import Example
+from stepdiv.toolkit.evaluation.answer_metrics import (
+    auroc_with_interval,
+    ece,
+    flawed_reasoning_recall,
+    fpr_at_recall,
+)
+from stepdiv.toolkit.evaluation.bootstrap import known, or_nan
+from stepdiv.toolkit.evaluation.result_tables import Table
+from stepdiv.toolkit.evaluation.studies.example import Example, labelled_steps, length_baseline
 from stepdiv.toolkit.evaluation.studies.head_training import confidences
-from stepdiv.toolkit.evaluation.studies.tables import Table
-
-
-def labelled_steps(examples: Sequence[Example], steps: Sequence[Floats]) -> list[Any]:
-    """The labels, the confidences and the problems of the steps that have a label."""
-    rows = [
-        (label, value, each.problem)
-        for each, own in zip(examples, steps, strict=True)
-        if each.step_labels is not None
-        for label, value in zip(each.step_labels, own, strict=False)
-    ]
-    return [np.array([row[i] for row in rows]) for i in range(3)]
-
-
-def _at_thresholds(right: Any, flawed: Any, confidence: Floats) -> list[float]:
-    values, right, flawed = tables.known(confidence, right, flawed)
-    half = np.median(values) if len(values) else np.nan
-    return [
-        tables.defined(answer_metrics.fpr_at_recall, right, values),
-        tables.defined(answer_metrics.flawed_reasoning_recall, right, values, flawed, half),
-    ]
 
 
 def study(examples: Sequence[Example], estimators: Iterable[Estimator]) -> list[Table]:
@@ -55,20 +40,23 @@ def study(examples: Sequence[Example], estimators: Iterable[Estimator]) -> list[
             {
                 "estimator": name,
                 "n": int((~lacking).sum()),
-                "whole": tables.auroc(right, whole, problems),
-                "worst step": tables.auroc(right, worst, problems),
-                "single steps": tables.auroc(*labelled_steps(examples, steps)),
+                "whole": auroc_with_interval(right, whole, problems),
+                "worst step": auroc_with_interval(right, worst, problems),
+                "single steps": auroc_with_interval(*labelled_steps(examples, steps)),
             }
         )
         row: dict[str, Any] = {"estimator": name}
-        for how, values in (("whole", whole), ("worst", worst)):
-            row[f"FPR {how}"], row[f"flawed {how}"] = _at_thresholds(right, flawed, values)
-        known = tables.known(whole, right)[::-1]
-        row["ECE whole"] = tables.defined(answer_metrics.ece, *known) if probability else np.nan
+        for how, own in (("whole", whole), ("worst", worst)):
+            values, labels, lucky = known(own, right, flawed)
+            median = np.median(values) if len(values) else np.nan
+            row[f"FPR {how}"] = or_nan(fpr_at_recall, labels, values)
+            row[f"flawed {how}"] = or_nan(flawed_reasoning_recall, labels, values, lucky, median)
+        row["ECE whole"] = or_nan(ece, *known(whole, right)[::-1]) if probability else np.nan
         flags.rows.append(row)
 
-    lengths = [-np.array([*map(len, each.case.steps)], float) for each in examples]
-    add("length", lengths, np.array([own.sum() for own in lengths]), False)
-    for estimator in estimators:
-        add(estimator.name, *confidences(estimator, examples), estimator.is_probability)
+    found = [(each, *confidences(each, examples)) for each in estimators]
+    name, steps = length_baseline(examples, [getattr(each, "model", None) for each, *_ in found])
+    add(name, steps, np.array([own.sum() for own in steps]), False)
+    for estimator, steps, whole in found:
+        add(estimator.name, steps, whole, estimator.is_probability)
     return [ranking, flags]

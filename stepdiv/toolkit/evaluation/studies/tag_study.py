@@ -10,11 +10,12 @@ import numpy as np
 from stepdiv.core.scoring import split_steps
 from stepdiv.toolkit.confidence.estimator import Estimator
 from stepdiv.toolkit.confidence.tags import TagConfidence, Tags
-from stepdiv.toolkit.data.problems import Problem
-from stepdiv.toolkit.evaluation.studies import tables
-from stepdiv.toolkit.evaluation.studies.example import Example
-from stepdiv.toolkit.evaluation.studies.example_files import problems_in
-from stepdiv.toolkit.evaluation.studies.tables import Table
+from stepdiv.toolkit.data.problems import Problem, read_problems
+from stepdiv.toolkit.evaluation.answer_metrics import auroc_with_interval, ece
+from stepdiv.toolkit.evaluation.bootstrap import Interval, bootstrap, known, mean_of
+from stepdiv.toolkit.evaluation.result_tables import Table
+from stepdiv.toolkit.evaluation.studies.example import Example, length_baseline
+from stepdiv.toolkit.evaluation.studies.row_values import require_some
 from stepdiv.toolkit.models.case import Case, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 from stepdiv.toolkit.models.local import LocalModel
@@ -71,7 +72,7 @@ def solve_twice(
     source: str, limit: int | None, model: LanguageModel, tags: Tags, max_new_tokens: int
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The same problems' responses with tags and without, and why any row was left out."""
-    read = problems_in(source, limit, scoring=False)
+    read = read_problems(source, None, scoring=False, limit=limit)
     problems = [each for each in read.problems if each.grader.reference is not None]
     faults = read.faults + [
         f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None
@@ -86,8 +87,7 @@ def solve_twice(
         else:
             why = next(each.reason for each in (one, other) if isinstance(each, Missing))
             faults.append(f"{problem.place}: {why}")
-    if not tagged:
-        raise ValueError(f"no row of {source} can be used; {faults[0]}")
+    require_some(tagged, source, faults)
     return tagged, untagged, faults
 
 
@@ -100,21 +100,16 @@ def _error_rates(source: str, tags: Tags, examples: Sequence[Example], found: An
     rows = []
     for name in (*tags.vocabulary, None):
         own = [step for step in steps if step[0] == name]
-        rate = tables.mean([step[1] for step in own], [step[2] for step in own])
+        rate = mean_of([step[1] for step in own], [step[2] for step in own])
         rows.append({"tags": source, "tag": name or "(none)", "steps": len(own), "wrong": rate})
     return rows
 
 
-def _calibration(
-    name: str, examples: Sequence[Example], values: Any, probability: bool = True
-) -> Any:
-    right, problems = [each.correct for each in examples], [each.problem for each in examples]
-    return {
-        "confidence": name,
-        "n": int((~np.isnan(values)).sum()),
-        "AUROC": tables.auroc(right, values, problems),
-        "ECE": tables.ece(right, values, problems) if probability else tables.Figure(np.nan),
-    }
+def _calibration(name: str, examples: Sequence[Example], found: Any, probability: bool) -> Any:
+    p, right, problems = known(found, [x.correct for x in examples], [x.problem for x in examples])
+    error = bootstrap(lambda i: ece(right[i], p[i]), problems) if probability else Interval()
+    area = auroc_with_interval(right, p, problems)
+    return {"confidence": name, "n": len(p), "AUROC": area, "ECE": error}
 
 
 def study(
@@ -141,23 +136,19 @@ def study(
         "A step with no label of its own counts as wrong if its response's answer is.",
     )
     accuracy = [np.mean([each.correct for each in own]) for own in (tagged, untagged)]
-    calibration = Table(
+    rows = [
+        _calibration(f"lowest tag, {source}", tagged, [*map(np.fmin.reduce, own)], True)
+        for source, own in steps.items()
+    ]
+    length, lengths = length_baseline(untagged, [model])
+    for name, *rest in (
+        ("always the accuracy", np.full(len(untagged), accuracy[1]), True),
+        (length, [own.sum() for own in lengths], False),
+        *((x.name, x.whole([each.case for each in untagged]), x.is_probability) for x in baselines),
+    ):
+        rows.append(_calibration(f"untagged: {name}", untagged, *rest))
+    title = (
         f"Calibration: {len(tagged)} tagged responses, {accuracy[0]:.0%} right; "
         f"{len(untagged)} untagged, {accuracy[1]:.0%} right"
     )
-    for source, own in steps.items():
-        lowest = np.array([np.fmin.reduce(each) for each in own])
-        calibration.rows.append(_calibration(f"lowest tag, {source}", tagged, lowest))
-    lengths = -np.array([sum(map(len, each.case.steps)) for each in untagged], float)
-    calibration.rows += [
-        _calibration(
-            "untagged: always the accuracy", untagged, np.full(len(untagged), accuracy[1])
-        ),
-        _calibration("untagged: length", untagged, lengths, False),
-    ]
-    for each in baselines:
-        whole = each.whole([example.case for example in untagged])
-        calibration.rows.append(
-            _calibration(f"untagged: {each.name}", untagged, whole, each.is_probability)
-        )
-    return [rates, calibration]
+    return [rates, Table(title, rows)]

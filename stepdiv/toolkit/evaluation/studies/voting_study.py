@@ -1,6 +1,6 @@
 """Best-of-N: each way of voting beside the majority, in accuracy and in tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +9,16 @@ import numpy as np
 from stepdiv import ConfidenceCut
 from stepdiv.core.trace import Trace, window_means
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
-from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers
+from stepdiv.toolkit.classifiers.labels import (
+    Indices,
+    folds,
+    labels_of,
+    out_of_fold,
+    problem_numbers,
+)
 from stepdiv.toolkit.classifiers.voting import vote
-from stepdiv.toolkit.evaluation.studies import tables
-from stepdiv.toolkit.evaluation.studies.tables import Table
+from stepdiv.toolkit.evaluation.bootstrap import mean_of
+from stepdiv.toolkit.evaluation.result_tables import Table
 
 Outcome = tuple[float, float]
 """Of one problem: whether the answer is right, and the tokens that it took."""
@@ -39,14 +45,15 @@ def _online(samples: list[Trace], warm_up: int, keep: float, window: int) -> Out
     return right, tokens - saved
 
 
-def _classifiers(traces: Sequence[Trace], problems: Any) -> dict[int, CorrectnessClassifier]:
+def _classifiers(traces: Sequence[Trace], problems: Indices) -> dict[int, CorrectnessClassifier]:
     """For each problem, one that was fitted without it."""
-    right = labels_of(traces, None, both_classes=False)
-    found: dict[int, CorrectnessClassifier] = {}
-    for seen, unseen in folds(right, problems, 5, 0):
-        fitted = CorrectnessClassifier().fit([traces[i] for i in seen])
-        found |= dict.fromkeys(problems[unseen].tolist(), fitted)
-    return found
+
+    def fit(train: Indices, test: Indices) -> list[CorrectnessClassifier]:
+        return [CorrectnessClassifier().fit([traces[i] for i in train])] * len(test)
+
+    splits = folds(labels_of(traces, None, both_classes=False), problems, 5, 0)
+    found = zip(problems, out_of_fold(fit, splits, len(traces), object), strict=True)
+    return {problem: x for problem, x in found if isinstance(x, CorrectnessClassifier)}
 
 
 def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
@@ -57,34 +64,32 @@ def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
     most = max(map(len, grouped))
     if most < 2:
         raise ValueError("each problem has one sample; generate the run with --samples")
-    ways: dict[str, Callable[[int], Outcome]] = {
-        "one sample": lambda i: tuple(
-            np.mean([(bool(t.label), t.n_tokens) for t in grouped[i]], 0)
-        ),
+    ways: dict[str, list[Any]] = {
+        "one sample": [np.mean([(bool(t.label), t.n_tokens) for t in own], 0) for own in grouped]
     }
-
-    def add(name: str, way: Callable[..., Outcome], *arguments: Any, **options: Any) -> None:
-        ways[name] = lambda i: way(grouped[i], *arguments, **options)
-
     for method in ("majority", "self_certainty", "borda"):
-        add(method, _voted, method)
+        ways[method] = [_voted(own, method) for own in grouped]
     if all("top_k_confidence" in trace.tokens for trace in traces):
-        add("deepconf", _voted, "deepconf", window=window)
+        ways["deepconf"] = [_voted(own, "deepconf", window=window) for own in grouped]
         for keep in (0.9, 0.1):
-            add(f"deepconf, top {keep:.0%}", _voted, "deepconf", window=window, keep=keep)
+            top = f"top {keep:.0%}"
+            ways[f"deepconf, {top}"] = [
+                _voted(x, "deepconf", window=window, keep=keep) for x in grouped
+            ]
             if warm_up < most:
-                add(f"online cut, top {keep:.0%}", _online, warm_up, keep, window)
+                ways[f"online cut, {top}"] = [_online(x, warm_up, keep, window) for x in grouped]
     if len(fitted := _classifiers(traces, problems)) == len(grouped):
-        ways["classifier"] = lambda i: _voted(grouped[i], "classifier", estimator=fitted[i])
-    add("any is right", lambda own: (any(t.label for t in own), sum(t.n_tokens for t in own)))
+        ways["classifier"] = [
+            _voted(x, "classifier", estimator=fitted[i]) for i, x in enumerate(grouped)
+        ]
+    ways["any is right"] = [(any(t.label for t in x), sum(t.n_tokens for t in x)) for x in grouped]
 
-    each = range(len(grouped))
-    found = {name: np.array([way(i) for i in each], float).T for name, way in ways.items()}
+    each, found = range(len(grouped)), {name: np.array(x, float).T for name, x in ways.items()}
     rows = [
         {
             "vote": name,
-            "accuracy": tables.mean(right, each),
-            "over majority": tables.mean(right - found["majority"][0], each),
+            "accuracy": mean_of(right, each),
+            "over majority": mean_of(right - found["majority"][0], each),
             "tokens": round(tokens.mean()),
         }
         for name, (right, tokens) in found.items()

@@ -36,11 +36,15 @@ function groupsOf({ curves }) {
     heading: key.replace(CONFIDENCE, ""),
   });
   const confidences = Object.keys(curves).filter((key) => key.startsWith(CONFIDENCE));
+  const isRanking = (key) => DATA.rankings.includes(key);
+  const probabilities = confidences.filter((key) => !isRanking(key));
   const groups = [
     { title: `Step ${scalar}`, columns: [named(scalar)] },
     between("csd"),
     between("sfc"),
-    { title: "Step confidence", columns: confidences.map(named), range: [0, 1] },
+    { title: "Step confidence", columns: probabilities.map(named), range: [0, 1] },
+    // Each ranking has a scale of its own.
+    ...confidences.filter(isRanking).map((key) => ({ title: "Step score", columns: [named(key)] })),
   ];
   for (const group of groups) {
     group.columns = group.columns.filter(({ key }) => curves[key]?.some((x) => x != null));

@@ -39,7 +39,7 @@ def study(*arguments):
 
 @pytest.fixture(autouse=True)
 def few_draws(monkeypatch):
-    monkeypatch.setattr("stepdiv.toolkit.evaluation.studies.tables._DRAWS", 20)
+    monkeypatch.setattr("stepdiv.toolkit.evaluation.bootstrap.DRAWS", 20)
 
 
 @pytest.fixture(scope="module")
