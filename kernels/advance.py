@@ -11,19 +11,8 @@ import triton
 import triton.language as tl
 
 from stepdiv.core.ops import layout
-from stepdiv.kernels.partials import (
-    INF,
-    LOG2_E,
-    MASKED,
-    PADDING,
-    TILE,
-    WORDS,
-    find_tile,
-    load_tile,
-    merge_slices,
-    reduce_slice,
-    write_stats,
-)
+from stepdiv.kernels.partials import WORDS, merge_slices, reduce_slice, write_stats
+from stepdiv.kernels.tiles import INF, LOG2_E, MASKED, PADDING, TILE, given, load_or, own_tiles
 
 STEP = tl.constexpr(layout.STEP)
 RULE_STATE = tl.constexpr(layout.RULE_STATE)
@@ -62,23 +51,23 @@ def accumulate(
     # A token of no weight adds 0, even if its row is broken.
     floor, factor = tl.where(weight > 0, MASKED, INF), tl.where(weight > 0, weight / total, 0.0)
     while tile < last:
-        x = load_tile(row, 1, width, tile, True)
+        at = tile * TILE + tl.arange(0, TILE)
+        x = tl.load(row + at, mask=at < width, other=-INF).to(tl.float32)
         # Squaring a scaled root reaches probabilities that exp2 alone would flush to 0.
         root = tl.exp2((x - top) * (rate / 2)) * ROOT_SUM_SCALE
         added = tl.where(x > floor, root * root, 0.0) * factor
-        to, inside = find_tile(sums, 1, width, tile, True)
         if earlier > 0:
-            added += tl.load(to, mask=inside, other=0.0)
-        tl.store(to, added, mask=inside)
+            added += tl.load(sums + at, mask=at < width, other=0.0)
+        tl.store(sums + at, added, mask=at < width)
         tile += 1
 
 
 @triton.jit(
     do_not_specialize=[
-        *("token_stride", "offset", "launch", "slots"),
+        *("stride", "token_stride", "offset", "launch", "late", "slots"),
         *("depth", "classes", "rule_states", "tiles", "k"),
     ],
-    do_not_specialize_on_alignment=["tokens", "rows", "all_flags"],
+    do_not_specialize_on_alignment=["logits", "tokens", "rows", "all_flags", "records"],
 )
 def advance(
     logits: tl.tensor,
@@ -91,6 +80,7 @@ def advance(
     records: tl.tensor,
     offset: tl.tensor,
     launch: tl.tensor,
+    late: tl.tensor,
     fields: tl.tensor,
     sums: tl.tensor,
     pending: tl.tensor,
@@ -106,25 +96,18 @@ def advance(
     tiles: tl.tensor,
     k: tl.tensor,
     scale: tl.tensor,
-    LATE: tl.constexpr,
     K: tl.constexpr,
-    WIDE: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     r, part, slices = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     record = records + (offset + r) * RECORD_WORDS
-    slot = r
-    if rows is not None:
-        slot = tl.load(rows + r)
+    slot = load_or(rows, r, r)
     if (slot < 0) | (slot >= slots - 1):
         tl.store(record, narrow(slot), mask=part == 0)
         return
 
-    new_token = tl.full((), PADDING, tl.int32)
-    if tokens is not None:
-        new_token = narrow(tl.load(tokens + r * token_stride))
-    new_flags = tl.full((), CHOSEN, tl.int32)
-    if all_flags is not None:
-        new_flags = tl.load(all_flags + r).to(tl.int32)
+    new_token = narrow(load_or(tokens, r * token_stride, PADDING))
+    new_flags = load_or(all_flags, r, CHOSEN).to(tl.int32)
 
     mine, apart = fields + part * slots + slot, slices * slots
     step, rule_state = tl.load(mine + STEP * apart), tl.load(mine + RULE_STATE * apart)
@@ -132,15 +115,14 @@ def advance(
     token, flags = tl.load(mine + TOKEN * apart), tl.load(mine + FLAGS * apart)
     parity = tl.load(mine + PARITY * apart)
     ready = waiting == NEXT_LAUNCH
-    if LATE:
+    if late == 1:
         token, flags = tl.where(ready, token, new_token), tl.where(ready, flags, new_flags)
         ready = waiting != NOTHING
 
     rate = scale * LOG2_E
     row = pending + slot * width
     half = slices * (WORDS + k)
-    first = part * tiles
-    last = tl.minimum(first + tiles, tl.cdiv(width, TILE))
+    first, last = own_tiles(tiles, width)
 
     if ready & (token != PADDING) & (rule_state != ENDED):
         inside = (token >= 0) & (token < width)
@@ -174,13 +156,14 @@ def advance(
 
     tl.debug_barrier()  # every thread has read the old fields and the old logits
     waiting = tl.full((), NOTHING, tl.int32)
-    if logits is not None:  # noqa: SIM102 (the outer test is made at compile time)
-        if rule_state != ENDED:
-            parity = 1 - parity
-            out = partials + (slot * 2 + parity) * half + part * (WORDS + k)
-            source = logits + r * stride
-            reduce_slice(source, column_step, width, first, last, rate, k, out, row, K, WIDE)
-            waiting = tl.full((), ITS_TOKEN if LATE else NEXT_LAUNCH, tl.int32)
+    if given(logits) & (rule_state != ENDED):
+        parity = 1 - parity
+        out = partials + (slot * 2 + parity) * half + part * (WORDS + k)
+        source = logits + r * stride
+        if RUN > 1:
+            source = tl.multiple_of(source, 16)
+        reduce_slice(source, column_step, width, first, last, rate, k, out, row, K, RUN)
+        waiting = tl.where(late == 1, ITS_TOKEN, NEXT_LAUNCH)
     updated = (step, rule_state, earlier, waiting, new_token, new_flags, parity)
     for i in tl.static_range(7):
         tl.store(mine + i * apart, updated[i])

@@ -1,49 +1,62 @@
 """
 The backward kernels, with a program for each slice of each row. stepdiv/core/ops/gradients.py has
 the formulas, and csrc/layout.h the order of what the forward kernels save.
+
+Masked entries get 0. A row with no weight or a scale of 0 is not read, and so is masked throughout.
 """
 
 import triton
 import triton.language as tl
 
 from stepdiv.core.ops import layout
-from stepdiv.kernels.divergences import SIDE_WORDS
-from stepdiv.kernels.partials import (
+from stepdiv.kernels.divergences import LOWEST, SIDE_WORDS, divide
+from stepdiv.kernels.normalisers import COSINE, ENTROPY_DIFF, HELLINGER, JS, KL, REVERSE_KL
+from stepdiv.kernels.stats import ROW_WORDS
+from stepdiv.kernels.tiles import (
     INF,
     LANES,
     LOG2_E,
     MASKED,
-    MOST_SLICES,
     PADDING,
     TILE,
     find_row,
-    find_tile,
+    given,
+    lane_sum,
     load_columns,
-    load_tile,
+    load_or,
+    load_word,
     not_a_number,
+    own_tiles,
+    tile_columns,
 )
-from stepdiv.kernels.stats import ROW_WORDS
 
 DENSE = tl.constexpr(layout.DENSE_STATS)
-MEASURES = tl.constexpr(len(layout.MEASURES))
+WEIGHTS = tl.constexpr(len(layout.MEASURES))
+TOKENS_AT_ONCE = tl.constexpr(64)
 
 
 @triton.jit
-def store_tile(
-    row: tl.tensor,
-    width: tl.tensor,
-    tile: tl.tensor,
-    x: tl.tensor,
-    gradient: tl.tensor,
-    weight: tl.tensor,
-    WIDE: tl.constexpr,
-) -> None:
-    """Masked entries get 0, and so does a row with no weight, even if it is broken."""
-    to, inside = find_tile(row, 1, width, tile, WIDE)
-    tl.store(to, tl.where(x <= MASKED, 0.0, tl.where(weight == 0, 0.0, gradient)), mask=inside)
+def load_tokens(tokens: tl.tensor, weights: tl.tensor, start: tl.tensor, count: tl.tensor) -> tuple:
+    """Some of a row's tokens: their places in the list, their ids and their weights."""
+    j = start + tl.arange(0, TOKENS_AT_ONCE)
+    ids = tl.load(tokens + j, mask=j < count, other=PADDING)
+    return j, ids, tl.load(weights + DENSE + j, mask=j < count, other=0.0)
 
 
-@triton.jit(do_not_specialize=["tiles", "count"], do_not_specialize_on_alignment=["tokens"])
+@triton.jit
+def dense_gradient(x: tl.tensor, scale: tl.tensor, slope: tl.tuple) -> tl.tensor:
+    top, mean, share, of_square, of_u, of_p, level = slope
+    d = tl.maximum((x - top) * scale, -200.0)  # p is 0 there, and u² must stay finite
+    u = d - mean
+    return tl.exp2(d * LOG2_E) * share * ((of_square * u + of_u) * u + of_p) - level
+
+
+@triton.jit(
+    do_not_specialize=["stride", "out_stride", "tiles", "count"],
+    do_not_specialize_on_alignment=[
+        *("logits", "picks", "out", "out_picks", "scales", "saved", "weights", "tokens")
+    ],
+)
 def stats_backward(
     logits: tl.tensor,
     picks: tl.tensor,
@@ -55,67 +68,88 @@ def stats_backward(
     width: tl.tensor,
     tiles: tl.tensor,
     scale: tl.tensor,
+    scales: tl.tensor,
     saved: tl.tensor,
     weights: tl.tensor,
     tokens: tl.tensor,
     count: tl.tensor,
-    WIDE: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
-    row, out = find_row(logits, picks, r, stride), find_row(out, out_picks, r, out_stride)
+    row, out = find_row(logits, picks, r, stride, RUN), find_row(out, out_picks, r, out_stride, RUN)
+    scale = load_or(scales, r, scale)
     saved += r * ROW_WORDS
     weights += r * (DENSE + count)
     tokens += r * count
-    top, n, total, mean = tl.load(saved), tl.load(saved + 1), tl.load(saved + 2), tl.load(saved + 3)
-    of_p, entropy = tl.load(weights), tl.load(weights + 1)
-    spread, certainty = tl.load(weights + 2), tl.load(weights + 3)
-    weight = tl.abs(of_p) + tl.abs(entropy) + tl.abs(spread) + tl.abs(certainty)
-    j = 0
-    while j < count:
-        token = tl.load(tokens + j)
-        inside = (token >= 0) & (token < width)
-        masked = load_columns(row, token, step, inside) <= MASKED
-        spike = tl.where(
-            tl.where(inside, masked, token == PADDING), 0.0, tl.load(weights + DENSE + j)
-        )
-        of_p -= tl.where(inside | (spike == 0), spike, not_a_number())
-        weight += tl.abs(spike)
-        j += 1
-    of_p += certainty - spread * tl.load(saved + 4)
-    share, level = tl.div_rn(1.0, total), certainty / n
 
-    tile = tl.program_id(1) * tiles
-    last = tl.minimum(tile + tiles, tl.cdiv(width, TILE))
+    spikes = tl.zeros((TOKENS_AT_ONCE,), tl.float32)
+    sizes, start, readable = spikes, 0, tl.where(scale == 0, 0, width)
+    while start < count:
+        _, ids, spike = load_tokens(tokens, weights, start, count)
+        inside = (ids >= 0) & (ids < width)
+        masked = load_columns(row, ids, step, inside & (ids < readable)) <= MASKED
+        spike = tl.where(tl.where(inside, masked, ids == PADDING), 0.0, spike)
+        spikes += tl.where(inside | (spike == 0), spike, not_a_number())
+        sizes += tl.abs(spike)
+        start += TOKENS_AT_ONCE
+    logsumexp, entropy = tl.load(weights), tl.load(weights + 1)
+    spread, certainty = tl.load(weights + 2), tl.load(weights + 3)
+    size = tl.abs(logsumexp) + tl.abs(entropy) + tl.abs(spread) + tl.abs(certainty) + tl.sum(sizes)
+    readable = tl.where(size == 0, 0, readable)
+    slope = (
+        tl.load(saved),
+        tl.load(saved + 3),
+        tl.div_rn(1.0, tl.load(saved + 2)),
+        spread,
+        2 * spread - entropy,
+        logsumexp - tl.sum(spikes) + certainty - spread * tl.load(saved + 4),
+        certainty / tl.load(saved + 1),
+    )
+
+    first, last = own_tiles(tiles, width)
+    columns, tile = tile_columns(RUN), first
     while tile < last:
-        x = load_tile(row, step, width, tile, WIDE)
-        d = tl.maximum((x - top) * scale, -200.0)  # p is 0 there, and u² must stay finite
-        u = d - mean
-        p = tl.exp2(d * LOG2_E) * share
-        gradient = p * ((spread * u + (2 * spread - entropy)) * u + of_p) - level
-        columns, _ = find_tile(0, 1, width, tile, WIDE)
-        j = 0
-        while j < count:
-            gradient += tl.where(columns == tl.load(tokens + j), tl.load(weights + DENSE + j), 0.0)
-            j += 1
-        store_tile(out, width, tile, x, gradient * scale, weight, WIDE)
+        at = tile * TILE + columns
+        x = load_columns(row, at, step, at < readable)
+        gradient = tl.where(x <= MASKED, 0.0, dense_gradient(x, scale, slope) * scale)
+        tl.store(out + at, gradient, mask=at < width)
         tile += 1
+
+    # The tokens' own entries are written again, each by its first place in the list.
+    tl.debug_barrier()
+    start = 0
+    while start < count:
+        places, own, own_weights = load_tokens(tokens, weights, start, count)
+        mine = (own >= first * TILE) & (own < tl.minimum(last * TILE, readable))
+        if tl.max(mine.to(tl.int32)) == 1:
+            total, earliest, other = tl.zeros_like(own_weights), places, 0
+            while other < count:
+                j, others, their_weights = load_tokens(tokens, weights, other, count)
+                same = own[:, None] == others[None, :]
+                total += tl.sum(tl.where(same, their_weights[None, :], 0.0), 1)
+                earliest = tl.minimum(earliest, tl.min(tl.where(same, j[None, :], count), 1))
+                other += TOKENS_AT_ONCE
+            logit = load_columns(row, own, step, mine & (earliest == places))
+            whole = (dense_gradient(logit, scale, slope) + total) * scale
+            tl.store(out + own, whole, mask=logit > MASKED)
+        start += TOKENS_AT_ONCE
 
 
 @triton.jit
-def side_slope(saved: tl.tensor, weights: tl.tensor, SIDE: tl.constexpr) -> tuple:
+def side_slope(saved: tl.tensor, weights: tl.tensor, scale: tl.tensor, SIDE: tl.constexpr) -> tuple:
     """A side's maximum, normaliser, log ratio and pivot, and then the factors of its terms."""
     own, other = saved + SIDE * SIDE_WORDS, saved + (1 - SIDE) * SIDE_WORDS
     total, squares, kl = tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)
-    hellinger, cosine = tl.load(own + 4), tl.load(weights + 4)
+    of_kl, hellinger, cosine = tl.load(weights + SIDE), tl.load(own + 4), tl.load(weights + 4)
     log_ratio = tl.log(total / tl.load(other + 1))
     return (
         tl.load(own),
         tl.div_rn(1.0, tl.sqrt_rn(total)),
         log_ratio,
-        tl.load(other) - log_ratio - tl.where(kl == INF, 0.0, kl),
-        tl.where(kl == INF, 0.0, tl.load(weights + SIDE)),
-        tl.where(tl.load(other + 3) == INF, 0.0, tl.load(weights + 1 - SIDE)),
-        tl.load(weights + 2) / 2,
+        tl.load(other) - (log_ratio + tl.where(kl == INF, 0.0, kl)) / scale,
+        tl.where((kl == INF) & (of_kl != 0), not_a_number(), of_kl),
+        tl.load(weights + 1 - SIDE),
+        tl.load(weights + 2),
         tl.where(hellinger == 0, 0.0, tl.load(weights + 3) / (4 * hellinger)),
         cosine / tl.sqrt(squares * tl.load(other + 2)),
         cosine * tl.load(own + 5) / squares,
@@ -125,27 +159,50 @@ def side_slope(saved: tl.tensor, weights: tl.tensor, SIDE: tl.constexpr) -> tupl
 
 @triton.jit
 def side_terms(
-    x: tl.tensor, y: tl.tensor, a: tl.tensor, b: tl.tensor, slope: tl.tuple, other_top: tl.tensor
+    x: tl.tensor,
+    y: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    scale: tl.tensor,
+    slope: tl.tuple,
+    other_top: tl.tensor,
+    share: tl.tensor,
+    other_share: tl.tensor,
+    MEASURES: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
-    """x and a are the side's own logits and √p, and y and b the other's."""
+    """x, a and `share` are the side's own logits, √p and share of the mixture."""
     top, _, log_ratio, pivot, kl, reverse_kl, js, hellinger, cross, square, entropy = slope
-    d, p = tl.maximum(x, MASKED) - top, a * a
+    d, p = tl.maximum((x - top) * scale, LOWEST), a * a
     # Whichever way the compiler fuses these, equal entries must give exactly 0.
     apart = tl.where(a == b, 0.0, a - b)
-    ratio = tl.minimum(a, b) / tl.maximum(tl.maximum(a, b), 1e-30)
-    gap = tl.where(a < b, d - (y - other_top) - log_ratio, 0.0)
-    terms = p * kl * (d - (tl.maximum(y, MASKED) - pivot)) + apart * reverse_kl * (a + b)
-    terms += p * js * (gap - tl.log(0.5 + 0.5 * ratio * ratio)) + p * entropy * d
-    return terms + p * (cross * b * b - square * p) + hellinger * a * apart
+    terms = 0.0
+    if (REVERSE_KL if SIDE else KL) & MEASURES:
+        terms += p * kl * (d - tl.maximum((y - pivot) * scale, LOWEST))
+    if (KL if SIDE else REVERSE_KL) & MEASURES:
+        terms += apart * reverse_kl * (a + b)
+    if JS & MEASURES:
+        ratio = divide(tl.minimum(a, b), tl.maximum(tl.maximum(a, b), 1e-30))
+        gap = tl.where(a < b, d - (y - other_top) * scale - log_ratio, 0.0)
+        larger, smaller = tl.where(a < b, other_share, share), tl.where(a < b, share, other_share)
+        mixture = tl.maximum(larger + smaller * ratio * ratio, 1e-37)  # over the larger side
+        terms += p * (js * share) * (gap - tl.log(mixture))
+    if HELLINGER & MEASURES:
+        terms += hellinger * a * apart
+    if COSINE & MEASURES:
+        terms += p * (cross * b * b - square * p)
+    if ENTROPY_DIFF & MEASURES:
+        terms += p * entropy * d
+    return terms
 
 
-@triton.jit
-def sum_slices(totals: tl.tensor, slices: tl.tensor) -> tl.tensor:
-    which = tl.arange(0, MOST_SLICES)
-    return tl.sum(tl.load(totals + 2 * which, mask=which < slices, other=0.0))
-
-
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(
+    do_not_specialize=["p_stride", "q_stride", "p_out_stride", "q_out_stride", "tiles"],
+    do_not_specialize_on_alignment=[
+        *("p_logits", "p_picks", "q_logits", "q_picks", "p_out", "p_out_picks"),
+        *("q_out", "q_out_picks", "scales", "saved", "weights"),
+    ],
+)
 def divergences_backward(
     p_logits: tl.tensor,
     p_picks: tl.tensor,
@@ -163,49 +220,65 @@ def divergences_backward(
     q_out_stride: tl.int64,
     width: tl.tensor,
     tiles: tl.tensor,
+    scale: tl.tensor,
+    scales: tl.tensor,
+    p_share: tl.tensor,
+    q_share: tl.tensor,
     saved: tl.tensor,
     weights: tl.tensor,
     totals: tl.tensor,
     WRITE: tl.constexpr,
-    WIDE: tl.constexpr,
+    MEASURES: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """Launched twice: to sum the terms by slice into `totals`, and then to WRITE the gradients."""
+    """
+    Launched to sum the terms by slice into `totals`, and then to WRITE the gradients. Without
+    `totals`, the terms are taken to sum to 0.
+    """
     r, part, slices = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    p_row = find_row(p_logits, p_picks, r, p_stride)
-    q_row = find_row(q_logits, q_picks, r, q_stride)
+    p_row = find_row(p_logits, p_picks, r, p_stride, RUN)
+    q_row = find_row(q_logits, q_picks, r, q_stride, RUN)
+    scale, summed = load_or(scales, r, scale), tl.where(given(totals), slices, 0)
     saved += r * 2 * SIDE_WORDS
-    weights += r * MEASURES
+    weights += r * WEIGHTS
     totals += r * slices * 2
-    p_slope, q_slope = side_slope(saved, weights, 0), side_slope(saved, weights, 1)
-    weight = tl.abs(tl.load(weights))
-    for i in tl.static_range(1, MEASURES):
-        weight += tl.abs(tl.load(weights + i))
+    p_slope, q_slope = side_slope(saved, weights, scale, 0), side_slope(saved, weights, scale, 1)
+    size = tl.abs(tl.load(weights))
+    for i in tl.static_range(1, WEIGHTS):
+        size += tl.abs(tl.load(weights + i))
+    readable, rate = tl.where((size == 0) | (scale == 0), 0, width), scale * (LOG2_E / 2)
     if WRITE:
-        p_total, q_total = sum_slices(totals, slices), sum_slices(totals + 1, slices)
+        p_total = tl.sum(load_word(totals, summed, 2, 0, 0.0))
+        q_total = tl.sum(load_word(totals, summed, 2, 1, 0.0))
     else:
         p_total, q_total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
 
-    tile = part * tiles
-    last = tl.minimum(tile + tiles, tl.cdiv(width, TILE))
+    tile, last = own_tiles(tiles, width)
+    columns = tile_columns(RUN)
     while tile < last:
-        x = load_tile(p_row, p_step, width, tile, WIDE)
-        y = load_tile(q_row, q_step, width, tile, WIDE)
-        a = tl.where(x > MASKED, tl.exp2((x - p_slope[0]) * (LOG2_E / 2)) * p_slope[1], 0.0)
-        b = tl.where(y > MASKED, tl.exp2((y - q_slope[0]) * (LOG2_E / 2)) * q_slope[1], 0.0)
+        at = tile * TILE + columns
+        x = load_columns(p_row, at, p_step, at < readable)
+        y = load_columns(q_row, at, q_step, at < readable)
+        a = tl.where(x <= MASKED, 0.0, tl.exp2((x - p_slope[0]) * rate) * p_slope[1])
+        b = tl.where(y <= MASKED, 0.0, tl.exp2((y - q_slope[0]) * rate) * q_slope[1])
         if p_out is not None:
-            terms = side_terms(x, y, a, b, p_slope, q_slope[0])
+            t = side_terms(x, y, a, b, scale, p_slope, q_slope[0], p_share, q_share, MEASURES, 0)
             if WRITE:
-                p_to = find_row(p_out, p_out_picks, r, p_out_stride)
-                store_tile(p_to, width, tile, x, terms - a * a * p_total, weight, WIDE)
+                t = tl.where(x <= MASKED, 0.0, (t - a * a * p_total) * scale)
+                tl.store(
+                    find_row(p_out, p_out_picks, r, p_out_stride, RUN) + at, t, mask=at < width
+                )
             else:
-                p_total += tl.sum(terms, 1)
+                p_total += lane_sum(t)
         if q_out is not None:
-            terms = side_terms(y, x, b, a, q_slope, p_slope[0])
+            t = side_terms(y, x, b, a, scale, q_slope, p_slope[0], q_share, p_share, MEASURES, 1)
             if WRITE:
-                q_to = find_row(q_out, q_out_picks, r, q_out_stride)
-                store_tile(q_to, width, tile, y, terms - b * b * q_total, weight, WIDE)
+                t = tl.where(y <= MASKED, 0.0, (t - b * b * q_total) * scale)
+                tl.store(
+                    find_row(q_out, q_out_picks, r, q_out_stride, RUN) + at, t, mask=at < width
+                )
             else:
-                q_total += tl.sum(terms, 1)
+                q_total += lane_sum(t)
         tile += 1
 
     if not WRITE:

@@ -4,21 +4,17 @@ import triton
 import triton.language as tl
 
 from stepdiv.core.ops import layout
-from stepdiv.kernels.partials import (
-    LOG2_E,
-    PADDING,
-    TILE,
-    WORDS,
-    find_row,
-    merge_slices,
-    reduce_slice,
-    write_stats,
-)
+from stepdiv.kernels.partials import WORDS, reduce_slice, write_stats
+from stepdiv.kernels.tiles import LOG2_E, PADDING, find_row, given, load_or, own_tiles
 
 ROW_WORDS = tl.constexpr(layout.SAVED_ROW_WORDS)
+STATS = tl.constexpr(len(layout.STATS))
 
 
-@triton.jit(do_not_specialize=["tiles", "k"])
+@triton.jit(
+    do_not_specialize=["stride", "tiles", "k"],
+    do_not_specialize_on_alignment=["logits", "picks", "scales"],
+)
 def slice_stats(
     logits: tl.tensor,
     picks: tl.tensor,
@@ -27,20 +23,25 @@ def slice_stats(
     width: tl.tensor,
     tiles: tl.tensor,
     scale: tl.tensor,
+    scales: tl.tensor,
     k: tl.tensor,
     partials: tl.tensor,
     K: tl.constexpr,
-    WIDE: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    r, part = tl.program_id(0), tl.program_id(1)
-    first = part * tiles
-    last = tl.minimum(first + tiles, tl.cdiv(width, TILE))
-    out = partials + (r.to(tl.int64) * tl.num_programs(1) + part) * (WORDS + k)
-    row = find_row(logits, picks, r, stride)
-    reduce_slice(row, step, width, first, last, scale * LOG2_E, k, out, None, K, WIDE)
+    r = tl.program_id(0).to(tl.int64)
+    scale = load_or(scales, r, scale)
+    if scale != 0:
+        first, last = own_tiles(tiles, width)
+        out = partials + (r * tl.num_programs(1) + tl.program_id(1)) * (WORDS + k)
+        row = find_row(logits, picks, r, stride, RUN)
+        reduce_slice(row, step, width, first, last, scale * LOG2_E, k, out, None, K, RUN)
 
 
-@triton.jit(do_not_specialize=["slices", "k"], do_not_specialize_on_alignment=["tokens"])
+@triton.jit(
+    do_not_specialize=["stride", "step", "width", "slices", "k"],
+    do_not_specialize_on_alignment=["logits", "picks", "scales", "tokens", "saved"],
+)
 def finish_stats(
     logits: tl.tensor,
     picks: tl.tensor,
@@ -49,6 +50,7 @@ def finish_stats(
     width: tl.tensor,
     slices: tl.tensor,
     scale: tl.tensor,
+    scales: tl.tensor,
     k: tl.tensor,
     partials: tl.tensor,
     tokens: tl.tensor,
@@ -56,16 +58,15 @@ def finish_stats(
     saved: tl.tensor,
     K: tl.constexpr,
 ) -> None:
-    r = tl.program_id(0).to(tl.int64)
-    token = tl.full((), PADDING, tl.int64)
-    if tokens is not None:
-        token = tl.load(tokens + r)
-    row = find_row(logits, picks, r, stride)
+    r, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
+    scale = load_or(scales, r, scale)
+    if scale == 0:
+        tl.store(out + tl.arange(0, STATS) * rows + r, 0.0)
+        return
+    row, token = find_row(logits, picks, r, stride, 1), load_or(tokens, r, PADDING)
     mine = partials + r * slices * (WORDS + k)
-    rows = tl.num_programs(0).to(tl.int64)
-    write_stats(mine, slices, k, scale, row, step, width, token, out + r, rows, K)
-    if saved is not None:
-        top, n, e, mean, spread, _ = merge_slices(mine, slices, k, scale * LOG2_E)
-        words = (top, n, e, mean * scale, tl.maximum(spread / e * scale * scale, 0.0))
+    words = write_stats(mine, slices, k, scale, row, step, width, token, out + r, rows, K)
+    if given(saved):
+        total = words[2]
         for i in tl.static_range(ROW_WORDS):
-            tl.store(saved + r * ROW_WORDS + i, tl.where(e == e, words[i], e))
+            tl.store(saved + r * ROW_WORDS + i, tl.where(total == total, words[i], total))

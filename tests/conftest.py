@@ -10,6 +10,7 @@ if not torch.cuda.is_available():
 from dataclasses import dataclass
 
 import cuda_on_host
+import numpy as np
 import pytest
 from hypothesis import settings
 
@@ -73,7 +74,8 @@ def quick_interpreter():
 
     def launch(*arguments, **options):
         patched.clear()
-        return run(*arguments, **options)
+        with np.errstate(over="ignore"):  # the sums of a broken row may overflow
+            return run(*arguments, **options)
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch
 

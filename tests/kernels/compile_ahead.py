@@ -1,7 +1,7 @@
 """
 Compiles the Triton kernels for a GPU that need not be present, and prints what came out as JSON.
 
-    python tests/kernels/compile_ahead.py 80 [all]
+    python tests/kernels/compile_ahead.py 80|90|gfx942 one|some|all
 
 The backend's own launches are replayed, so Triton specialises them as it would on the card.
 """
@@ -18,83 +18,115 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stepdiv.core.ops import backend_triton, layout
+from stepdiv.core.ops.layout import PLAIN_PAIR, PairOptions
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.state import Batch, Tables, TrackerState
 
-WIDTH = 151_936
+WIDTH, RAGGED = 151_936, 50_257
 compiled = {}
 
 
-def compile_instead(kernel, grid, on, options, *arguments):
+def compile_instead(kernel, grid, device, options, *arguments):
     binary = kernel.warmup(*arguments, grid=grid, **options)
-    compiled.setdefault(binary.hash, (case, binary))
+    # A grid of one axis finishes rows from their slices' sums.
+    compiled.setdefault(binary.hash, (case, len(grid) == 2, binary))
 
 
-def describe(case, binary):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.asm["cubin"])
-        file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    wide = re.search(r"ld\.global[\w.:]*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]) is not None
+def describe(case, reads, binary):
+    if "amdgcn" in binary.asm:
+        code = binary.asm["amdgcn"]
+        usage = r"vgpr_count:\s+(\d+)", r"private_segment_fixed_size:\s+(\d+)"
+        registers, stack = (int(re.search(pattern, code)[1]) for pattern in usage)
+        wide = "load_dwordx4" in code
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(binary.asm["cubin"])
+            file.flush()
+            tool = triton.knobs.nvidia.cuobjdump.path
+            usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        wide = re.search(r"ld\.global[\w.:]*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]) is not None
     return {
         "case": case,
         "kernel": binary.name,
         "registers": registers,
         "stack": stack,
+        "reads": reads,
         "wide": wide,
     }
 
 
-def logits(rows, dtype=torch.float32, width=WIDTH):
-    return torch.empty(rows, width, dtype=dtype, device="meta")
+def logits(dtype, width=WIDTH, rows=4):
+    return Rows(torch.empty(rows, width, dtype=dtype, device="meta"))
 
 
-def advance(k, late, scores, tokens=True, rows=False):
+def advance(rows, k):
     integers = torch.zeros(3, 2, 5, dtype=torch.int32)
-    weights = torch.ones(2, WIDTH if scores is None else scores.shape[1])
-    state = TrackerState(Tables(integers, integers, weights), 7, 1.0, k, sliced=True)
-    state.grow(3)
-    ids = torch.zeros(2, dtype=torch.int64)
+    state = TrackerState(Tables(integers, integers, torch.ones(2, rows.width)), 7, 1.0, k, True)
+    state.grow(5)
+    state.hold(rows.base.dtype)
     records = torch.zeros(64, layout.RECORD_WORDS, dtype=torch.int32)
-    optional = (ids if tokens else None, ids if rows else None, ids.bool() if rows else None)
-    backend_triton.advance(state, Batch(2, scores, *optional, records, 0, 0, late))
+    backend_triton.advance(state, Batch(4, rows.base, None, None, None, records, 0, 0, False))
 
 
-def stats_backward(rows, out_picks=None):
+def stats_backward(rows, scale=1.0):
     saved = torch.zeros(rows.size, layout.SAVED_ROW_WORDS)
-    tokens = torch.zeros(rows.size, 1, dtype=torch.int64)
-    backend_triton.stats_backward(
-        rows,
-        saved,
-        saved,
-        tokens,
-        0.1 * (1 + rows.size % 20),
-        Rows(rows.base.contiguous(), out_picks),
-    )
+    tokens, out = torch.zeros(rows.size, rows.size, dtype=torch.int64), Rows(rows.base.contiguous())
+    backend_triton.stats_backward(rows, saved, saved, tokens, scale, out)
 
 
-def divergences_backward(p, q, wanted=(True, True)):
+def divergences(p, q, options=PLAIN_PAIR, wanted=(True, True)):
+    """Forward, and backward by the sides that are wanted."""
     saved = torch.zeros(p.size, 2, layout.SAVED_SIDE_WORDS)
+    backend_triton.divergences(p, q, saved, options)
     outs = [
         Rows(x.base.contiguous()) if want else None for x, want in zip((p, q), wanted, strict=True)
     ]
-    backend_triton.divergences_backward(p, q, saved, saved, *outs)
+    if any(wanted):
+        backend_triton.divergences_backward(p, q, saved, saved, *outs, options)
 
 
-def every_backward_variant():
+def one_of_each():
     global case
-    for case, width in (("aligned", WIDTH), ("ragged", 50_257)):  # noqa: B007
+    case = "sweep"
+    for batch in range(1, 301):
+        rows = logits(torch.bfloat16, rows=batch)
+        picks = torch.zeros(batch, dtype=torch.int64) if batch % 2 else None
+        scale = 0.1 * (1 + batch % 20) if batch % 3 else torch.ones(batch)
+        backend_triton.token_stats(rows._replace(picks=picks), picks, scale, 0)
+        stats_backward(rows._replace(picks=picks), scale)
+    case, rows = "aligned", logits(torch.bfloat16)
+    divergences(rows, rows, wanted=(False, True))
+    advance(rows, 20)
+
+
+def some_variants():
+    global case
+    case, rows = "aligned", logits(torch.float32)
+    divergences(rows, rows, PairOptions(measures=0b1), (False, True))
+    case, rows = "ragged", logits(torch.float16, RAGGED)
+    backend_triton.token_stats(rows, None, 1.0, 200)
+    divergences(rows, rows, PairOptions(measures=0b100, beta=0.1), (False, False))
+
+
+def every_variant():
+    global case
+    for case, width in (("aligned", WIDTH), ("ragged", RAGGED)):  # noqa: B007
         for dtype in layout.DTYPES:
-            plain, picked = Rows(logits(4, dtype, width)), Rows(logits(4, dtype, width), picks)
-            stats_backward(plain), stats_backward(picked, picks)
-            divergences_backward(plain, plain), divergences_backward(picked, plain, (True, False))
-    column_major = Rows(logits(50_257, width=4).T)
-    stats_backward(column_major), divergences_backward(plain, column_major)
+            rows = logits(dtype, width)
+            stats_backward(rows), divergences(rows, rows)
+            for k in (0, 20, 200):
+                backend_triton.token_stats(rows, None, 1.0, k), advance(rows, k)
+        divergences(rows, rows, PairOptions(measures=0b11))
+        divergences(rows, rows, PairOptions(beta=0.1), (False, False))
+    column_major = Rows(logits(torch.float32, 4, RAGGED).base.T)
+    backend_triton.token_stats(logits(torch.float32, 1), None, 1.0, 1)
+    backend_triton.token_stats(column_major, None, 1.0, 20)
+    stats_backward(column_major), divergences(rows, column_major), advance(column_major, 0)
 
 
-target = GPUTarget("cuda", int(sys.argv[1]), 32)
+name, extent = sys.argv[1:]
+target = GPUTarget("cuda", int(name), 32) if name.isdigit() else GPUTarget("hip", name, 64)
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_target=lambda: target,
@@ -102,35 +134,10 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda device: 0,
     )
 )
-backend_triton._launch = compile_instead
-picks = torch.zeros(4, dtype=torch.int64)
-
-case = "sweep"
-for batch in range(1, 301):
-    backend_triton.token_stats(Rows(logits(batch)), None, 0.1 * (1 + batch % 20), 0)
-    stats_backward(Rows(logits(batch)))
-
-case = "aligned"
-backend_triton.token_stats(Rows(logits(4, torch.bfloat16)), picks, 1.0, 0, torch.zeros(4))
-backend_triton.token_stats(Rows(logits(4, torch.float16), picks), picks, 1.0, 20)
-backend_triton.token_stats(Rows(logits(4)), picks, 1.0, 200)
-backend_triton.divergences(Rows(logits(4)), Rows(logits(4)), torch.zeros(4))
-backend_triton.divergences(Rows(logits(4, torch.bfloat16), picks), Rows(logits(4, torch.bfloat16)))
-divergences_backward(Rows(logits(4, torch.bfloat16), picks), Rows(logits(4)), (False, True))
-advance(0, False, logits(2, torch.bfloat16))
-advance(20, True, logits(2), rows=True)
-advance(0, True, logits(2), tokens=False)
-advance(0, False, None, tokens=False)
-
-case = "ragged"
-backend_triton.token_stats(Rows(logits(4, torch.bfloat16, 50_257)), picks, 1.0, 0)
-backend_triton.token_stats(Rows(logits(4, width=1)), picks, 1.0, 1)
-advance(200, False, logits(2, torch.float16, 50_257))
-backend_triton.divergences(Rows(logits(4, width=50_257)), Rows(logits(50_257, width=4).T))
-backend_triton.divergences(*[Rows(logits(4, width=50_257))] * 2)
-divergences_backward(*[Rows(logits(4, width=50_257))] * 2)
-
-if sys.argv[2:] == ["all"]:
-    every_backward_variant()
-
+backend_triton._run = compile_instead
+one_of_each()
+if extent != "one":
+    some_variants()
+if extent == "all":
+    every_variant()
 print(json.dumps([describe(*entry) for entry in compiled.values()]))

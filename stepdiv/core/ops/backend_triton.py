@@ -1,46 +1,95 @@
 """Launches the Triton kernels of stepdiv.kernels."""
 
-import contextlib
+import functools
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from stepdiv.core.ops.layout import MEASURES, PARTIAL_WORDS, STATS
+from stepdiv.core.ops.dispatch import CannotLaunchError
+from stepdiv.core.ops.layout import MEASURES, PARTIAL_WORDS, PLAIN_PAIR, STATS, PairOptions, Scale
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.slicing import split
 from stepdiv.core.ops.state import SLICE, Batch, TrackerState
 from stepdiv.kernels import gradients
 from stepdiv.kernels.advance import advance as advance_kernel
-from stepdiv.kernels.divergences import finish_divergences, slice_divergences
+from stepdiv.kernels.divergences import compare_pairs
+from stepdiv.kernels.normalisers import KL, ONE_PASS, PAIR_WORDS, REVERSE_KL, slice_normalisers
 from stepdiv.kernels.stats import finish_stats, slice_stats
+from stepdiv.kernels.tiles import LANES
 
 NAME = "triton"
 SLICED = True
 
 _INTERPRETED = not isinstance(slice_stats, triton.runtime.JITFunction)
 
-_FOR_ROWS = {"num_warps": 1, "enable_fp_fusion": True}
-_FOR_SLICES = _FOR_ROWS | {"num_warps": 8}
-_FOR_PAIRS = _FOR_ROWS | {"num_warps": 16}
-# Left to choose, the assembler spills the top-k and unaligned variants to save registers.
-_ROOMY = _FOR_SLICES | {"maxnreg": 255}
+_first_launches: dict[torch.device, str | None] = {}
+"""Why the first launch on each device failed, or None if it did not."""
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def refusal(device: torch.device) -> str | None:
-    if device.type == "cuda" or (device.type == "cpu" and _INTERPRETED):
-        return None
-    return (
-        f"it takes CUDA tensors, got one on {device}; for CPU tensors, "
-        "set TRITON_INTERPRET=1 before Triton is imported"
-    )
+    if device.type != "cuda" and not (device.type == "cpu" and _INTERPRETED):
+        return (
+            f"it takes CUDA tensors, got one on {device}; for CPU tensors, "
+            "set TRITON_INTERPRET=1 before Triton is imported"
+        )
+    try:
+        _options(LANES.value)  # starts Triton's driver, which needs a C compiler
+    except Exception as error:
+        return f"its driver did not start ({_describe(error)})"
+    return _first_launches.get(device)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], on: Tensor, options: Any, *arguments: Any) -> None:
-    elsewhere = on.is_cuda and on.get_device() != torch.cuda.current_device()
-    with torch.cuda.device(on.device) if elsewhere else contextlib.nullcontext():
-        kernel[grid](*arguments, **options)
+@functools.cache
+def _options(threads: int) -> dict[str, Any]:
+    if _INTERPRETED:
+        return {}
+    target = triton.runtime.driver.active.get_current_target()
+    options = {"num_warps": max(1, threads // target.warp_size), "enable_fp_fusion": True}
+    # Left to choose, NVIDIA's assembler spills some variants to save registers.
+    return options | {"maxnreg": 255} if target.backend == "cuda" else options
+
+
+def _run(
+    kernel: Any, grid: tuple[int, ...], device: torch.device, options: Any, *arguments: Any
+) -> None:
+    if device.index is None or device.index == torch.cuda.current_device():
+        kernel.run(*arguments, grid=grid, warmup=False, **options)
+    else:
+        with torch.cuda.device(device):
+            kernel.run(*arguments, grid=grid, warmup=False, **options)
+
+
+def _launch(
+    kernel: Any,
+    grid: tuple[int, ...],
+    device: torch.device,
+    *arguments: Any,
+    threads: int = LANES.value,
+) -> None:
+    try:
+        _run(kernel, grid, device, _options(threads), *arguments)
+    except Exception as error:
+        if device in _first_launches and _first_launches[device] is None:
+            raise
+        cause = _first_launches[device] = f"its first kernel did not start ({_describe(error)})"
+        raise CannotLaunchError(f'backend "triton" cannot be used: {cause}') from error
+    _first_launches[device] = None
+
+
+@functools.cache
+def _null(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What stands for an absent argument: an empty tensor's address is 0."""
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+def _optional(tensor: Tensor | None, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return _null(device, dtype) if tensor is None else tensor
 
 
 def _room(k: int) -> int:
@@ -48,95 +97,137 @@ def _room(k: int) -> int:
     return 0 if k == 0 else 32 if k <= 32 else 256
 
 
-def _aligned(rows: Tensor) -> bool:
-    """Whether Triton will see that it can load 16 bytes at a time."""
-    stride, step = rows.stride()
-    return step == 1 and (rows.data_ptr() | stride | rows.shape[1]) % 16 == 0
+def _run_length(*tensors: Tensor) -> int:
+    """The RUN of kernels/tiles.py: how many entries of each of these a thread loads at once."""
+    run = 8
+    for rows in tensors:
+        stride, step = rows.stride()
+        if step != 1 or (rows.data_ptr() | stride | rows.shape[1]) % 16:
+            return 1
+        run = min(run, 16 // rows.itemsize)
+    return run
 
 
-def _source(rows: Rows) -> tuple[Any, ...]:
-    return rows.base, rows.picks, *rows.base.stride()
+def _source(rows: Rows, device: torch.device) -> tuple[Any, ...]:
+    return rows.base, _optional(rows.picks, device, torch.int64), *rows.base.stride()
 
 
-def _partials(rows: Rows, slices: int, tiles: int, scale: float, k: int) -> Tensor:
-    out = rows.new_floats(rows.size, slices, PARTIAL_WORDS + k)
-    arguments = (*_source(rows), rows.width, tiles, scale, k, out, _room(k), _aligned(rows.base))
-    _launch(slice_stats, (rows.size, slices), out, _ROOMY if k else _FOR_SLICES, *arguments)
-    return out
+def _target(rows: Rows | None, device: torch.device) -> tuple[Any, ...]:
+    return (None, None, 0) if rows is None else _source(rows, device)[:3]
+
+
+def _scale(scale: Scale, device: torch.device) -> tuple[float, Tensor]:
+    return (1.0, scale) if isinstance(scale, Tensor) else (scale, _null(device, torch.float32))
 
 
 def token_stats(
-    logits: Rows, tokens: Tensor | None, scale: float, k: int, saved: Tensor | None = None
+    logits: Rows, tokens: Tensor | None, scale: Scale, k: int, saved: Tensor | None = None
 ) -> Tensor:
-    out = logits.new_floats(len(STATS), logits.size)
-    if logits.size:
-        slices, tiles = split(logits.size, logits.width, out.device)
-        partials = _partials(logits, slices, tiles, scale, k)
-        arguments = (*_source(logits), logits.width, slices, scale, k, partials, tokens, out)
-        _launch(finish_stats, (logits.size,), out, _FOR_ROWS, *arguments, saved, _room(k))
-    return out
-
-
-def divergences(p: Rows, q: Rows, saved: Tensor | None = None) -> Tensor:
-    out = p.new_floats(len(MEASURES), p.size)
-    if p.size:
-        slices, tiles = split(p.size, p.width, out.device)
-        partials = [_partials(rows, slices, tiles, 1.0, 0) for rows in (p, q)]
-        sums = torch.empty_like(partials[0])
-        arguments = (*_source(p), *_source(q), p.width, tiles, *partials, sums)
-        wide = _aligned(p.base) and _aligned(q.base)
+    size, width, device = logits.size, logits.width, logits.base.device
+    out = logits.new_floats(len(STATS), size)
+    if size:
+        slices, tiles = split(size, width, device)
+        partials = logits.new_floats(size, slices, PARTIAL_WORDS + k)
+        source, given = (*_source(logits, device), width), (*_scale(scale, device), k, partials)
         _launch(
-            slice_divergences,
-            (p.size, slices),
-            out,
-            _FOR_PAIRS if wide else _ROOMY,
-            *arguments,
-            wide,
+            slice_stats,
+            (size, slices),
+            device,
+            *source,
+            tiles,
+            *given,
+            _room(k),
+            _run_length(logits.base),
         )
-        _launch(finish_divergences, (p.size,), out, _FOR_ROWS, slices, *partials, sums, out, saved)
+        given += (
+            _optional(tokens, device, torch.int64),
+            out,
+            _optional(saved, device, torch.float32),
+        )
+        threads = LANES.value if k else 32
+        _launch(finish_stats, (size,), device, *source, slices, *given, _room(k), threads=threads)
     return out
 
 
-def _target(rows: Rows | None) -> tuple[Any, ...]:
-    return (None, None, 0) if rows is None else (rows.base, rows.picks, rows.base.stride(0))
+def divergences(
+    p: Rows, q: Rows, saved: Tensor | None = None, options: PairOptions = PLAIN_PAIR
+) -> Tensor:
+    size, device, (scale, measures, beta) = p.size, p.base.device, options
+    out = p.new_floats(len(MEASURES), size)
+    if size:
+        (slices, tiles), run = split(size, p.width, device), _run_length(p.base, q.base)
+        arguments = (
+            *_source(p, device),
+            *_source(q, device),
+            p.width,
+            tiles,
+            *_scale(scale, device),
+        )
+        arguments += (p.new_floats(size, slices, PAIR_WORDS.value),)
+        gaps = 0 if measures & ~ONE_PASS.value else measures
+        _launch(slice_normalisers, (size, slices), device, *arguments, gaps, run)
+        arguments += (slices, beta, out, _optional(saved, device, torch.float32))
+        if not gaps:
+            _launch(
+                compare_pairs, (size, slices), device, *arguments, 0, measures, beta == 0.5, run
+            )
+        _launch(compare_pairs, (size,), device, *arguments, 1, measures, beta == 0.5, run)
+    return out
 
 
 def stats_backward(
-    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: float, out: Rows
+    logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: Scale, out: Rows
 ) -> None:
-    if logits.size:
-        slices, tiles = split(logits.size, logits.width, saved.device)
-        arguments = (*_source(logits), *_target(out), logits.width, tiles, scale, saved, weights)
-        wide = _aligned(logits.base) and _aligned(out.base)
-        kernel, grid = gradients.stats_backward, (logits.size, slices)
-        _launch(kernel, grid, saved, _ROOMY, *arguments, tokens, tokens.shape[1], wide)
+    size, device = logits.size, saved.device
+    if size:
+        slices, tiles = split(size, logits.width, device)
+        arguments = (*_source(logits, device), *_target(out, device), logits.width, tiles)
+        arguments += (*_scale(scale, device), saved, weights, tokens, tokens.shape[1])
+        run = _run_length(logits.base, out.base)
+        _launch(gradients.stats_backward, (size, slices), device, *arguments, run)
 
 
 def divergences_backward(
-    p: Rows, q: Rows, saved: Tensor, weights: Tensor, p_out: Rows | None, q_out: Rows | None
+    p: Rows,
+    q: Rows,
+    saved: Tensor,
+    weights: Tensor,
+    p_out: Rows | None,
+    q_out: Rows | None,
+    options: PairOptions = PLAIN_PAIR,
 ) -> None:
+    size, device, (scale, measures, beta) = p.size, saved.device, options
     if p_out and q_out and (p.base.stride(1), q.base.stride(1)) != (1, 1):
         # With strides between entries, both sides at once need more registers than there are.
-        divergences_backward(p, q, saved, weights, p_out, None)
-        divergences_backward(p, q, saved, weights, None, q_out)
-    elif p.size:
-        slices, tiles = split(p.size, p.width, saved.device)
-        arguments = (*_source(p), *_source(q), *_target(p_out), *_target(q_out), p.width, tiles)
-        arguments += (saved, weights, p.new_floats(p.size, slices, 2))
-        wide = all(_aligned(rows.base) for rows in (p, q, p_out, q_out) if rows is not None)
-        kernel, grid = gradients.divergences_backward, (p.size, slices)
-        for write in (False, True):
-            _launch(kernel, grid, saved, _ROOMY, *arguments, write, wide)
+        divergences_backward(p, q, saved, weights, p_out, None, options)
+        divergences_backward(p, q, saved, weights, None, q_out, options)
+    elif size:
+        slices, tiles = split(size, p.width, device)
+        # By a KL's second side alone, the terms are q − p, whose sum needs no pass.
+        plain = (measures == KL.value and not p_out) or (measures == REVERSE_KL.value and not q_out)
+        totals = _null(device, torch.float32) if plain else p.new_floats(size, slices, 2)
+        arguments = (*_source(p, device), *_source(q, device))
+        arguments += (*_target(p_out, device), *_target(q_out, device), p.width, tiles)
+        arguments += (*_scale(scale, device), beta, 1 - beta, saved, weights, totals)
+        run = _run_length(*(rows.base for rows in (p, q, p_out, q_out) if rows is not None))
+        for write in (True,) if plain else (False, True):
+            kernel = gradients.divergences_backward
+            _launch(kernel, (size, slices), device, *arguments, write, measures, run)
 
 
 def advance(state: TrackerState, batch: Batch) -> None:
-    strides = (0, 0) if batch.logits is None else batch.logits.stride()
+    pending, device = state.pending, batch.records.device
+    # A launch with no logits must look like the others, or it would be compiled apart.
+    like = pending if batch.logits is None else batch.logits
+    flags = _null(device, torch.uint8) if batch.flags is None else batch.flags.view(torch.uint8)
     arguments = (
-        *(batch.logits, *strides, batch.tokens, batch.token_stride, batch.rows, batch.flags),
-        *(batch.records, batch.offset, batch.launch),
-        *(state.fields, state.sums, state.pending, state.partials, *state.tables),
+        *(_optional(batch.logits, device, pending.dtype), *like.stride()),
+        *(_optional(batch.tokens, device, torch.int64), batch.token_stride),
+        *(_optional(batch.rows, device, torch.int64), flags),
+        *(batch.records, batch.offset, batch.launch, int(batch.late)),
+        *(state.fields, state.sums, pending, state.partials, *state.tables),
         *(state.slots, state.depth, state.classes, state.width, state.tables.moves.shape[2]),
-        *(state.slice_width // SLICE, state.k, state.scale, batch.late, _room(state.k)),
-        batch.logits is None or _aligned(batch.logits),
+        *(state.slice_width // SLICE, state.k, state.scale),
+        *(_room(state.k), _run_length(like, pending)),
     )
-    _launch(advance_kernel, (batch.size, state.slices), batch.records, _ROOMY, *arguments)
+    _launch(advance_kernel, (batch.size, state.slices), device, *arguments)

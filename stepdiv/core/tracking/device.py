@@ -26,7 +26,7 @@ class DeviceTracker:
     def __init__(self, config: TrackerConfig, logits: Tensor, live: LiveSteps | None) -> None:
         self.width, self.device, self.on_host = logits.shape[1], logits.device, logits.is_cpu
         k = min(config.k, self.width)
-        self._backend = dispatch.choose(config.backend, logits, k)
+        self._backend = dispatch.choose_for_tracker(config.backend, logits, k)
         self._counts = counts.reader_for(self.device)()
         tables, depth = config.tables(self.width, self.device), self._counts.lag + 2
         self._state = TrackerState(tables, depth, config.scale, k, self._backend.SLICED)
