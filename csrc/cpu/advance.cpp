@@ -23,7 +23,7 @@ void commit(const TrackerState& t, const Row& row, int64_t slot, int64_t token, 
 
   float* exps = scratch<float, Exps>(row.blocks() * kBlock);
   float* step = t.sums + (slot * t.depth + record.step % t.depth) * t.classes * t.width;
-  const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, step, record.stats);
+  const RowTotals totals = reduce_row(row, token, t.scale, t.confidence_k, exps, record.stats);
   for (int64_t c = 0; c < t.classes; ++c) {
     const double weight = move.include ? std::ldexp(t.weights[c * t.width + token], kSumShift) : 0;
     float* sums = step + c * t.width;
@@ -45,9 +45,10 @@ void copy_row(const Row& from, const Row& to) {
   from.each_block([&](int64_t b) {
     const Span source = from.block(b);
     char* target = const_cast<char*>(to.block(b).data);
-    if (to.dtype == kFloat32) return from.runtime.kernels->widen(source, reinterpret_cast<float*>(target));
-    if (source.stride == 1) return void(std::memcpy(target, source.data, 2 * source.length));
-    for (int64_t i = 0; i < source.length; ++i) std::memcpy(target + 2 * i, source.data + 2 * i * source.stride, 2);
+    const int64_t size = to.dtype == kFloat32 ? 4 : 2;
+    if (source.dtype == to.dtype && source.stride == 1) std::memcpy(target, source.data, size * source.length);
+    else if (to.dtype == kFloat32) from.runtime.kernels->widen(source, reinterpret_cast<float*>(target));
+    else for (int64_t i = 0; i < source.length; ++i) std::memcpy(target + 2 * i, source.data + 2 * i * source.stride, 2);
   });
 }
 

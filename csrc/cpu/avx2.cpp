@@ -21,7 +21,8 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm256_movemask_ps((Floats)(a > b)); }
 
-#include "block_kernels.h"
+#include "stats_kernels.h"
+#include "pair_kernels.h"
 #include "gradient_kernels.h"
 
 }  // namespace

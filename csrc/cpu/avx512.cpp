@@ -10,6 +10,7 @@ namespace stepdiv {
 STEPDIV_BEGIN_TARGET("avx512f,avx512dq,fma")
 namespace {
 
+#define STEPDIV_AVX512
 constexpr int kLanes = 16;
 #include "vector_types.h"
 
@@ -25,7 +26,8 @@ INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
-#include "block_kernels.h"
+#include "stats_kernels.h"
+#include "pair_kernels.h"
 #include "gradient_kernels.h"
 
 }  // namespace

@@ -48,7 +48,8 @@ INLINE uint32_t lanes_above(Floats a, Floats b) {
   return set[0] | set[1] | set[2] | set[3];
 }
 
-#include "block_kernels.h"
+#include "stats_kernels.h"
+#include "pair_kernels.h"
 #include "gradient_kernels.h"
 
 }  // namespace

@@ -28,28 +28,37 @@ struct BlockStats {
   float group_max[kGroupsInBlock];
 };
 
-// One side of a pair of blocks. With e = exp(d), `gap` sums e · (d - the other side's d).
+// One side of a pair of blocks. With e = exp(scale·d), `gap` sums e · (d - the other side's d).
 struct SideStats {
   float max, e, ed, gap;
   bool any, uncovered;  // has an unmasked entry; has one that the other side masks
 };
 
+// A block of each side's √e, padded to whole runs, and the factors that turn them into √p and √q.
+struct Roots {
+  const float *p, *q;
+  int64_t length;
+  float factor_p, factor_q;
+};
+
 struct PairSums {
   float js, squares, pq, pp, qq;
-  float skew;  // KL(p ‖ m) - js, if it was asked for
+  float skew;  // KL(p ‖ m) - js
+  float kl_to_mixture[2];
 };
+
+enum JsSums { kNoJs, kJsAlone, kJsAndSkew };
 
 // With u = x - max - mean, an unmasked entry's gradient is 2^(rate·(x - max)) · (a + b·u + c·u²) + level.
 struct StatsSlope {
   float max, rate, mean, a, b, c, level;
 };
 
-// One side of a pair, whose √p is norm · exp((x - max) / 2). gradients.cpp derives the weights.
+// One side of a pair, whose √p is norm · exp(scale·(x - max) / 2). gradients.cpp derives the rest.
 struct SideSlope {
-  float max, norm, log_ratio, pivot;
+  float max, scale, norm, pivot, beta, rest;
   float kl, reverse_kl, js, hellinger, cross, square, entropy;
   float total;  // what the terms should sum to, leaving out the entropy's; p times this is taken off
-  bool only_kls;
 };
 
 // Where the first pass leaves a side's block, padded to whole runs. Either may be null.
@@ -59,8 +68,8 @@ struct SideTerms {
 
 struct BlockKernels {
   const char* name;
-  // Also writes e, padded to kBlock, if `exps` is set, and prefetches `sums` if that is.
-  void (*stats)(Span x, float rate, float* exps, const float* sums, BlockStats* out);
+  // Also writes e, padded to kBlock, if `exps` is set.
+  void (*stats)(Span x, float rate, float* exps, BlockStats* out);
   // Σ e · (d - centre)²
   float (*spread)(Span x, float rate, float centre);
   // Appends the entries above `floor`, and returns how many.
@@ -68,13 +77,16 @@ struct BlockKernels {
   // sums = root² · exps, plus the old sums unless `overwrite`. root² itself might underflow.
   void (*accumulate)(const float* exps, int64_t length, float root, bool overwrite, float* sums);
   void (*widen)(Span x, float* out);
-  // Also writes √e of each side, padded to kBlock.
-  void (*pair_stats)(Span p, Span q, float* roots_p, float* roots_q, SideStats* out);
-  // The factors turn the roots into √p and √q.
-  PairSums (*pair_sums)(const float* roots_p, const float* roots_q, int64_t length, float factor_p,
-                        float factor_q, bool with_skew);
-  // `out` is padded to whole runs, here and in pair_gradient.
+  // Sums `ed`, and q's `gap`, only if `all`. Also writes √e of each side if the roots are set.
+  void (*pair_stats)(Span p, Span q, float scale, bool all, float* roots_p, float* roots_q, SideStats* out);
+  // `squares`, and if they are asked for `js` at a beta of ½, and the cosine's sums.
+  void (*pair_distances)(const Roots& roots, JsSums js, bool cosine, PairSums* out);
+  // KL(p ‖ beta·p + rest·q)
+  float (*kl_to_mixture)(const Roots& roots, float beta, float rest);
+  // `out` is padded to whole runs, here and below.
   void (*stats_gradient)(Span x, const StatsSlope& slope, float* out);
+  // Writes p's terms where only the two KLs have weight, and returns their sum.
+  float (*kl_gradient)(Span p, Span q, const SideSlope& own, const SideSlope& other, float* out);
   // Writes each side's terms and probabilities, and the sum of its terms to `totals`.
   void (*pair_terms)(Span p, Span q, const SideSlope* slopes, const SideTerms* out, float* totals);
   // out = terms - total · p

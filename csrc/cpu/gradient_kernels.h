@@ -1,5 +1,5 @@
 // The backward kernels that blocks.h declares, compiled once for each instruction set after
-// block_kernels.h. They are given the row's maximum, so they need not look for the block's.
+// pair_kernels.h. They are given the row's maximum, so they need not look for the block's.
 
 // As `stage`, without the extremes.
 const float* as_floats(Span x, float* buffer) {
@@ -49,58 +49,85 @@ void stats_gradient(Span span, const StatsSlope& slope, float* out) {
   }
 }
 
-// Writes ln(p/m) of the larger side for a run, and exactly 0 where the sides are equal.
-INLINE void logs_of_run(const float (&roots)[2][kRun], float* out) {
-  for (int64_t i = 0; i < kRun; i += kAbreast * kLanes) {
-    Floats a[kAbreast], b[kAbreast], logs[kAbreast];
-    ABREAST(j) a[j] = load(roots[0] + i + j * kLanes), b[j] = load(roots[1] + i + j * kLanes);
-    ABREAST(j) logs[j] = smaller(a[j], b[j]) / (larger(a[j], b[j]) + 0x1p-100f);
-    log_over_mean(logs);
-    ABREAST(j) store(out + i + j * kLanes, only(a[j] != b[j], logs[j]));
-  }
+// ln(p/q) − KL(p ‖ q), over the scale. A masked entry counts as the highest that is masked.
+INLINE Floats log_ratio(Floats x, Floats y, const SideSlope& s) {
+  return (larger(x, splat(kMasked)) - s.max) - (larger(y, splat(kMasked)) - s.pivot);
 }
 
-// One run of one side, where x and a are its own logits and roots, and y and b the other's.
-// Unless `all`, only the two KLs have weight.
-template <bool all>
-Floats side_terms(const float* own, const float* other, const float* own_roots, const float* other_roots,
-                  const float* logs, const SideSlope s, float other_max, float* terms, float* ps) {
-  const Floats masked = splat(kMasked);
+// Unless `own_kl`, only KL(q ‖ p) has weight, as it does for a student beside its teacher.
+template <bool own_kl>
+float kl_terms(const float* x, const float* y, Span p, Span q, const SideSlope s, const SideSlope other,
+               float* out) {
+  const float rate = s.scale * float(kLog2E), norms[2] = {s.norm * s.norm, other.norm * other.norm};
+  const Exponent by[2] = {exponent<0>(s.max, rate), exponent<0>(other.max, rate)};
+  const Lookahead ahead[2] = {lookahead(p), lookahead(q)};
   Floats sum{};
-  for (int64_t i = 0; i < kRun; i += kLanes) {
-    const Floats d = larger(load(own + i), masked) - s.max, y = load(other + i);
-    const Floats a = load(own_roots + i), b = load(other_roots + i);
-    const Floats p = a * a, q = b * b, apart = a - b;
-    Floats term = p * s.kl * (d - (larger(y, masked) - s.pivot)) + apart * (s.reverse_kl * (a + b));
-    if (all) {
-      const Floats gap = only(a < b, d - (y - other_max) - s.log_ratio);
-      const Floats of_p = s.js * (load(logs + i) + gap) + (s.cross * q - (s.square * p + s.total));
-      term += p * of_p + p * s.entropy * d + s.hellinger * a * apart;
+  for (int64_t i = 0; i < padded(p.length); i += kStretch * kLanes) {
+    Floats e[2][kStretch], terms[kStretch];
+    exponentiate_stretch<true, 0>(x, i, by[0], ahead[0], e[0]);
+    exponentiate_stretch<true, 0>(y, i, by[1], ahead[1], e[1]);
+    STRETCH(j) {
+      const Floats own = load(x + i + j * kLanes), a = e[0][j] * norms[0], b = e[1][j] * norms[1];
+      Floats term = only(a != b, a - b) * s.reverse_kl;
+      // What underflows was raised to 2^-125, which a huge log ratio must not magnify.
+      if (own_kl) term += only(e[0][j] > 0x1p-124f, a) * s.kl * log_ratio(own, load(y + i + j * kLanes), s);
+      if (own_kl) sum += term;
+      terms[j] = only(own > kMasked, term);
     }
-    store(terms + i, term);
-    if (ps) store(ps + i, p);
-    sum += term;
+    STRETCH(j) __builtin_prefetch(out + i + j * kLanes + 512, 1), store(out + i + j * kLanes, terms[j]);
+  }
+  return total(sum);
+}
+
+float kl_gradient(Span p, Span q, const SideSlope& own, const SideSlope& other, float* out) {
+  alignas(64) float buffers[2][kBlock];
+  const float *x = as_floats(p, buffers[0]), *y = as_floats(q, buffers[1]);
+  return (own.kl != 0 ? kl_terms<true> : kl_terms<false>)(x, y, p, q, own, other, out);
+}
+
+// One run of one side, from its own logits and roots and the other's.
+template <bool js>
+Floats side_terms(const float* own, const float* other, const Floats* own_roots, const Floats* other_roots,
+                  const SideSlope s, float* terms, float* ps) {
+  Floats sum{};
+  for (int64_t i = 0; i < kRun; i += kAbreast * kLanes) {
+    Floats a[kAbreast], b[kAbreast], ratio[kAbreast], logs[kAbreast] = {};
+    ABREAST(j) a[j] = own_roots[i / kLanes + j], b[j] = other_roots[i / kLanes + j];
+    if (js) log_over_mixture(a, b, s.beta, s.rest, ratio, logs);
+    ABREAST(j) {
+      const Floats x = load(own + i + j * kLanes), y = load(other + i + j * kLanes);
+      const Floats p = a[j] * a[j], q = b[j] * b[j], apart = a[j] - b[j];
+      const Floats of_p = s.js * logs[j] + (s.cross * q - (s.square * p + s.total));
+      const Floats term = p * s.kl * log_ratio(x, y, s) + p * s.entropy * (larger(x, splat(kMasked)) - s.max) +
+                          p * of_p + apart * (s.reverse_kl * (a[j] + b[j]) + s.hellinger * a[j]);
+      sum += term;
+      store(terms + i + j * kLanes, only(x > kMasked, term));
+      if (ps) store(ps + i + j * kLanes, p);
+    }
   }
   return sum;
 }
 
 void pair_terms(Span p, Span q, const SideSlope* slopes, const SideTerms* out, float* totals) {
-  alignas(64) float buffers[2][kBlock], roots[2][kRun], logs[kRun] = {};
+  alignas(64) float buffers[2][kBlock];
   const float* values[2] = {as_floats(p, buffers[0]), as_floats(q, buffers[1])};
   const Lookahead ahead[2] = {lookahead(p), lookahead(q)};
-  Floats sums[2]{};
+  Floats sums[2]{}, roots[2][kRun / kLanes];
   for (int64_t run = 0; run < p.length; run += kRun) {
     for (int side = 0; side < 2; ++side) {
-      exponentiate_run<true, 0>(values[side], splat(slopes[side].max), splat(kLog2E / 2), splat(kLowestRoot),
-                                ahead[side], run, roots[side]);
-      for (int64_t i = 0; i < kRun; i += kLanes) store(roots[side] + i, load(roots[side] + i) * slopes[side].norm);
+      const Exponent by = root_exponent(slopes[side].max, slopes[side].scale);
+      const float norm = slopes[side].norm;
+      for (int first = 0; first < kRun / kLanes; first += kStretch) {
+        Floats e[kStretch];
+        exponentiate_stretch<true, 0>(values[side], run + first * kLanes, by, ahead[side], e);
+        STRETCH(j) roots[side][first + j] = e[j] * norm;
+      }
     }
-    if (slopes->js != 0) logs_of_run(roots, logs);
     for (int side = 0; side < 2; ++side) {
       if (!out[side].terms) continue;
-      sums[side] += (slopes->only_kls ? side_terms<false> : side_terms<true>)(
-          values[side] + run, values[1 - side] + run, roots[side], roots[1 - side], logs, slopes[side],
-          slopes[1 - side].max, out[side].terms + run, out[side].p ? out[side].p + run : nullptr);
+      sums[side] += (slopes[side].js != 0 ? side_terms<true> : side_terms<false>)(
+          values[side] + run, values[1 - side] + run, roots[side], roots[1 - side], slopes[side],
+          out[side].terms + run, out[side].p ? out[side].p + run : nullptr);
     }
   }
   for (int side = 0; side < 2; ++side) totals[side] = total(sums[side]);

@@ -57,6 +57,7 @@ bool all_zero(const float* weights, int64_t count) {
 
 void row_backward(const Row& row, const SavedRow& saved, const float* weights, const int64_t* tokens,
                   int64_t count, double scale, const Row& out) {
+  if (scale == 0) return write_zeros(out);
   float* spikes = scratch<float, Terms>(count);
   double of_p = double(weights[kLogsumexp]) + weights[kSelfCertainty];
   bool broken = std::isnan(saved.sum);
@@ -88,23 +89,28 @@ void row_backward(const Row& row, const SavedRow& saved, const float* weights, c
   });
 }
 
-SideSlope side_slope(const SavedSide* saved, const float* weights, int side) {
+// The derivative by the logits is `scale` times that by z. Weights on d take it once more.
+SideSlope side_slope(const SavedSide* saved, const float* weights, double scale, double beta, int side) {
   const SavedSide &own = saved[side], &other = saved[1 - side];
-  const double log_ratio = std::log(double(own.sum) / other.sum), cosine = weights[kCosine];
+  const double log_ratio = std::log(double(own.sum) / other.sum), share = side ? 1 - beta : beta;
+  const double js = scale * share * weights[kJs], cosine = scale * weights[kCosine];
+  const double hellinger = own.hellinger == 0 ? 0 : scale * weights[kHellinger] / 4;
+  const float kl = weights[side ? kReverseKl : kKl];
   return {
       own.max,
+      float(scale),
       float(1 / std::sqrt(double(own.sum))),
-      float(log_ratio),
-      float(other.max - log_ratio - (std::isinf(own.kl) ? 0 : own.kl)),
-      std::isinf(own.kl) ? 0 : weights[side ? kReverseKl : kKl],
-      std::isinf(other.kl) ? 0 : weights[side ? kKl : kReverseKl],
-      weights[kJs] / 2,
-      own.hellinger == 0 ? 0 : weights[kHellinger] / (4 * own.hellinger),
-      float(cosine / std::sqrt(double(own.squares) * other.squares)),
-      float(cosine * own.cosine / own.squares),
-      side ? -weights[kEntropyDiff] : weights[kEntropyDiff],
-      weights[kJs] / 2 * own.kl_to_mean + (own.hellinger == 0 ? 0 : weights[kHellinger] / 4 * own.hellinger),
-      all_zero(weights + kJs, kMeasures - kJs),
+      float(other.max - (kl == 0 ? 0 : (log_ratio + own.kl) / scale)),
+      float(share),
+      float(side ? beta : 1 - beta),
+      float(scale * scale * kl),
+      float(scale * weights[side ? kKl : kReverseKl]),
+      float(js),
+      float(hellinger == 0 ? 0 : hellinger / own.hellinger),
+      float(cosine == 0 ? 0 : cosine / std::sqrt(double(own.squares) * other.squares)),
+      float(cosine == 0 ? 0 : cosine * own.cosine / own.squares),
+      float(scale * scale * (side ? -weights[kEntropyDiff] : weights[kEntropyDiff])),
+      float(js * own.kl_to_mean + hellinger * own.hellinger),
   };
 }
 
@@ -113,19 +119,26 @@ struct Pair {
   Row logits[2];
   std::optional<Row> out[2];
   SideSlope slopes[2];
+  bool only_kls;
 
   // Has place(b, run) call run(where) for each block, and returns the sum of each side's terms.
   template <typename Place>
   std::array<double, 2> sum_terms(Place place) const {
-    const Row &p = logits[0], &q = logits[1];
-    float* by_block = scratch<float, Totals>(2 * p.blocks());
-    p.each_block([&](int64_t b) {
+    const BlockKernels& kernels = *logits->runtime.kernels;
+    float* by_block = scratch<float, Totals>(2 * logits->blocks());
+    logits->each_block([&](int64_t b) {
+      const Span x[2] = {logits[0].block(b), logits[1].block(b)};
+      float* totals = by_block + 2 * b;
       place(b, [&](const SideTerms* where) {
-        p.runtime.kernels->pair_terms(p.block(b), q.block(b), slopes, where, by_block + 2 * b);
+        if (!only_kls || where[0].p || where[1].p) return kernels.pair_terms(x[0], x[1], slopes, where, totals);
+        for (int own = 0; own < 2; ++own) {
+          float* to = where[own].terms;
+          totals[own] = to ? kernels.kl_gradient(x[own], x[1 - own], slopes[own], slopes[1 - own], to) : 0;
+        }
       });
     });
     std::array<double, 2> totals{};
-    for (int64_t i = 0; i < 2 * p.blocks(); ++i) totals[i % 2] += by_block[i];
+    for (int64_t i = 0; i < 2 * logits->blocks(); ++i) totals[i % 2] += by_block[i];
     return totals;
   }
 };
@@ -146,7 +159,7 @@ bool in_one_pass(const Pair& pair, const float* weights) {
   });
   double allowed = 0;
   for (int i = 0; i < kMeasures; ++i) {
-    if (std::isfinite(weights[i])) allowed = std::max(allowed, 4e-6 * std::abs(weights[i]));
+    if (std::isfinite(weights[i])) allowed = std::max(allowed, 4e-6 * std::abs(weights[i] * pair.slopes->scale));
   }
   return std::abs(totals[0]) <= allowed && std::abs(totals[1]) <= allowed;
 }
@@ -172,39 +185,41 @@ void in_two_passes(const Pair& pair) {
   }
 }
 
-void pair_backward(const Pair& pair, const float* weights, bool broken) {
-  const bool unused = all_zero(weights, kMeasures);
-  if (unused || broken) {
-    for (int side = 0; side < 2; ++side) {
-      if (!pair.out[side]) continue;
-      if (unused) write_zeros(*pair.out[side]);
-      else write_broken(pair.logits[side], *pair.out[side]);
-    }
-  } else if (weights[kEntropyDiff] != 0 || !in_one_pass(pair, weights)) {
-    in_two_passes(pair);
+void pair_backward(Pair pair, const float* weights, const SavedSide* saved) {
+  const bool unused = pair.slopes->scale == 0 || all_zero(weights, kMeasures);
+  for (int side = 0; side < 2; ++side) {
+    const bool broken = std::isnan(saved->sum) || (std::isinf(saved[side].kl) && pair.slopes[side].kl != 0);
+    if (!pair.out[side] || !(unused || broken)) continue;
+    if (unused) write_zeros(*pair.out[side]);
+    else write_broken(pair.logits[side], *pair.out[side]);
+    pair.out[side].reset();
   }
+  if (!pair.out[0] && !pair.out[1]) return;
+  if (weights[kEntropyDiff] != 0 || !in_one_pass(pair, weights)) in_two_passes(pair);
 }
 
 }  // namespace
 
 void stats_backward(const Runtime& runtime, const Rows& logits, const SavedRow* saved, const float* weights,
-                    const int64_t* tokens, int64_t count, double scale, const Rows& out) {
+                    const int64_t* tokens, int64_t count, Scale scale, const Rows& out) {
   each_row(runtime, logits.count, logits.width, [&](int64_t r, const Runtime& on) {
-    row_backward(Row(on, logits, r), saved[r], weights + r * (kDense + count), tokens + r * count, count, scale,
+    row_backward(Row(on, logits, r), saved[r], weights + r * (kDense + count), tokens + r * count, count, scale.of(r),
                  Row(on, out, r));
   });
 }
 
 void divergences_backward(const Runtime& runtime, const Rows (&logits)[2], const SavedSide* saved,
-                          const float* weights, const Rows (&out)[2]) {
+                          const float* weights, const Rows (&out)[2], const PairOptions& options) {
   each_row(runtime, logits[0].count, logits[0].width, [&](int64_t r, const Runtime& on) {
     const SavedSide* own_saved = saved + 2 * r;
     const float* own_weights = weights + r * kMeasures;
     const auto wanted = [&](const Rows& rows) { return rows.data ? std::optional(Row(on, rows, r)) : std::nullopt; };
+    const auto slope = [&](int side) { return side_slope(own_saved, own_weights, options.scale.of(r), options.beta, side); };
     const Pair pair = {{Row(on, logits[0], r), Row(on, logits[1], r)},
                        {wanted(out[0]), wanted(out[1])},
-                       {side_slope(own_saved, own_weights, 0), side_slope(own_saved, own_weights, 1)}};
-    pair_backward(pair, own_weights, std::isnan(own_saved->sum));
+                       {slope(0), slope(1)},
+                       all_zero(own_weights + kJs, kMeasures - kJs)};
+    pair_backward(pair, own_weights, own_saved);
   });
 }
 

@@ -29,22 +29,6 @@ ParallelFor parallel_for = nullptr;
 
 Runtime runtime(int threads) { return {chosen, parallel_for, parallel_for ? threads : 1}; }
 
-template <typename... Saved>
-void bound_token_stats(py::tuple logits, Address tokens, double scale, int64_t k, Address out, int threads,
-                       Saved... saved) {
-  const Rows rows = unpack_rows(logits);
-  py::gil_scoped_release release;
-  token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scale, k, pointer<float>(out),
-              pointer<SavedRow>(Address{saved...}));
-}
-
-template <typename... Saved>
-void bound_divergences(py::tuple p, py::tuple q, Address out, int threads, Saved... saved) {
-  const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
-  py::gil_scoped_release release;
-  divergences(runtime(threads), p_rows, q_rows, pointer<float>(out), pointer<SavedSide>(Address{saved...}));
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -64,21 +48,35 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("use_thread_pool", [](Address address) { parallel_for = reinterpret_cast<ParallelFor>(address); });
 
-  // Overloads with and without `saved`, since a default argument would slow the plain call.
-  module.def("token_stats", &bound_token_stats<>).def("token_stats", &bound_token_stats<Address>);
-  module.def("divergences", &bound_divergences<>).def("divergences", &bound_divergences<Address>);
+  module.def("token_stats", [](py::tuple logits, Address tokens, py::tuple scale, int64_t k, Address out,
+                               Address saved, int threads) {
+    const Rows rows = unpack_rows(logits);
+    const Scale scales = unpack_scale(scale);
+    py::gil_scoped_release release;
+    token_stats(runtime(threads), rows, pointer<const int64_t>(tokens), scales, k, pointer<float>(out),
+                pointer<SavedRow>(saved));
+  });
+  module.def("divergences", [](py::tuple p, py::tuple q, py::tuple options, Address out, Address saved, int threads) {
+    const Rows p_rows = unpack_rows(p), q_rows = unpack_rows(q);
+    const PairOptions unpacked = unpack_options(options);
+    py::gil_scoped_release release;
+    divergences(runtime(threads), p_rows, q_rows, pointer<float>(out), pointer<SavedSide>(saved), unpacked);
+  });
   module.def("stats_backward", [](py::tuple logits, Address saved, Address weights, Address tokens, int64_t count,
-                                  double scale, py::tuple out, int threads) {
+                                  py::tuple scale, py::tuple out, int threads) {
     const Rows rows = unpack_rows(logits), out_rows = unpack_rows(out);
+    const Scale scales = unpack_scale(scale);
     py::gil_scoped_release release;
     stats_backward(runtime(threads), rows, pointer<const SavedRow>(saved), pointer<const float>(weights),
-                   pointer<const int64_t>(tokens), count, scale, out_rows);
+                   pointer<const int64_t>(tokens), count, scales, out_rows);
   });
   module.def("divergences_backward", [](py::tuple p, py::tuple q, Address saved, Address weights, py::tuple p_out,
-                                        py::tuple q_out, int threads) {
+                                        py::tuple q_out, py::tuple options, int threads) {
     const Rows logits[2] = {unpack_rows(p), unpack_rows(q)}, out[2] = {unpack_rows(p_out), unpack_rows(q_out)};
+    const PairOptions unpacked = unpack_options(options);
     py::gil_scoped_release release;
-    divergences_backward(runtime(threads), logits, pointer<const SavedSide>(saved), pointer<const float>(weights), out);
+    divergences_backward(runtime(threads), logits, pointer<const SavedSide>(saved), pointer<const float>(weights), out,
+                         unpacked);
   });
   module.def("advance", [](py::tuple state, py::tuple batch, int threads) {
     const TrackerState unpacked_state = unpack_state(state);

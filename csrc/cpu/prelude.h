@@ -12,7 +12,8 @@
 
 #include "blocks.h"
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define STEPDIV_PRAGMA(text) _Pragma(#text)
 
 #ifdef __clang__
@@ -26,5 +27,5 @@
 #endif
 
 #define STEPDIV_BLOCK_KERNELS(name) \
-  { name, stats, spread, above, accumulate, widen, pair_stats, pair_sums, stats_gradient, pair_terms, \
-    pair_gradient, narrow }
+  { name, stats, spread, above, accumulate, widen, pair_stats, pair_distances, kl_to_mixture, \
+    stats_gradient, kl_gradient, pair_terms, pair_gradient, narrow }

@@ -35,17 +35,14 @@ const float* top_entries(const Row& row, const BlockStats* blocks, int64_t k) {
 
 }  // namespace
 
-RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps,
-                     const float* sums, float* stats, SavedRow* saved) {
+RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps, float* stats,
+                     SavedRow* saved) {
   const BlockKernels& kernels = *row.runtime.kernels;
   const int64_t count = row.blocks();
   const float rate = scale * kLog2E;
   BlockStats* blocks = scratch<BlockStats>(count);
   double* shares = scratch<double, Shares>(count);
-  row.each_block([&](int64_t b) {
-    const int64_t start = b * kBlock;
-    kernels.stats(row.block(b), rate, exps ? exps + start : nullptr, sums ? sums + start : nullptr, blocks + b);
-  });
+  row.each_block([&](int64_t b) { kernels.stats(row.block(b), rate, exps ? exps + b * kBlock : nullptr, blocks + b); });
 
   double max = kMasked;
   for (int64_t b = 0; b < count; ++b) max = std::max<double>(max, blocks[b].max);
@@ -61,7 +58,7 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
     edd += share * (block.edd + shift * (2.0 * block.ed + shift * block.e));
     raw_edd += share * block.edd;
   }
-  if (n == 0 || std::isnan(d)) {
+  if (n == 0 || std::isnan(d + scale)) {
     std::fill(stats, stats + kStats, NAN);
     if (saved) *saved = {NAN, NAN, NAN, NAN, NAN};
     return {shares, true};
@@ -106,12 +103,14 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
   return {shares, false};
 }
 
-void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, double scale,
+void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, Scale scale,
                  int64_t k, float* out, SavedRow* saved) {
   each_row(runtime, logits.count, logits.width, [&](int64_t r, const Runtime& on) {
-    float stats[kStats];
-    reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale, k, nullptr, nullptr, stats,
-               saved ? saved + r : nullptr);
+    float stats[kStats] = {};
+    if (scale.of(r) != 0) {
+      reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale.of(r), k, nullptr, stats,
+                 saved ? saved + r : nullptr);
+    }
     for (int i = 0; i < kStats; ++i) out[i * logits.count + r] = stats[i];
   });
 }

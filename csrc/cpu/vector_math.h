@@ -1,4 +1,4 @@
-// Loads, reductions and the exponential, for any number of lanes. Included by block_kernels.h.
+// Loads, reductions and the exponential, for any number of lanes. Included by stats_kernels.h.
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -16,7 +16,7 @@ INLINE Floats load(const void* from) {
 
 INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
 
-INLINE Floats only(Ints where, Floats value) { return (Floats)(where & (Ints)value); }
+INLINE Floats only(Ints where, Floats value) { return where ? value : Floats{}; }
 
 template <int dtype>
 INLINE Floats load_as(const char* from) {
@@ -52,32 +52,62 @@ INLINE float largest(Floats value) {
 constexpr int kAbreast = 4;
 #define ABREAST(j) STEPDIV_PRAGMA(GCC unroll 8) for (int j = 0; j < kAbreast; ++j)
 
-// Replaces d with 2^(rate·d + shift), within 2e-7, where that exponent is in [-125, 127].
-// Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
-template <int shift>
-INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
-  constexpr float kRound = 0x1.8p23f + shift;
-  constexpr float kTerms[] = {0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
-  Floats rounded[kAbreast], p[kAbreast];
-  ABREAST(j) rounded[j] = d[j] * rate + kRound;
-  ABREAST(j) d[j] = d[j] * rate - (rounded[j] - kRound);
-  ABREAST(j) p[j] = 0.00132647274f * d[j] + 0.00967151288f;
-  STEPDIV_PRAGMA(GCC unroll 4) for (const float term : kTerms) {
-    ABREAST(j) p[j] = p[j] * d[j] + term;
+// With 32 registers, a loop holds its constants, its sums and the exponentials that it adds up.
+// With 16, it is quicker to exponentiate a whole run and then to add it up in a second loop.
+constexpr int kStretch = kLanes == 16 ? kAbreast : kRun / kLanes;
+#define STRETCH(j) STEPDIV_PRAGMA(GCC unroll 4) for (int j = 0; j < kStretch; ++j)
+
+// Evaluates a polynomial, given from its highest power down.
+template <int count>
+INLINE void horner(const float (&terms)[count], const Floats (&x)[kAbreast], Floats (&out)[kAbreast]) {
+  ABREAST(j) out[j] = splat(terms[0]);
+  STEPDIV_PRAGMA(GCC unroll 8) for (int term = 1; term < count; ++term) {
+    ABREAST(j) out[j] = out[j] * x[j] + terms[term];
   }
-  ABREAST(j) d[j] = (Floats)((Bits)p[j] + ((Bits)rounded[j] << 23));
 }
 
-// Replaces s, the smaller of √p and √q over the larger, with ln 2 - ln(1 + s²), within 3e-7.
-// That is ln(p/m) for the larger side.
-INLINE void log_over_mean(Floats (&s)[kAbreast]) {
-  constexpr float kTerms[] = {-0.0551451197f, 0.13467444f, -0.225897959f, 0.328242189f, -0.499471783f, 0.999981138f};
-  Floats sum[kAbreast];
-  ABREAST(j) s[j] *= s[j], sum[j] = splat(0.0107644883f);
-  STEPDIV_PRAGMA(GCC unroll 8) for (const float term : kTerms) {
-    ABREAST(j) sum[j] = sum[j] * s[j] + term;
-  }
-  ABREAST(j) s[j] = float(1 / kLog2E) - sum[j] * s[j];
+#ifdef STEPDIV_AVX512
+constexpr bool kUnderflowsToZero = true;
+#else
+constexpr bool kUnderflowsToZero = false;
+#endif
+
+// Replaces d with 2^(rate·d + shift), within 2e-7. That exponent must be at most 127 and, unless
+// kUnderflowsToZero, at least -125.
+template <int shift>
+INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
+  Floats fraction[kAbreast], p[kAbreast];
+#ifdef STEPDIV_AVX512
+  // One instruction takes the exponent's fraction, and one multiplies by 2 to its floor.
+  constexpr float k = int64_t{1} << shift;
+  constexpr float kTerms[] = {0.00186714203f * k, 0.00901700499f * k, 0.0557999312f * k,
+                              0.240164445f * k,   0.693151312f * k,   k};
+  ABREAST(j) d[j] *= rate, fraction[j] = _mm512_reduce_ps(d[j], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  horner(kTerms, fraction, p);
+  ABREAST(j) d[j] = _mm512_scalef_ps(p[j], d[j]);
+#else
+  // Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
+  constexpr float kRound = 0x1.8p23f + shift;
+  constexpr float kTerms[] = {0.00132647274f, 0.00967151288f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
+  Floats rounded[kAbreast];
+  ABREAST(j) rounded[j] = d[j] * rate + kRound;
+  ABREAST(j) fraction[j] = d[j] * rate - (rounded[j] - kRound);
+  horner(kTerms, fraction, p);
+  ABREAST(j) d[j] = (Floats)((Bits)p[j] + ((Bits)rounded[j] << 23));
+#endif
+}
+
+// Replaces x with ln x, within 3e-7 of its value. 0 gives about -88.
+INLINE void logarithm(Floats (&x)[kAbreast]) {
+  constexpr float kTerms[] = {-0.100824414f, 0.161806108f, -0.172432486f, 0.199068724f,
+                              -0.24971226f,  0.333347151f, -0.500003235f, 1.0f};
+  constexpr int32_t kRootHalf = 0x3f3504f3;
+  Ints exponent[kAbreast];
+  Floats p[kAbreast];
+  ABREAST(j) exponent[j] = ((Ints)x[j] - kRootHalf) >> 23;
+  ABREAST(j) x[j] = (Floats)((Bits)x[j] - ((Bits)exponent[j] << 23)) - 1;
+  horner(kTerms, x, p);
+  ABREAST(j) x[j] = __builtin_convertvector(exponent[j], Floats) * float(1 / kLog2E) + p[j] * x[j];
 }
 
 INLINE int64_t padded(int64_t length) { return (length + kRun - 1) / kRun * kRun; }
@@ -161,15 +191,46 @@ Staged stage(Span x, float* buffer) {
 struct Lookahead {
   uintptr_t next;
   int64_t size;
-  const float* sums;  // if set, the step sums that this block will be added to
 };
 
-INLINE Lookahead lookahead(Span x, const float* sums = nullptr) {
+INLINE Lookahead lookahead(Span x) {
   const int64_t size = x.dtype == kFloat32 ? 4 : 2;
-  return {reinterpret_cast<uintptr_t>(x.data) + x.length * size, size, sums};
+  return {reinterpret_cast<uintptr_t>(x.data) + x.length * size, size};
 }
 
+INLINE Lookahead lookahead(const float* block) { return {reinterpret_cast<uintptr_t>(block + kBlock), 4}; }
+
+// What is a block ahead of the kAbreast vectors from entry i.
 INLINE void prefetch(Lookahead ahead, int64_t i) {
-  for (int line = 0; line < kAbreast * kLanes; line += 16)
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead.next + (i + line) * ahead.size), 0, 2);
+  const char* first = reinterpret_cast<const char*>(ahead.next + i * ahead.size);
+  for (int line = 0; line < kAbreast * kLanes; line += 16) __builtin_prefetch(first + line * ahead.size, 0, 2);
+}
+
+// How a block's entries x become 2^(rate·(x - max) + shift).
+struct Exponent {
+  Floats max, rate, lowest;
+};
+
+template <int shift>
+INLINE Exponent exponent(float max, float rate) {
+  return {splat(max), splat(rate), splat((-125.0f - shift) / rate)};
+}
+
+// Whether a block has no masked entry and none that underflows, so that it need not be `careful`.
+INLINE bool is_plain(const Staged& block, const Exponent& by) {
+  return block.min > kMasked && block.min - block.max > by.lowest[0];
+}
+
+// The exponentials of the stretch from entry i, with 0 for those masked.
+template <bool careful, int shift>
+INLINE void exponentiate_stretch(const float* values, int64_t i, const Exponent& by, Lookahead ahead,
+                                 Floats (&out)[kStretch]) {
+  for (int first = 0; first < kStretch; first += kAbreast) {
+    prefetch(ahead, i + first * kLanes);
+    Floats e[kAbreast];
+    const float* x = values + i + first * kLanes;
+    ABREAST(j) e[j] = careful && !kUnderflowsToZero ? larger(load(x + j * kLanes) - by.max, by.lowest) : load(x + j * kLanes) - by.max;
+    exponentiate<shift>(e, by.rate);
+    ABREAST(j) out[first + j] = careful ? only(load(x + j * kLanes) > kMasked, e[j]) : e[j];
+  }
 }

@@ -5,9 +5,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops import backend_torch
 from stepdiv.core.ops.layout import MEASURES, PLAIN_PAIR, STATS, PairOptions, Scale
-from stepdiv.core.ops.rows import Rows, address
+from stepdiv.core.ops.rows import Rows, address, option_fields, scale_fields
 from stepdiv.core.ops.state import Batch, TrackerState
 
 try:
@@ -20,7 +19,8 @@ SLICED = False
 
 _NO_ROWS = (0,) * 7
 
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+# A torch that does not export its thread pool leaves the kernels on one thread.
+_parallel_for = getattr(ctypes.CDLL(torch._C.__file__), "torch_parallel_for", 0)
 native.use_thread_pool(ctypes.cast(_parallel_for, ctypes.c_void_p).value or 0)
 
 
@@ -31,38 +31,29 @@ def refusal(device: torch.device) -> str | None:
 def token_stats(
     logits: Rows, tokens: Tensor | None, scale: Scale, k: int, saved: Tensor | None = None
 ) -> Tensor:
-    if isinstance(scale, Tensor):
-        return backend_torch.token_stats(logits, tokens, scale, k, saved)
     rows = logits.addresses()  # the third is their number
-    out, threads = logits.new_floats(len(STATS), rows[2]), torch.get_num_threads()
-    if saved is None:
-        native.token_stats(rows, address(tokens), scale, k, out.data_ptr(), threads)
-    else:
-        native.token_stats(rows, address(tokens), scale, k, out.data_ptr(), threads, address(saved))
+    out = logits.new_floats(len(STATS), rows[2])
+    given = (rows, address(tokens), scale_fields(scale), k)
+    native.token_stats(*given, out.data_ptr(), address(saved), torch.get_num_threads())
     return out
 
 
 def divergences(
     p: Rows, q: Rows, saved: Tensor | None = None, options: PairOptions = PLAIN_PAIR
 ) -> Tensor:
-    if isinstance(options.scale, Tensor) or options != PLAIN_PAIR:
-        return backend_torch.divergences(p, q, saved, options)
     rows = p.addresses()
-    out, threads = p.new_floats(len(MEASURES), rows[2]), torch.get_num_threads()
-    if saved is None:
-        native.divergences(rows, q.addresses(), out.data_ptr(), threads)
-    else:
-        native.divergences(rows, q.addresses(), out.data_ptr(), threads, address(saved))
+    out, given = p.new_floats(len(MEASURES), rows[2]), (rows, q.addresses(), option_fields(options))
+    native.divergences(*given, out.data_ptr(), address(saved), torch.get_num_threads())
     return out
 
 
 def stats_backward(
     logits: Rows, saved: Tensor, weights: Tensor, tokens: Tensor, scale: Scale, out: Rows
 ) -> None:
-    if isinstance(scale, Tensor):
-        return backend_torch.stats_backward(logits, saved, weights, tokens, scale, out)
-    given = (saved.data_ptr(), weights.data_ptr(), tokens.data_ptr(), tokens.shape[1], scale)
-    native.stats_backward(logits.addresses(), *given, out.addresses(), torch.get_num_threads())
+    given = (saved.data_ptr(), weights.data_ptr(), tokens.data_ptr(), tokens.shape[1])
+    native.stats_backward(
+        logits.addresses(), *given, scale_fields(scale), out.addresses(), torch.get_num_threads()
+    )
 
 
 def divergences_backward(
@@ -74,11 +65,9 @@ def divergences_backward(
     q_out: Rows | None,
     options: PairOptions = PLAIN_PAIR,
 ) -> None:
-    if isinstance(options.scale, Tensor) or options != PLAIN_PAIR:
-        return backend_torch.divergences_backward(p, q, saved, weights, p_out, q_out, options)
     given = (p.addresses(), q.addresses(), saved.data_ptr(), weights.data_ptr())
     p_to, q_to = (_NO_ROWS if out is None else out.addresses() for out in (p_out, q_out))
-    native.divergences_backward(*given, p_to, q_to, torch.get_num_threads())
+    native.divergences_backward(*given, p_to, q_to, option_fields(options), torch.get_num_threads())
 
 
 def advance(state: TrackerState, batch: Batch) -> None:

@@ -1,3 +1,5 @@
+import ctypes
+import importlib
 from math import inf, nan
 
 import pytest
@@ -6,7 +8,7 @@ from checking import assert_close, check_stats
 
 import stepdiv
 from stepdiv import _cpu
-from stepdiv.core.ops import dispatch
+from stepdiv.core.ops import backend_cpu, dispatch, reference
 from stepdiv.core.ops.rows import as_rows
 from stepdiv.core.ops.samples import peaked_logits
 
@@ -111,3 +113,16 @@ def test_replay_in_a_cuda_graph(on):
     logits *= 2
     graph.replay()
     assert torch.equal(result, expected)
+
+
+def test_a_torch_that_exports_no_thread_pool(monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr(ctypes, "CDLL", lambda path: object())
+        importlib.reload(backend_cpu)
+    try:
+        logits = peaked_logits(3, 70_000)
+        assert_close(
+            stepdiv.entropy(logits, backend="cpu"), reference.token_stats(logits)["entropy"]
+        )
+    finally:
+        importlib.reload(backend_cpu)
