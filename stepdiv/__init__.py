@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from stepdiv import _moved
 from stepdiv._version import __version__
-from stepdiv.core.ops.divergence import Divergences, divergences, pairwise_divergences
+from stepdiv.core.ops.divergence import divergences, pairwise_divergences
 from stepdiv.core.ops.linear import linear_divergences, linear_token_stats
-from stepdiv.core.ops.stats import TokenStats, entropy, logprobs, self_certainty, token_stats
+from stepdiv.core.ops.results import Divergences, TokenStats
+from stepdiv.core.ops.stats import entropy, logprobs, self_certainty, token_stats
 from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.storage import load, save
 from stepdiv.core.trace.trace import Trace

@@ -76,19 +76,19 @@ constexpr bool kUnderflowsToZero = false;
 // kUnderflowsToZero, at least -125.
 template <int shift>
 INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
+  // 2^f for f in [-½, ½], which keeps its digits near 0.
+  constexpr float k = kUnderflowsToZero ? int64_t{1} << shift : 1;
+  constexpr float kTerms[] = {0.00132647274f * k, 0.00967151288f * k, 0.0555073375f * k,
+                              0.240222421f * k,   0.693146978f * k,   k};
   Floats fraction[kAbreast], p[kAbreast];
 #ifdef STEPDIV_AVX512
-  // One instruction takes the exponent's fraction, and one multiplies by 2 to its floor.
-  constexpr float k = int64_t{1} << shift;
-  constexpr float kTerms[] = {0.00186714203f * k, 0.00901700499f * k, 0.0557999312f * k,
-                              0.240164445f * k,   0.693151312f * k,   k};
-  ABREAST(j) d[j] *= rate, fraction[j] = _mm512_reduce_ps(d[j], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  ABREAST(j) d[j] *= rate, fraction[j] = _mm512_reduce_ps(d[j], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
   horner(kTerms, fraction, p);
-  ABREAST(j) d[j] = _mm512_scalef_ps(p[j], d[j]);
+  // Not `-`, which would be fused with the product above and leave no whole number.
+  ABREAST(j) d[j] = _mm512_scalef_ps(p[j], _mm512_sub_round_ps(d[j], fraction[j], _MM_FROUND_CUR_DIRECTION));
 #else
   // Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
   constexpr float kRound = 0x1.8p23f + shift;
-  constexpr float kTerms[] = {0.00132647274f, 0.00967151288f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f};
   Floats rounded[kAbreast];
   ABREAST(j) rounded[j] = d[j] * rate + kRound;
   ABREAST(j) fraction[j] = d[j] * rate - (rounded[j] - kRound);

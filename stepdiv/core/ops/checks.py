@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import ALL_MEASURES, DTYPES, MEASURES, PADDING, PairOptions, Scale
+from stepdiv.core.ops.layout import (
+    ALL_MEASURES,
+    DTYPES,
+    MEASURES,
+    PADDING,
+    PLAIN_PAIR,
+    PairOptions,
+    Scale,
+)
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # The builtin types come first because they are much quicker to test for.
@@ -161,7 +169,16 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
+def _check_constant(temperature: Tensor) -> None:
+    if temperature.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "temperature requires a gradient, and gets none here; to learn it, pass "
+            "logits / temperature[..., None] as the logits, or else detach it"
+        )
+
+
 def row_temperatures(temperature: Tensor, leading: torch.Size) -> Tensor:
+    _check_constant(temperature)
     shape = temperature.shape
     fits = len(shape) == len(leading) and all(
         a in (1, b) for a, b in zip(shape, leading, strict=True)
@@ -236,6 +253,9 @@ def mixture_weight(beta: float) -> float:
 def pair_options(
     p: Tensor, measures: Iterable[str] | None, temperature: float | Tensor, beta: float, mask: Any
 ) -> PairOptions:
+    usual = (type(temperature), type(beta), temperature, beta) == (float, float, 1.0, 0.5)
+    if usual and measures is None and mask is None:
+        return PLAIN_PAIR
     names = measure_names(measures)
     bits = ALL_MEASURES if names is None else sum({1 << MEASURES.index(name) for name in names})
     return PairOptions(row_scales(p, temperature, mask), bits, mixture_weight(beta))
@@ -253,11 +273,7 @@ def op_options(
     if not isinstance(temperature, Tensor):
         inverse_temperature(temperature)
         return float(temperature), None, mask
-    if temperature.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "temperature requires a gradient, and gets none here; to learn it, pass "
-            "logits / temperature[..., None] as the logits, or else detach it"
-        )
+    _check_constant(temperature)
     return 1.0, temperature, mask
 
 

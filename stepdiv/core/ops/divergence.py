@@ -1,39 +1,45 @@
 """Divergences between rows of logits."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from stepdiv.core.ops import checks, library
-from stepdiv.core.ops.dispatch import choose
-from stepdiv.core.ops.layout import MEASURES
+from stepdiv.core.ops import checks, gradients, library
+from stepdiv.core.ops.dispatch import WITH_MEMORY, Backend, choose
+from stepdiv.core.ops.layout import MEASURES, SAVED_SIDE_WORDS, PairOptions
 from stepdiv.core.ops.pairwise import compare_all
-from stepdiv.core.ops.registration import watched
+from stepdiv.core.ops.registration import first_order, traced, watched
+from stepdiv.core.ops.results import Divergences
 from stepdiv.core.ops.rows import as_rows
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Divergences:
-    """
-    float32 tensors that compare distributions p and q. A measure that was not asked for is None.
+class _WithGradients(torch.autograd.Function):
+    """Eager autograd's way to the kernels. The registered op's takes longer than a row does."""
 
-    Attributes:
-        kl: KL(p ‖ q); inf where q masks an entry that p does not.
-        reverse_kl: KL(q ‖ p).
-        js: β KL(p ‖ m) + (1 − β) KL(q ‖ m) with m = β p + (1 − β) q, in [0, ln 2].
-        hellinger: √(½ Σ (√p − √q)²), in [0, 1].
-        cosine: The cosine similarity of the two probability vectors.
-        entropy_diff: entropy(q) − entropy(p).
-    """
+    @staticmethod
+    def forward(ctx: Any, p: Tensor, q: Tensor, backend: Backend, options: PairOptions) -> Any:
+        rows = as_rows(p)
+        saved = rows.new_floats(rows.size, 2, SAVED_SIDE_WORDS)
+        found = backend.divergences(rows, as_rows(q), saved, options)
+        ctx.save_for_backward(p, q, saved)
+        ctx.backend, ctx.options = backend, options
+        ctx.set_materialize_grads(False)
+        found = _shaped(found, p)
+        asked = (options.measures >> i & 1 for i in range(len(MEASURES)))
+        return tuple(torch.select_copy(found, 0, i) if x else None for i, x in enumerate(asked))
 
-    kl: Tensor
-    reverse_kl: Tensor
-    js: Tensor
-    hellinger: Tensor
-    cosine: Tensor
-    entropy_diff: Tensor
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        (p, q, saved), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
+        found = gradients.of_divergences(ctx.backend, p, q, saved, upstream, wanted, ctx.options)
+        return found[0] if wanted[0] else None, found[-1] if wanted[1] else None, None, None
+
+
+def _shaped(measures: Tensor, logits: Tensor) -> Tensor:
+    return measures if logits.ndim == 2 else measures.view(len(MEASURES), *logits.shape[:-1])
 
 
 def divergences(
@@ -64,22 +70,22 @@ def divergences(
     """
     checks.check_pair(p_logits, q_logits)
     names = checks.measure_names(measures)
-    found: Any
-    if watched(q_logits if q_logits.requires_grad else p_logits) or isinstance(temperature, Tensor):
+    absent = [] if names is None else [name for name in MEASURES if name not in names]
+    learning = (p_logits.requires_grad or q_logits.requires_grad) and torch.is_grad_enabled()
+    plain = type(p_logits) in WITH_MEMORY and type(q_logits) in WITH_MEMORY
+    if traced() or (learning and not plain):
         number, *by_row = checks.op_options(p_logits, temperature, mask)
         given = (backend, names, number, checks.mixture_weight(beta), *by_row)
-        found = library.divergences(p_logits, q_logits, *given)[:-1]
-    else:
-        options = checks.pair_options(p_logits, names, temperature, beta, mask)
-        # A tensor subclass on either side has the last word on the backend.
-        chosen = choose(backend, p_logits if type(q_logits) is Tensor else q_logits)
-        found = chosen.divergences(as_rows(p_logits), as_rows(q_logits), None, options)
-        if p_logits.ndim != 2:
-            found = found.view(len(MEASURES), *p_logits.shape[:-1])
-        found = found.unbind()
-    if names is not None:
-        found = [x if name in names else None for name, x in zip(MEASURES, found, strict=True)]
-    return Divergences(*found)
+        found = library.divergences(p_logits, q_logits, *given)
+        fields: list[Any] = [None if x in absent else found[i] for i, x in enumerate(MEASURES)]
+        return Divergences(*fields)
+    options = checks.pair_options(p_logits, names, temperature, beta, mask)
+    # A tensor subclass on either side has the last word on the backend.
+    chosen = choose(backend, p_logits if type(q_logits) in WITH_MEMORY else q_logits)
+    if learning:
+        return Divergences(*_WithGradients.apply(p_logits, q_logits, chosen, options))
+    stacked = chosen.divergences(as_rows(p_logits), as_rows(q_logits), None, options)
+    return Divergences._from_rows(_shaped(stacked, p_logits), absent)
 
 
 def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergences:

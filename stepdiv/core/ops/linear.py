@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from stepdiv.core.ops import checks
-from stepdiv.core.ops.divergence import Divergences, divergences
+from stepdiv.core.ops.divergence import divergences
 from stepdiv.core.ops.layout import MEASURES, STATS
-from stepdiv.core.ops.stats import TokenStats, token_stats
+from stepdiv.core.ops.registration import first_order
+from stepdiv.core.ops.results import Divergences, TokenStats
+from stepdiv.core.ops.stats import token_stats
 
 _FEWEST_IN_CHUNK = 64
 
@@ -79,7 +80,7 @@ class _InChunks(torch.autograd.Function):
         return tuple(None if x[0] is None else torch.cat(x) for x in zip(*parts, strict=True))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors
         heads = [_Head(*kept[3 * i : 3 * i + 3], *rest) for i, rest in enumerate(ctx.numbers)]

@@ -5,6 +5,7 @@ The dispatcher costs several times what a row of logits does, so it is used only
 there to see it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,19 +21,14 @@ _compiling, _modes = torch.compiler.is_compiling, torch._C._len_torch_dispatch_s
 _transforming = torch._C._are_functorch_transforms_active
 
 
-def _traced() -> bool:
-    return _compiling() or _modes() > 0 or _transforming()
+def traced() -> bool:
+    """Whether a compiler, a tracer or forward-mode autograd would miss a backend's direct call."""
+    return _compiling() or _modes() > 0 or _transforming() or forward_ad._current_level >= 0
 
 
 def watched(logits: Tensor) -> bool:
-    """Whether autograd or a tracer would miss a direct call of a backend."""
-    return (
-        _compiling()  # _traced, written out since every plain call comes this way
-        or _modes() > 0
-        or _transforming()
-        or (logits.requires_grad and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-    )
+    """Whether one of those would, or autograd."""
+    return traced() or (logits.requires_grad and torch.is_grad_enabled())
 
 
 def _refuse_second_derivative(ctx: Any, *upstream: Any) -> None:
@@ -40,6 +36,32 @@ def _refuse_second_derivative(ctx: Any, *upstream: Any) -> None:
         "stepdiv's ops have first derivatives only, and a gradient of theirs was differentiated; "
         "write that term with torch.log_softmax"
     )
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    backward = staticmethod(_refuse_second_derivative)
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """
+    For a backward pass that autograd cannot follow: differentiating its results raises.
+    `once_differentiable` would take them for constants unless the upstream gradient had a graph.
+    """
+
+    @functools.wraps(backward)
+    def run(ctx: Any, *upstream: Tensor | None) -> Any:
+        if not torch.is_grad_enabled():
+            return backward(ctx, *upstream)
+        with torch.no_grad():
+            gradients = backward(ctx, *upstream)
+        sources = (*ctx.saved_tensors, *upstream)
+        return tuple(None if x is None else _FirstOrder.apply(x, *sources) for x in gradients)
+
+    return run
 
 
 def _refuse_tangents(arguments: tuple[Any, ...]) -> None:
@@ -89,9 +111,7 @@ def define(
 
     def call(*arguments: Any) -> Any:
         _refuse_tangents(arguments)
-        if _traced() or any(
-            isinstance(x, Tensor) and type(x) not in WITH_MEMORY for x in arguments
-        ):
+        if traced() or any(isinstance(x, Tensor) and type(x) not in WITH_MEMORY for x in arguments):
             return op(*arguments)
         return recorded(*arguments) if torch.is_grad_enabled() else real(*arguments)
 

@@ -1,6 +1,5 @@
 """Statistics of single rows of logits."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,35 +7,12 @@ from torch import Tensor
 
 from stepdiv.core.ops import checks, library
 from stepdiv.core.ops.dispatch import choose
-from stepdiv.core.ops.layout import STATS
+from stepdiv.core.ops.layout import STATS, Scale
 from stepdiv.core.ops.registration import watched
+from stepdiv.core.ops.results import TokenStats
 from stepdiv.core.ops.rows import as_rows
 
-
-@dataclass(frozen=True, slots=True, eq=False)
-class TokenStats:
-    """
-    float32 tensors with the logits' leading shape. With z = logits / temperature, p = softmax(z):
-
-    Attributes:
-        logsumexp: ln Σ exp z.
-        entropy: −Σ p ln p.
-        varentropy: Σ p (ln p + entropy)².
-        self_certainty: KL(uniform ‖ p), over the unmasked entries.
-        max_logprob: ln of the largest p.
-        margin: The largest p minus the second largest.
-        logprob: ln p of each token; None if no tokens were given.
-        top_k_confidence: Minus the mean of the k largest ln p; None if `confidence_k` was 0.
-    """
-
-    logsumexp: Tensor
-    entropy: Tensor
-    varentropy: Tensor
-    self_certainty: Tensor
-    max_logprob: Tensor
-    margin: Tensor
-    logprob: Tensor | None
-    top_k_confidence: Tensor | None
+_DEFAULTS = (float, int, 1.0, 0)
 
 
 def _reduce(
@@ -44,14 +20,17 @@ def _reduce(
 ) -> Tensor | tuple[Tensor, ...]:
     """The statistics in the order of STATS."""
     checks.check_logits(logits)
-    if watched(logits) or isinstance(temperature, Tensor):
+    if watched(logits):
         if tokens is not None:
             leading = logits.shape[:-1]
             tokens = checks.one_per_row(tokens, "tokens", leading, torch.int64).view(leading)
         number, *by_row = checks.op_options(logits, temperature, mask)
         k = checks.whole_number(k, "confidence_k")
         return library.token_stats(logits, tokens, number, k, backend, *by_row)
-    tokens, scale, k = checks.stats_options(logits, tokens, temperature, k, mask)
+    scale: Scale = 1.0
+    usual = (type(temperature), type(k), temperature, k) == _DEFAULTS  # spared the checks' time
+    if tokens is not None or mask is not None or not usual:
+        tokens, scale, k = checks.stats_options(logits, tokens, temperature, k, mask)
     stats = choose(backend, logits, k).token_stats(as_rows(logits), tokens, scale, k)
     return stats if logits.ndim == 2 else stats.view(len(STATS), *logits.shape[:-1])
 
@@ -83,9 +62,11 @@ def token_stats(
     tensor(0.1438)
     """
     stats = _reduce(logits, tokens, temperature, confidence_k, mask, backend)
-    stats = stats if isinstance(stats, tuple) else stats.unbind()
-    logprob, top_k = None if tokens is None else stats[6], stats[7] if confidence_k else None
-    return TokenStats(stats[0], stats[1], stats[2], stats[3], stats[4], stats[5], logprob, top_k)
+    absent = ("logprob",) * (tokens is None) + ("top_k_confidence",) * (not confidence_k)
+    if not isinstance(stats, tuple):
+        return TokenStats._from_rows(stats, absent)
+    fields: list[Any] = [None if name in absent else stats[i] for i, name in enumerate(STATS)]
+    return TokenStats(*fields)
 
 
 def entropy(

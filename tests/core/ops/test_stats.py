@@ -1,3 +1,5 @@
+import dataclasses
+import pickle
 from math import inf, nan
 
 import pytest
@@ -151,3 +153,12 @@ def test_more_than_two_to_the_31_entries(on):
     logits = torch.zeros(14_200, 151_936, dtype=torch.bfloat16, device=on.device)
     logits[-1, 5] = 100
     assert_close(stepdiv.entropy(logits, backend=on.backend), [11.931215] * 14_199 + [0])
+
+
+def test_a_result_is_an_ordinary_dataclass():
+    def stats():
+        return stepdiv.token_stats(torch.zeros(2))
+
+    assert dataclasses.asdict(stats())["entropy"] == pickle.loads(pickle.dumps(stats())).entropy
+    assert "entropy=tensor(0.6931)" in repr(dataclasses.replace(stats(), margin=None))
+    assert not hasattr(stats(), "kl")
