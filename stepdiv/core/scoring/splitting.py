@@ -18,7 +18,7 @@ from stepdiv.core.tracking.vocabulary import token_texts, vocabulary_of
 
 Splitter = Callable[[str], Iterable[str]] | re.Pattern[str]
 
-_LETTER, _BLANK, _LINE_END = map(re.compile, (r"[^\W_]", r"\s*", r"\n"))
+_LETTER, _VISIBLE, _LINE_END = map(re.compile, (r"[^\W_]", r"\S", r"\n"))
 
 
 def split_steps(text: str, pattern: re.Pattern[str] = _LINE_END) -> list[str]:
@@ -32,7 +32,7 @@ def split_steps(text: str, pattern: re.Pattern[str] = _LINE_END) -> list[str]:
     for match in pattern.finditer(text):
         at = match.start() if _LETTER.search(match[0]) else match.end()
         if _LETTER.search(text, starts[-1], at) and _LETTER.search(text, at):
-            starts.append(_BLANK.match(text, at).end())  # type: ignore[union-attr]
+            starts.append(next(_VISIBLE.finditer(text, at)).start())
     return [text[start:end] for start, end in pairwise([*starts, len(text)])]
 
 

@@ -59,12 +59,14 @@ def _study(
     name: str, options: EstimatorOptions, folder: Path, json: bool, usual: Sequence[str]
 ) -> Iterator[tuple[EstimatorLoader, list[Table]]]:
     """Gives the loader and a list for the tables, which are then saved and shown."""
+    from stepdiv.toolkit.confidence.estimator import MissingValuesWarning
+
     loader, tables = EstimatorLoader(options, usual, folder / "cache.sqlite"), list[Table]()
     if name != "steps":
         loader.refuse(TRAINED, "learns from labelled steps, so only `study steps` has it")
     folder.mkdir(parents=True, exist_ok=True)
     with loader.progress, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r"\w+ lacks some of")  # they get a table
+        warnings.simplefilter("ignore", MissingValuesWarning)  # they get a table
         yield loader, tables
     if missing := loader.missing():
         tables.append(Table("Missing values, which the figures leave out", missing))

@@ -1,1 +1,1 @@
-"""Ways of asking how sure a model is: judges, trained heads and tags."""
+"""Uncertainty estimators: judges, self-consistency, trained heads and tags."""

@@ -7,16 +7,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from stepdiv.core.trace import STEP_CONFIDENCE, Trace, as_traces
+from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.signals import IS_PROBABILITY, WHOLE_CONFIDENCE
 from stepdiv.toolkit.models.case import Case
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, why_missing
 
-Floats = NDArray[np.float64]
-
 _EMPTY = Missing("the response is empty")
+
+
+class MissingValuesWarning(UserWarning):
+    pass
 
 
 def as_cases(cases: Iterable[Case | Trace]) -> list[Case]:
@@ -107,5 +109,6 @@ class Estimator:
         reasons, why = why_missing(values)
         if reasons:
             self.missing.update(reasons)
-            warnings.warn(f"{self.name} lacks some of {len(values)} values: {why}", stacklevel=3)
+            message = f"{self.name} lacks some of {len(values)} values: {why}"
+            warnings.warn(message, MissingValuesWarning, stacklevel=3)
         return np.array([math.nan if isinstance(x, Missing) else x for x in values], np.float64)

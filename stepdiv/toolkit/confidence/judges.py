@@ -5,7 +5,7 @@ from typing import Any
 
 from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.confidence.estimator import Estimator, as_model
-from stepdiv.toolkit.confidence.verbalized import stated_confidence
+from stepdiv.toolkit.confidence.verbalized import UNREADABLE, parse_confidence
 from stepdiv.toolkit.models.case import Case, chat, quoted, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, map_results
 from stepdiv.toolkit.models.local import LocalModel
@@ -18,19 +18,19 @@ def _first_choice(model: LanguageModel, prompts: list[Prompt], *choices: str) ->
     return map_results(lambda shares: shares[0], model.choose(prompts, choices))
 
 
-def _verbalized(model: LanguageModel, prompts: list[Prompt], thinking: int) -> list[Any]:
-    """With `thinking` tokens to reason in. A reply that reasons and gives no number is cued."""
+def _verbalized(model: LanguageModel, prompts: list[Prompt], reasoning_tokens: int) -> list[Any]:
+    """A reply that reasons and gives no number is cued."""
     cued = [prompt._replace(cue="Confidence:") for prompt in prompts]
     room = 8 if isinstance(model, LocalModel) else 64
-    if not thinking:
-        return map_results(stated_confidence, model.write(cued, room))
-    replies = model.write(prompts, thinking)
-    values = map_results(stated_confidence, replies)
+    if not reasoning_tokens:
+        return map_results(parse_confidence, model.write(cued, room))
+    replies = model.write(prompts, reasoning_tokens)
+    values = map_results(parse_confidence, replies)
     if isinstance(model, LocalModel):
-        silent = [i for i, x in enumerate(values) if isinstance(x, Missing) and x != replies[i]]
-        again = [cued[i]._replace(begun=replies[i].rstrip() + "\n") for i in silent]
+        silent = [i for i, x in enumerate(values) if x is UNREADABLE]
+        again = [cued[i]._replace(prefill=replies[i].rstrip() + "\n") for i in silent]
         for i, reply in zip(silent, model.write(again, room), strict=True):
-            values[i] = reply if isinstance(reply, Missing) else stated_confidence(reply)
+            values[i] = reply if isinstance(reply, Missing) else parse_confidence(reply)
     return values
 
 
@@ -83,13 +83,15 @@ class Verbalized(Estimator):
     ) -> None:
         self.model = as_model(model)
         self.name = "verbalized_reasoning" if reasoning else "verbalized"
-        self._thinking = whole_number(max_new_tokens, "max_new_tokens", least=1) * bool(reasoning)
+        self._reasoning_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1) * bool(
+            reasoning
+        )
 
     def estimate(self, cases: list[Case], whole: bool) -> Sequence[float | Missing]:
-        form = _REASON_FIRST if self._thinking else _NUMBER
+        form = _REASON_FIRST if self._reasoning_tokens else _NUMBER
         question = "How confident are you that {} is correct? " + form
         prompts = [_follow_up(case, whole, question) for case in cases]
-        return _verbalized(self.model, prompts, self._thinking)
+        return _verbalized(self.model, prompts, self._reasoning_tokens)
 
 
 class Judge(Estimator):
@@ -112,7 +114,7 @@ class Judge(Estimator):
         self.verdict = verdict or ("choice" if isinstance(model, LocalModel) else "number")
         if self.verdict not in ("choice", "number"):
             raise ValueError(f'verdict must be "choice" or "number", got {verdict!r}')
-        self._thinking = whole_number(max_new_tokens, "max_new_tokens", least=1)
+        self._reasoning_tokens = whole_number(max_new_tokens, "max_new_tokens", least=1)
 
     def estimate(self, cases: list[Case], whole: bool) -> Sequence[float | Missing]:
         form = "Reply Yes or No." if self.verdict == "choice" else _REASON_FIRST
@@ -123,4 +125,4 @@ class Judge(Estimator):
             prompts.append(Prompt([user(text)], images=case.images))
         if self.verdict == "choice":
             return _first_choice(self.model, prompts, "Yes", "No")
-        return _verbalized(self.model, prompts, self._thinking)
+        return _verbalized(self.model, prompts, self._reasoning_tokens)

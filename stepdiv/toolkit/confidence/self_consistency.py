@@ -74,15 +74,15 @@ class SelfConsistency(Estimator):
         asked = {}
         for at, (case, step) in enumerate(steps):
             *before, reply = chat(case.through(step) if case.questions else case)
-            begun = "" if case.questions else joined(case.steps[:step])
+            prefill = "" if case.questions else joined(case.steps[:step])
             if (answer := self._extract(reply["content"])) is not None:
-                asked[at] = Prompt(before, images=case.images, begun=begun), answer
+                asked[at] = Prompt(before, images=case.images, prefill=prefill), answer
         prompts = [p._replace(sample=i) for p, _ in asked.values() for i in range(self._samples)]
         replies = iter(self.model.write(prompts, *self._writing))
         for at, (prompt, answer) in asked.items():
             own = [next(replies) for _ in range(self._samples)]
             said = [x for x in own if isinstance(x, str) and x.strip()]
-            agree = [_same(self._extract(prompt.begun + x), answer) for x in said]
+            agree = [_same(self._extract(prompt.prefill + x), answer) for x in said]
             why = own[0] if isinstance(own[0], Missing) else Missing("the samples are empty")
             values[at] = sum(agree) / len(agree) if agree else why
         return values

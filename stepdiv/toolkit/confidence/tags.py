@@ -130,8 +130,8 @@ class Tags:
             *messages, _ = chat(case)
             if not any(self.prompt in message["content"] for message in messages):
                 messages[-1] = user(f"{messages[-1]['content']}\n\n{self.prompt}")
-            begun = joined([] if case.questions else case.steps[:-1]) + bare.strip()
-            prompts.append(Prompt(messages, " [", case.images, begun))
+            prefill = joined([] if case.questions else case.steps[:-1]) + bare.strip()
+            prompts.append(Prompt(messages, " [", case.images, prefill))
         return as_model(model, LocalModel).choose(prompts, list(self.vocabulary))
 
     def on_low(

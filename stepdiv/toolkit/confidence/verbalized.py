@@ -27,7 +27,7 @@ _DOUBT = re.compile(r"\b(?:not?|incorrect|wrong|false|mistakes?|errors?)\b|n['â€
 _ALONE = re.compile(rf"\A{_WRAPPING}{_VALUE}[*`\"')\]}}$]*\.? *(?:\Z|\n)")
 
 
-def stated_confidence(reply: str) -> float | Missing:
+def parse_confidence(reply: str) -> float | Missing:
     """
     The last number that is called a confidence, or else one that the reply opens with, in [0, 1].
 

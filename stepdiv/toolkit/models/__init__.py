@@ -1,1 +1,1 @@
-"""Language models to ask: one in this process, or one behind a server."""
+"""Language models: a runner for one in this process, and a client for one behind a server."""

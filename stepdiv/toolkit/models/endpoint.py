@@ -37,8 +37,8 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
         first = next((m for m in messages if m["role"] == "user"), messages[0])
         text = {"type": "text", "text": first["content"]}
         first["content"] = [*map(_image_part, prompt.images), text]
-    if prompt.begun:
-        messages += [dict(assistant(prompt.begun)), dict(user(_GO_ON))]
+    if prompt.prefill:
+        messages += [dict(assistant(prompt.prefill)), dict(user(_GO_ON))]
     return messages
 
 

@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
     cue: str = ""
     """Words that open the reply, to bring a small model to the point. An endpoint gets none."""
     images: Sequence[Any] = ()
-    begun: str = ""
+    prefill: str = ""
     """The part of the reply that is already written."""
     sample: int = 0
     """Tells apart the samples of one prompt."""

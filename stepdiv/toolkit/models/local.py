@@ -151,7 +151,7 @@ class LocalModel(LanguageModel):
             text = render_chat(self.tokenizer, prompt.messages, self._template)
         else:
             text = "".join(f"{message['content']}\n\n" for message in prompt.messages)
-        opening = prompt.begun + prompt.cue
+        opening = prompt.prefill + prompt.cue
         return (text + " " * bool(opening and text.endswith(":")) + opening).rstrip(" ")
 
     def _encode(self, prompt: Prompt) -> _Encoded:

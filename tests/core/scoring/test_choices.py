@@ -37,7 +37,12 @@ def expected(local, question, choices):
 
 @pytest.mark.parametrize(
     ("kind", "more"),
-    [("llama", {}), ("gemma2", {"sliding_window": 8, "final_logit_softcapping": 2.0}), ("t5", {})],
+    [
+        ("llama", {}),
+        ("gemma2", {"sliding_window": 8, "final_logit_softcapping": 2.0}),
+        ("t5", {}),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16}),
+    ],
 )
 def test_choices_of_several_tokens_match_float64(kind, more):
     local, choices = tiny.local(kind, **more), ["ab", "ac", "é"]

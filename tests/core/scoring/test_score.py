@@ -78,6 +78,14 @@ def test_the_head_runs_in_chunks_and_keeps_its_cap_or_scale(monkeypatch, config,
         toy.assert_numbers(trace, all_logits(model, trace))
 
 
+def test_a_statistic_of_ones_own():
+    model, lowest = tiny(), {"lowest": lambda logits: logits.amin(-1)}
+    for trace in stepdiv.score(
+        model, toy.tokenizer(), ["q"] * 2, ["a\nb", ["c", "de"]], extra_stats=lowest
+    ):
+        assert_close(trace.tokens["lowest"], all_logits(model, trace).amin(-1))
+
+
 def test_given_steps_stay_as_given():
     steps = ["one\ntwo", "3 ", "$$"]
     given, ruled, empty = stepdiv.score(tiny(), toy.tokenizer(), ["q"] * 3, [steps, "a\nb", ""])
@@ -123,7 +131,9 @@ def test_turns_join_into_one_trace():
 
 
 @pytest.mark.parametrize(
-    "model", [tiny(), tiny(MistralConfig, sliding_window=4)], ids=["tree", "sliding"]
+    "model",
+    [tiny(), tiny(MistralConfig, sliding_window=4), tiny(CohereConfig, logit_scale=0.25)],
+    ids=["tree", "sliding", "scaled"],
 )
 def test_the_answer_probe_equals_asking_after_each_step(monkeypatch, model):
     monkeypatch.setattr(answer_probe, "_BRANCHES_AT_ONCE", 2)

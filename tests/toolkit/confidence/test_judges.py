@@ -12,7 +12,7 @@ from tiny import Scripted, said
 import stepdiv
 from stepdiv import estimators as e
 from stepdiv.estimators import Case, Missing
-from stepdiv.toolkit.confidence.verbalized import stated_confidence
+from stepdiv.toolkit.confidence.verbalized import parse_confidence
 from stepdiv.toolkit.models.case import user
 from stepdiv.toolkit.models.language_model import Prompt
 
@@ -57,7 +57,7 @@ def test_a_step_is_seen_with_all_before_it_and_nothing_after(kind):
     ],
 )
 def test_stated_confidences(reply, value):
-    found = stated_confidence(reply)
+    found = parse_confidence(reply)
     assert isinstance(found, Missing) if value is None else found == pytest.approx(value)
 
 
@@ -80,14 +80,14 @@ def test_a_local_model_that_reasons_to_no_number_is_cued():
 
     local._write = write
     assert e.Verbalized(local, reasoning=True).whole([CASE]).tolist() == [0.6]
-    assert [prompt.begun for prompt in asked] == ["", "It adds up.\n"]
+    assert [prompt.prefill for prompt in asked] == ["", "It adds up.\n"]
 
 
 def test_self_consistency_starts_before_each_step():
     def write(prompt):
         if "Who?" in said(prompt):
             return "Paris" if "Where?" in said(prompt) and prompt.sample else "ann."
-        return "The answer is 10.0" if prompt.sample <= prompt.begun.count("\n") else "So, 9"
+        return "The answer is 10.0" if prompt.sample <= prompt.prefill.count("\n") else "So, 9"
 
     estimator = e.SelfConsistency(Scripted(write), samples=4)
     steps, talk = estimator.by_step([CASE, TALK])

@@ -102,7 +102,7 @@ def test_written_tags_as_confidence():
 
 def test_the_distribution_is_read_where_the_tag_would_stand():
     local, case = tiny.local(), Case("Q", ["A [likely]\n", "B [guessing]"])
-    asked = Prompt([user(f"Q\n\n{TAGS.prompt}")], begun="A [likely]\nB [")
+    asked = Prompt([user(f"Q\n\n{TAGS.prompt}")], prefill="A [likely]\nB [")
     (expected,) = local.choose([asked], list(TAGS.vocabulary))
     (found,) = TAGS.distribution(local, [case])
     np.testing.assert_allclose(np.log(found[1]), np.log(expected), atol=1e-4)
