@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepdiv.core.ops.layout import DTYPES, FIELDS, PARTIAL_WORDS
-from stepdiv.core.ops.rows import Rows, address
+from stepdiv.core.ops.layout import DTYPES, FIELDS, PARTIAL_WORDS, RECORD_WORDS
+from stepdiv.core.ops.rows import address
 
 SLICE = 4096
 """How many entries of a row each GPU program owns, unless that would make too many slices."""
@@ -46,16 +46,21 @@ class Batch(NamedTuple):
 
     def addresses(self) -> tuple[object, ...]:
         """The fields of `Batch` in csrc/layout.h."""
-        nothing = (0, 0, self.size, 0, 0, 0, 0)
+        # This runs for every token, so it calls no helper.
+        size, logits, tokens, rows, flags, records, offset, launch, late = self
+        source = 0, 0, size, 0, 0, 0, 0
+        if logits is not None:
+            stride, step = logits.stride()
+            source = logits.data_ptr(), DTYPES[logits.dtype], size, logits.shape[1], stride, step, 0
         return (
-            nothing if self.logits is None else Rows(self.logits).addresses(),
-            address(self.tokens),
-            self.token_stride,
-            address(self.rows),
-            address(self.flags),
-            self.records.data_ptr() + 4 * self.offset * self.records.shape[1],
-            self.launch,
-            self.late,
+            source,
+            0 if tokens is None else tokens.data_ptr(),
+            0 if tokens is None else tokens.stride()[0],
+            0 if rows is None else rows.data_ptr(),
+            0 if flags is None else flags.data_ptr(),
+            records.data_ptr() + 4 * RECORD_WORDS * offset,
+            launch,
+            late,
         )
 
 

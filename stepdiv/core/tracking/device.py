@@ -50,16 +50,16 @@ class DeviceTracker:
         self._state.grow(self.capacity + 1)
         self._collected = np.pad(self._collected, (0, added))
         self._counts.watch(self._step_counts())
+        self._distributions.set_rows(self.capacity)
         with torch.inference_mode(False):
-            self._distributions.set_rows(self.capacity)
+            self._ring = self._state.sums.flatten(0, 1)
             if self._pending_extras is not None:
                 self._pending_extras = torch.nn.functional.pad(
                     self._pending_extras, (0, 0, 0, added)
                 )
 
     def reserve_steps(self) -> None:
-        with torch.inference_mode(False):
-            self._distributions.reserve()
+        self._distributions.reserve()
 
     def launch(
         self,
@@ -76,11 +76,12 @@ class DeviceTracker:
         opened = self._counts.read()
         if opened is not None:
             self._collect(opened)
-        offset = log.make_room(size)
+        if log.used + size > log.page_size:
+            log.turn_page(size)
         self._launches = launch = (self._launches + 1) % 2**30
         if logits is not None and logits.dtype is not state.dtype:
             state.hold(logits.dtype)
-        batch = Batch(size, logits, tokens, rows, flags, log.page, offset, launch, late)
+        batch = Batch(size, logits, tokens, rows, flags, log.page, log.used, launch, late)
         self._backend.advance(state, batch)
         opens_steps = flags is not None and flags.dtype is not torch.bool
         if extras or opens_steps or self._pending_extras is not None:
@@ -97,8 +98,7 @@ class DeviceTracker:
         if self._backend.SLICED and slots:
             self.launch(len(slots), None, None, upload(slots, self.device))
         self._collect(self._step_counts().cpu().numpy())
-        with torch.inference_mode(False):
-            self._distributions.flush()
+        self._distributions.flush()
         self.log.download()
         self._distributions.warn_once()
 
@@ -112,22 +112,20 @@ class DeviceTracker:
         """The CSD and SFC of settled slots. Where `joins`, the last step ends the one before."""
         ends = list(zip(slots, last_steps, joins, strict=True))
         joining = [(slot, last) for slot, last, joins in ends if joins]
-        with torch.inference_mode(False):
-            if joining:
-                ring, before = self._ring(), [(slot, last - 1) for slot, last in joining]
-                to, source = (upload(self._entries(x), self.device) for x in (before, joining))
-                ring.index_add_(0, to, ring[source])
-            before = [(slot, last - 1) for slot, last, joins in ends if last and not joins]
-            self._add(before, Position.NEXT_TO_LAST)
-            self._add([(slot, last - joins) for slot, last, joins in ends], Position.LAST)
-            return self._distributions.finish(slots)
+        if joining:
+            before = [(slot, last - 1) for slot, last in joining]
+            to, source = (upload(self._entries(x), self.device) for x in (before, joining))
+            self._ring.index_add_(0, to, self._ring[source])
+        before = [(slot, last - 1) for slot, last, joins in ends if last and not joins]
+        self._add(before, Position.NEXT_TO_LAST)
+        self._add([(slot, last - joins) for slot, last, joins in ends], Position.LAST)
+        return self._distributions.finish(slots)
 
     def clear(self, slots: Sequence[int]) -> None:
         """Free settled slots."""
         for slot in slots:
             self.log.forget(slot)
-        with torch.inference_mode(False):
-            self._distributions.forget(slots)
+        self._distributions.forget(slots)
         if self._live is not None:
             self._live.forget(slots)
         self._state.fields.index_fill_(2, upload(slots, self.device), 0)
@@ -137,9 +135,6 @@ class DeviceTracker:
     def _step_counts(self) -> Tensor:
         return self._state.fields[layout.STEP, 0, : self.capacity]
 
-    def _ring(self) -> Tensor:
-        return self._state.sums.flatten(0, 1)
-
     def _entries(self, steps: list[tuple[int, int]]) -> list[int]:
         """Where each slot's step is in the ring."""
         depth = self._state.depth
@@ -148,17 +143,16 @@ class DeviceTracker:
     def _add(self, steps: list[tuple[int, int]], position: Position) -> None:
         if steps:
             slots = [slot for slot, _ in steps]
-            self._distributions.add(self._ring(), self._entries(steps), slots, position)
+            self._distributions.add(self._ring, self._entries(steps), slots, position)
 
     def _collect(self, newest: np.ndarray) -> None:
         """Take from the ring all but the two newest steps, given each slot's newest."""
-        (slots,) = (newest - 1 > self._collected[: len(newest)]).nonzero()
-        if len(slots):
-            spans = zip(slots.tolist(), self._collected[slots], newest[slots] - 1, strict=True)
-            steps = [(slot, step) for slot, start, stop in spans for step in range(start, stop)]
-            self._collected[slots] = newest[slots] - 1
-            with torch.inference_mode(False):
-                self._add(steps, Position.EARLIER)
+        steps: list[tuple[int, int]] = []
+        for slot in (newest - self._collected[: len(newest)] > 1).nonzero()[0].tolist():
+            start, stop = self._collected.item(slot), newest.item(slot) - 1
+            steps += [(slot, step) for step in range(start, stop)]
+            self._collected[slot] = stop
+        self._add(steps, Position.EARLIER)
 
     def _log_extras(self, batch: Batch, stats: Sequence[Tensor]) -> None:
         """Fill in the rest of the batch's records. Values wait for as long as their logits do."""

@@ -20,12 +20,12 @@ from torch import Tensor
 from stepdiv.core.ops.dispatch import Backend
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.ops.rows import Rows
-from stepdiv.core.tracking.pool import Pool, upload
+from stepdiv.core.tracking.pool import CpuPool, Pool, upload
 
 Table = NDArray[np.float32]
 """Divergences, as [S − 1, classes, measures]."""
 
-_CPU_CACHE_BYTES = 2 << 20
+_CPU_CACHE_BYTES, _LONGEST_CPU_QUEUE = 2 << 20, 64
 _NO_LIMIT_BYTES = 2.0**60
 
 
@@ -60,16 +60,6 @@ def warn_of_limit(limit_mb: float, stacklevel: int) -> None:
     )
 
 
-def _to_log_probabilities(sums: Tensor) -> None:
-    """In place. A class with no token in the step gives NaN."""
-    if sums.is_cpu:
-        # torch's threads share a lone row, so its sum would depend on what else is in the queue.
-        totals = torch.from_numpy(sums.numpy().sum(-1, keepdims=True))
-    else:
-        totals = sums.sum(-1, keepdim=True)
-    sums.div_(totals).clamp_(min=2.0**-126).log_()
-
-
 class StepDistributions:
     def __init__(
         self,
@@ -81,7 +71,8 @@ class StepDistributions:
     ) -> None:
         self._backend, self._device, self._classes = backend, device, shape[0]
         self._sfc, self._limit_mb = sfc, limit_mb
-        self._pool = Pool(shape, device)
+        self._on_host = device.type == "cpu"
+        self._pool = (CpuPool if self._on_host else Pool)(shape, device)
         self._limit = int(min(limit_mb * 1e6, _NO_LIMIT_BYTES) // self._pool.place_bytes)
         self._sequences: dict[int, _Sequence] = defaultdict(_Sequence)
         self._queue: list[tuple[_Sequence, Position]] = []
@@ -92,13 +83,14 @@ class StepDistributions:
 
     @property
     def nbytes(self) -> int:
-        return self._pool.used * self._pool.place_bytes
+        return min(self._pool.size, self._pool.used + self._queue_size) * self._pool.place_bytes
 
     def set_rows(self, rows: int) -> None:
         self.flush()
         self._queue_size = rows
-        if self._device.type == "cpu":  # which has no launches to save, but has a cache to stay in
-            self._queue_size = min(rows, max(1, _CPU_CACHE_BYTES // self._pool.place_bytes))
+        if self._on_host:  # where a queue that stays in the cache is quicker than a longer one
+            fitting = _CPU_CACHE_BYTES // self._pool.place_bytes
+            self._queue_size = min(max(1, fitting), _LONGEST_CPU_QUEUE)
         # The limit counts neither a sequence's first step nor its next to last.
         kept = 2 * rows + self._limit if self._sfc else rows
         self._most_places = kept + 1 + self._queue_size
@@ -114,13 +106,12 @@ class StepDistributions:
         self, ring: Tensor, entries: list[int], slots: Sequence[int], position: Position
     ) -> None:
         """Queue these entries of the ring, each the next step of its slot."""
-        picks, done = upload(entries, self._device), 0
+        done = 0
         while done < len(entries):
             self._fit(self._pool.used)
-            start = len(self._pool.memory) - self._queue_size + len(self._queue)
-            room = self._pool.memory[start : start + len(entries) - done]
-            some = slice(done, done := done + len(room))
-            torch.index_select(ring, 0, picks[some], out=room)
+            room = self._queue_size - len(self._queue)
+            some = slice(done, done := done + room)
+            self._pool.gather(ring, entries[some], -room)
             self._queue += [(self._sequences[slot], position) for slot in slots[some]]
             if len(self._queue) == self._queue_size:
                 self.flush()
@@ -132,7 +123,8 @@ class StepDistributions:
             return
         first = -self._queue_size
         steps = self._pool.memory[first:][: len(queue)]
-        _to_log_probabilities(steps)
+        # A class with no token in the step gives NaN.
+        steps.div_(self._pool.totals(steps)).clamp_(min=2.0**-126).log_()
         pairs = []
         for place, (sequence, position) in enumerate(queue, first):
             pairs += [(before, place, sequence.csd) for before in sequence.places[-1:]]
@@ -145,7 +137,7 @@ class StepDistributions:
             p, q, tables = zip(*pairs, strict=True)
             self._results.append((self._compare(p, q), list(tables)))
         self._keep(steps, [sequence for sequence, _ in queue])
-        if self._device.type == "cpu":  # where small tensors that live long fragment the heap
+        if self._on_host:  # where small tensors that live long fragment the heap
             self._download()
 
     def finish(self, slots: Sequence[int]) -> list[tuple[Table, Table | None]]:
@@ -201,18 +193,9 @@ class StepDistributions:
             at = len(sequence.places)
             while (at := at - 1) >= 0 and (place := sequence.places[at]) < 0:
                 sequence.places[at] = moves[place + self._queue_size] = self._pool.take()
-        if not moves:
-            return
-        self._fit(written)
-        if steps.is_cpu:  # where index_copy_ goes entry by entry, at a fraction of memcpy's rate
-            pool, queued = self._pool.memory.numpy(), steps.numpy()
-            for source, place in moves.items():
-                pool[place] = queued[source]
-        else:
-            # Torch refuses a copy within one tensor, unless it is between views that do not meet.
-            spare = len(self._pool.memory) - self._queue_size - 1
-            places = upload([moves.get(i, spare) for i in range(len(steps))], self._device)
-            self._pool.memory[: spare + 1].index_copy_(0, places, steps)
+        if moves:
+            self._fit(written)
+            self._pool.scatter(steps, moves)
 
     def _fit(self, written: int) -> None:
         """Have the places in use, a spare for the steps that nobody keeps, and the queue."""
@@ -220,9 +203,8 @@ class StepDistributions:
 
     def _compare(self, p: Sequence[int], q: Sequence[int]) -> Tensor:
         """The [measures, pairs × classes] divergences between the steps at these places."""
-        memory = self._pool.memory
-        rows = memory.flatten(0, 1)
-        first_rows = np.array([p, q])[..., None] % len(memory) * self._classes
+        rows = self._pool.memory.flatten(0, 1)
+        first_rows = np.array([p, q])[..., None] % self._pool.size * self._classes
         picks = (first_rows + np.arange(self._classes)).reshape(2, -1)
         return self._backend.divergences(*(Rows(rows, upload(side, rows.device)) for side in picks))
 

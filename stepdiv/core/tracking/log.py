@@ -28,7 +28,7 @@ class TokenLog:
     Attributes:
         page: int32 [records, RECORD_WORDS], which the kernel writes.
         extras: float32, the rest of each of those records.
-        used: How many of them have been written.
+        used: How many of them have been written. Whoever launches the kernel raises it.
     """
 
     def __init__(self, record: np.dtype[Any], device: torch.device) -> None:
@@ -38,18 +38,16 @@ class TokenLog:
         self._start_page(_RECORDS_IN_PAGE)
 
     def _start_page(self, size: int) -> None:
-        self._page_size, self.used = size, 0
+        self.page_size, self.used = size, 0
         with torch.inference_mode(False):
             self.page = torch.empty((size, RECORD_WORDS), dtype=torch.int32, device=self._device)
             words = len(self._record) - RECORD_WORDS
             self.extras = self.page.new_zeros((size, words), dtype=torch.float32)
 
-    def make_room(self, size: int) -> int:
-        """The offset in `page` for this many records. They count once `used` has been raised."""
-        if self.used + size > self._page_size:
-            self._full.append((self.page[: self.used], self.extras[: self.used]))
-            self._start_page(max(size, _RECORDS_IN_PAGE))
-        return self.used
+    def turn_page(self, size: int) -> None:
+        """Go on to a page with room for at least this many records."""
+        self._full.append((self.page[: self.used], self.extras[: self.used]))
+        self._start_page(max(size, _RECORDS_IN_PAGE))
 
     def newest(self, size: int) -> Tensor:
         """The last launch's whole records, as int32 words."""

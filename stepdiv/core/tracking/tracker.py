@@ -164,12 +164,22 @@ class Tracker:
             and type(logits) is type(tokens) is Tensor
             and not (logits.is_nested or logits.requires_grad)
         ):
-            form = (logits.shape, logits.dtype, logits.device, logits.layout)
-            form += (tokens.shape, tokens.dtype, tokens.device)
+            shape = logits.shape
+            form = (
+                shape,
+                logits.dtype,
+                logits.device,
+                logits.layout,
+                tokens.shape,
+                tokens.dtype,
+                tokens.device,
+            )
             # The usual call is like the one before it, and its checks would be most of its time.
             if form == self._checked and (device := self._device) is not None:
-                checks.check_token_ids(tokens, device.width)
-                device.launch(form[0][0], logits, tokens)
+                for token in tokens.tolist() if device.on_host else ():
+                    if not 0 <= token < device.width and token != PADDING:
+                        checks.check_token_ids(tokens, device.width)
+                device.launch(shape[0], logits, tokens)
                 return
         if logits is None or tokens is None:
             raise TypeError("update needs both the logits and the tokens drawn from them, got None")
@@ -299,7 +309,8 @@ class Tracker:
         flags = _flags(include, new_step, shape, device.device)
         if not size:
             return
-        extras = () if logits is None else extra_stats.compute(self._config.extra_stats, logits)
+        functions = self._config.extra_stats
+        extras = extra_stats.compute(functions, logits) if functions and logits is not None else ()
         if (needed := max(needed, self._config.max_rows)) > device.capacity:
             device.grow(needed)
         self._device, self._checked = device, None

@@ -12,6 +12,7 @@ import vllm_stand_in
 from remote import Accelerator
 from vllm_stand_in import LLM, SamplingParams, logits_of
 
+from stepdiv.core.tracking import distributions
 from stepdiv.vllm import engine_arguments, generate
 
 
@@ -101,11 +102,12 @@ def test_no_token_makes_the_host_wait(monkeypatch):
         assert_right(trace)
 
 
-def test_distributions_come_from_what_was_reserved_and_go_back():
+def test_distributions_come_from_what_was_reserved_and_go_back(monkeypatch):
+    monkeypatch.setattr(distributions, "_LONGEST_CPU_QUEUE", 2)
     llm = LLM(**engine_arguments(steps=1, max_rows=3, sfc_memory_mb=0.012))  # ten of them
     pool = llm.processors[-1].requests._tracker._device._distributions._pool
     reserved = pool.memory
-    assert len(reserved) == 3 * 3 + 10 + 1
+    assert len(reserved) == 2 * 3 + 10 + 1 + 2  # the last two are a spare and the queue
     with pytest.warns(RuntimeWarning, match=r"sfc_memory_mb=0\.012") as caught:
         traces = generate(llm, ["|a"] * 3 + ["|bcd<eos>"] * 5, SamplingParams(max_tokens=20))
     assert [warning.filename for warning in caught] == [__file__]

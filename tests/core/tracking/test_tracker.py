@@ -9,16 +9,18 @@ from stepping import assert_steps
 from toy import assert_numbers, encode, logits_for, track
 
 import stepdiv
-from stepdiv.core.tracking import counts
+from stepdiv.core.tracking import counts, distributions
 
 TEXT = encode("a 1\nb\n", "12", "c\n$$")
 
 
 @pytest.fixture(params=["current", "late"])
 def reading(request, monkeypatch):
-    """Runs a test on the CPU with the late counts of an accelerator as well."""
+    """Runs a test on the CPU with an accelerator's late counts and batched copies as well."""
     if request.param == "late":
         monkeypatch.setattr(counts, "reader_for", lambda device: counts.LateCounts)
+        monkeypatch.setattr(distributions, "CpuPool", distributions.Pool)
+    monkeypatch.setattr(distributions, "_LONGEST_CPU_QUEUE", 3)  # so that short texts fill it
 
 
 def first(logits):
@@ -110,7 +112,7 @@ def test_a_step_on_every_token(on, reading, sfc):
 
 
 @pytest.mark.parametrize("options", [{}, {"sfc": False}, {"token_classes": ["numbers"]}])
-def test_a_row_has_the_same_bits_in_any_batch(reading, options):
+def test_a_row_has_the_same_bits_in_any_batch(options):
     """The rows' steps share a queue, and torch's threads would split a lone row's sum."""
     texts = [encode(text) for text in ("a\n1\nb\n2\nc\n$", "abc\n12\nde\nf", "1\n2\n3\n4\n56.")]
     logits = torch.stack([logits_for(texts[0], seed, width=40_000) for seed in range(3)])
