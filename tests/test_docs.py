@@ -1,11 +1,17 @@
-"""Runs the manual's Python examples, page by page."""
+"""Runs the manual's Python examples, page by page, and checks what they make."""
 
 import functools
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
-from solutions import solutions
+import tiny
+import torch
+import toy
+from sklearn.metrics import roc_auc_score
+from solutions import labels, solutions
 from transformers import AutoModelForCausalLM
 
 import stepdiv
@@ -15,16 +21,97 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
 
 
+def close(found, expected):
+    """A model's own float32 rounding differs between a pass with a cache and one without."""
+    np.testing.assert_allclose(found, expected.detach(), rtol=1e-3, atol=1e-3)
+
+
+def entropy_of(logits):
+    return torch.distributions.Categorical(logits=logits.double()).entropy()
+
+
+def check_trace(trace, model):
+    """Its numbers are those of a plain forward pass over its prompt and its tokens."""
+    ids, start = torch.tensor([*trace.prompt_ids, *trace.token_ids]), len(trace.prompt_ids)
+    with torch.no_grad():
+        logits = model(ids[None, :-1]).logits[0, start - 1 :].double()
+    entropy = entropy_of(logits)
+    close(trace.tokens["entropy"], entropy)
+    close(trace.tokens["logprob"], logits.log_softmax(-1).gather(1, ids[start:, None])[:, 0])
+    steps = entropy.split(trace.steps["length"].tolist())
+    close(trace.steps["entropy"], torch.stack([step.mean() for step in steps]))
+    assert "".join(trace.steps["text"]) == trace.text
+
+
+def check_classifier(classifier, traces):
+    assert roc_auc_score(labels(traces), classifier.predict_proba(traces)[:, 1]) > 0.85
+
+
+def checks_of(value, names):
+    """A check for each trace of the page's model, and each classifier, that a variable holds."""
+    value = value.traces if isinstance(value, stepdiv.Recording) else value
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, stepdiv.Trace) and len(each.prompt_ids):
+            yield each, functools.partial(check_trace, each, names["model"])
+        elif hasattr(each, "predict_proba") and not isinstance(each, type):
+            yield each, functools.partial(check_classifier, each, names["traces"][-40:])
+
+
+def check_definitions(page, printed):
+    close(page.stats.entropy, entropy_of(page.logits / 0.7))
+    assert "torch.Size([4, 9])" in printed and "torch.Size([10, 10])" in printed
+
+
+def check_report(page, printed):
+    entropies = [trace.tokens["entropy"].mean() for trace in page.traces]
+    assert np.argsort(page.confidence.values).tolist() == np.argsort(entropies)[::-1].tolist()
+    assert "<svg" in Path("roc.svg").read_text()
+    assert "mean entropy" in Path("report.html").read_text("utf-8")
+
+
+def check_tools(page, printed):
+    p, q = (x.double().softmax(-1) for x in (page.target, page.model(page.ids).logits))
+    js = entropy_of(((p + q) / 2).log()) - (entropy_of(p.log()) + entropy_of(q.log())) / 2
+    close(float(re.findall(r"JS ([\d.]+)", printed)[-1]), page.mean(js).mean())
+    close(page.entropy.detach(), entropy_of(page.logits / 0.7))
+
+
+# For results that are neither traces nor classifiers.
+CHECKS = {"definitions.md": check_definitions, "report.md": check_report, "tools.md": check_tools}
+
+
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("page", [page for page, blocks in EXAMPLES.items() if blocks])
-def test_examples_run(page, whole, tmp_path, monkeypatch, capsys):
+def test_examples_give_the_right_results(page, whole, tmp_path, monkeypatch, capsys):
+    options = {"dtype": torch.float32}
     if not whole and page != "README.md":  # a model's first layers take the same calls
-        shallow = functools.partial(AutoModelForCausalLM.from_pretrained, num_hidden_layers=2)
-        monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", shallow)
+        options["num_hidden_layers"] = 2
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, **options)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     monkeypatch.chdir(tmp_path)
     stepdiv.save(solutions(240), "run")
-    exec("\n".join(EXAMPLES[page]), {})
-    assert capsys.readouterr().out
+    torch.manual_seed(0)
+    names, checked = {}, {}
+    for block in EXAMPLES[page]:
+        exec(block, names)
+        for value in list(names.values()):
+            for result, check in checks_of(value, names):
+                if id(result) not in checked:
+                    checked[id(result)] = result
+                    check()
+    printed = capsys.readouterr().out
+    if page in CHECKS:
+        CHECKS[page](SimpleNamespace(**names), printed)
+    asserts = any("assert" in block for block in EXAMPLES[page])
+    assert checked or asserts or page in CHECKS, "nothing checks this page's results"
+
+
+def test_a_wrong_number_would_be_noticed():
+    (trace,) = stepdiv.score(model := tiny.model(), toy.tokenizer(), ["1+1"], ["a\nb"])
+    check_trace(trace, model)
+    trace.steps["entropy"] = trace.steps["entropy"] * 1.01
+    with pytest.raises(AssertionError):
+        check_trace(trace, model)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
