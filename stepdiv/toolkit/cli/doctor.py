@@ -8,9 +8,7 @@ import torch
 import typer
 
 import stepdiv
-from stepdiv.core.ops import dispatch, reference
-from stepdiv.core.ops.layout import DTYPES
-from stepdiv.core.ops.samples import peaked_logits
+from stepdiv.core.ops import BACKENDS, DTYPES, choose, peaked_logits, reference
 from stepdiv.toolkit.cli.terminal import Json, print_json, print_table
 
 _PACKAGES = ("torch", "transformers", "triton", "scikit-learn", "numpy", "safetensors")
@@ -54,7 +52,7 @@ def _check(backend: str, device: str) -> dict[str, Any]:
     row: dict[str, Any] = {"backend": backend, "device": device}
     probe = torch.zeros(1, device=device)
     try:
-        chosen = dispatch.choose(backend, probe)
+        chosen = choose(backend, probe)
     except RuntimeError as refusal:
         return row | {"status": "unavailable", "detail": str(refusal).partition(": ")[2]}
     try:
@@ -64,7 +62,7 @@ def _check(backend: str, device: str) -> dict[str, Any]:
     details = [f"worst error is {error:.0%} of the tolerance"]
     if backend == "cpu":
         details.append(importlib.import_module("stepdiv._cpu").instruction_set())
-    if chosen is dispatch.choose("auto", probe):
+    if chosen is choose("auto", probe):
         details.append("the default")
     return row | {"status": "ok" if error <= 1 else "FAILED", "detail": ", ".join(details)}
 
@@ -74,9 +72,7 @@ def doctor(json: Json = False) -> None:
     devices = _devices()
     gpus = [device for device in devices if device.startswith("cuda")] or ["cpu"]
     places = {"cpu": ["cpu"], "triton": gpus, "cuda": gpus, "torch": list(devices)}
-    checks = [
-        _check(backend, device) for backend in dispatch.BACKENDS for device in places[backend]
-    ]
+    checks = [_check(backend, device) for backend in BACKENDS for device in places[backend]]
     if json:
         print_json({"versions": versions(), "devices": devices, "backends": checks})
     else:

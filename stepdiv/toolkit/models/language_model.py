@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stepdiv.core.ops.checks import whole_number
+from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.models.cache import ReplyCache, digest
 from stepdiv.toolkit.models.case import Message, user
 
