@@ -58,7 +58,8 @@ class CorrectnessClassifier(TraceClassifier):
         weights, right, traces = weighted(sample_weight, labels_of(traces, y), traces)
         problems = problem_numbers(traces)
         named = [self.groups] if isinstance(self.groups, str) else self.groups
-        probed = all("hidden" in t.steps for t in traces) if named is None else "hidden" in named
+        held = all("hidden/last" in trace.steps for trace in traces)
+        probed = held if named is None else "hidden" in named
         plain = None if named is None else [group for group in named if group != "hidden"]
 
         columns, names = [], []

@@ -22,9 +22,9 @@ _PROBABILITIES = (
 
 def step_column(trace: Trace, name: str) -> Floats:
     """One of `trace.steps`, or "csd/…" or "sfc/…". It raises KeyError if the trace lacks it."""
-    table, _, measure = name.partition("/")
-    between = table in ("csd", "sfc")
-    values = np.asarray(getattr(trace, table)[measure] if between else trace.steps[name])
+    between = name.startswith(("csd/", "sfc/"))
+    table, key = name.split("/", 1) if between else ("steps", name)
+    values = np.asarray(getattr(trace, table)[key])
     if values.dtype.kind not in "biuf" or values.shape != (max(trace.n_steps - between, 0),):
         raise ValueError(
             f"{name!r} must have one number for each of the trace's {trace.n_steps} steps, got "

@@ -82,7 +82,7 @@ def steps(
     limit: Limit = None,
     json: Json = False,
 ) -> None:
-    """Each estimator on a response's worst step, against the whole response."""
+    """Each confidence estimator on a response's worst step, against the whole response."""
     usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *TRAINED]
     with _study("steps", options, output, json, usual) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.example_files import read_examples

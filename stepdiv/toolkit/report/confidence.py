@@ -35,7 +35,7 @@ def as_number(value: Any) -> float:
     return math.nan
 
 
-def _of_signal(traces: Sequence[Trace], name: str) -> Confidence:
+def _of_name(traces: Sequence[Trace], name: str) -> Confidence:
     stored = stored_signals(traces)
     spellings = (f"{name}, whole", f"{name}, worst step", name)
     if signal := next((x for x in spellings if x in stored), None):
@@ -93,7 +93,7 @@ def _cross_validated(traces: Sequence[Trace]) -> Confidence:
     seen = [traces[i] for i in graded]
     right = np.array([trace.label for trace in seen], bool)
     if fewest_problems(right, problem_numbers(seen)) < FEWEST_PROBLEMS:
-        found = _of_signal(traces, "mean log-probability")
+        found = _of_name(traces, "mean log-probability")
         found.account += (
             f" A classifier needs right answers to {FEWEST_PROBLEMS} problems and wrong ones to "
             f"{FEWEST_PROBLEMS}, or to be fitted on another run."
@@ -126,7 +126,7 @@ def confidence_of(traces: Iterable[Trace], source: Any = None) -> Confidence:
         _of_numbers(listed, source.values)  # for its check of the length
         return source
     if isinstance(source, str):
-        return _of_signal(listed, source)
+        return _of_name(listed, source)
     if hasattr(source, "predict_proba") or hasattr(source, "fit"):
         return _of_classifier(listed, source)
     return _of_numbers(listed, source)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepdiv import entropy, pairwise_divergences
+from stepdiv import pairwise_divergences, token_stats
 from stepdiv.core.scoring import check_fits, evaluating, output_layer, teacher_force
 from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.learners import Floats
@@ -38,10 +38,11 @@ def _step_distributions(model: Any, trace: Trace) -> Tensor:
     counted = torch.tensor(np.flatnonzero(trace.tokens["included"]), device=states.device)
     step = torch.tensor(trace.tokens["step"], device=states.device)
     entropies = []
-    for chunk, raw in split.logits(states[counted]):
-        logits = raw.float() / temperature
-        entropies.append(entropy(logits))
-        sums.index_add_(0, step[counted[chunk]], logits.softmax(-1).to(sums.device))
+    for chunk, logits in split.logits(states[counted]):
+        stats = token_stats(logits, temperature=temperature)
+        p = (logits.float() / temperature - stats.logsumexp[:, None]).exp()
+        sums.index_add_(0, step[counted[chunk]], p.to(sums.device))
+        entropies.append(stats.entropy)
     _check_same(trace, torch.cat(entropies))
     return (sums / sums.sum(-1, keepdim=True)).clamp(min=2.0**-126).log()
 

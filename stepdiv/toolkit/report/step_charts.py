@@ -40,7 +40,7 @@ def curve(trace: Trace, column: str) -> Floats:
 def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
     """A title, and a label for the axis."""
     table, _, name = column.partition("/")
-    if table in TABLE_NAMES:
+    if name and table in TABLE_NAMES:
         return TABLE_NAMES[table], MEASURE_NAMES.get(name, name)
     if column.startswith(STEP_CONFIDENCE):
         return f"Step confidence: {name}", "probability" if is_probability(

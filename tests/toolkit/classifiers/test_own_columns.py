@@ -1,7 +1,13 @@
 """Columns that the user adds to traces work wherever the built-in ones do."""
 
+import csv
+import json
+import re
+import warnings
+
 import numpy as np
 import pytest
+import toy
 from commands import run
 from solutions import solutions
 
@@ -52,6 +58,34 @@ def test_features_keep_the_columns_of_fit():
     assert "confidence/mine/whole_first" in fitted.fit(traces).names_
     with pytest.raises(ValueError, match="confidence/mine/whole_first"):
         fitted.transform(marked("confidence/mine"))
+
+
+@pytest.mark.parametrize("name", ["mine", "numbers"])
+def test_an_extra_statistic_goes_from_the_tracker_to_features_files_and_the_report(name, tmp_path):
+    """It is the first logit, which alone tells the labels. "numbers" is also a feature group."""
+    ids, traces = toy.encode("a\nb"), []
+    for i in range(8):
+        logits = toy.logits_for(ids)
+        logits[:, 0] = -50 - i % 2
+        traces.append(toy.track(ids, logits=logits, extra_stats={name: lambda z: z[:, 0]}))
+        traces[-1].group, traces[-1].label = i, i % 2 == 0
+    stepdiv.save(traces, path := tmp_path / "run")
+    table = stepdiv.TraceFeatures().set_output(transform="pandas").fit_transform(traces)
+    assert table.filter(like=f"{name}/step_mean").squeeze().tolist() == [-50, -51] * 4
+    for classifier in (stepdiv.CorrectnessClassifier(), stepdiv.StepClassifier()):
+        assert classifier.fit(traces).predict(traces).tolist() == [True, False] * 4
+    for by in ("trace", "step", "token"):
+        run("export", path, "-o", tmp_path / "t.csv", "--by", by)
+        assert next(csv.DictReader((tmp_path / "t.csv").read_text().splitlines()))[name] == "-50.0"
+    assert re.search(rf"(?s){name}.*-50\.000", run("show", path))
+    run("report", path, "-o", tmp_path / "r.html")
+    page = re.search(r"application/json[^>]*>(.*?)</script>", (tmp_path / "r.html").read_text())
+    right, wrong = json.loads(page[1])["trajectories"][name]["series"]
+    assert (right["y"], wrong["y"]) == ([-50] * 10, [-51] * 10)
+
+    fitted = stepdiv.CorrectnessClassifier(groups="tokens").fit(traces)
+    with warnings.catch_warnings(action="error"):  # it does not use the statistic
+        fitted.predict([toy.track(ids)])
 
 
 def test_the_commands_and_the_report_take_it(tmp_path, monkeypatch):

@@ -2,14 +2,18 @@
 
 import json
 
+import numpy as np
 import pytest
 import tiny
 from PIL import Image
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import StratifiedGroupKFold
 from solutions import solutions
 from tiny import Scripted, said
 from typer.testing import CliRunner
 
 import stepdiv
+from stepdiv import estimators as e
 from stepdiv.toolkit.cli import estimator_options
 from stepdiv.toolkit.cli.app import app
 from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
@@ -52,13 +56,13 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def scripted(monkeypatch, tmp_path):
-    def cast(write=None, choose=None):
+    def options(write=None, choose=None):
         monkeypatch.setattr(
             estimator_options.EstimatorLoader, "_load", lambda *arguments: Scripted(write, choose)
         )
         return ["--model", "m", "-o", tmp_path / "out"]
 
-    return cast
+    return options
 
 
 def sees_bad_steps(prompt):
@@ -79,6 +83,41 @@ def test_steps_with_every_local_estimator(folder, tmp_path):
     assert {row["estimator"] for row in missing} - {"self_consistency"} == unanswered
     assert {row["estimator"] for row in ranking if row["whole"]["value"] is None} == unanswered
     assert "8 responses to 8 problems, 6 right" in printed
+
+    # The same figures from the estimators themselves, with scikit-learn's folds and AUROC.
+    model = e.LocalModel(tiny.model(), tiny.tokenizer())
+    cases = np.array([e.Case(row["problem"], row["steps"]) for row in SOLUTIONS])
+    right, first_error = (
+        np.array([row[k] for row in SOLUTIONS]) for k in ("final_answer_correct", "label")
+    )
+    step_labels = np.arange(2) != first_error[:, None]
+    folds = list(
+        StratifiedGroupKFold(2, shuffle=True, random_state=0).split(right, right, range(8))
+    )
+    kinds = (e.SelfCertainty, e.PTrue, e.PSufficient, e.Judge, e.TagConfidence)
+    for kind in (*kinds, e.RegressionHead, e.ActivationRegressor):
+        estimator, whole, steps = kind(model), np.zeros(8), np.zeros((8, 2))
+        for seen, unseen in [(None, slice(None))] if kind in kinds else folds:
+            if seen is not None:
+                estimator.fit(cases[seen], first_error[seen], right[seen])
+            whole[unseen], steps[unseen] = (
+                estimator.whole(cases[unseen]),
+                estimator.by_step(cases[unseen]),
+            )
+        pairs = (right, whole), (right, steps.min(1)), (step_labels.ravel(), steps.ravel())
+        row = ranking[1 + names.index(estimator.name)]
+        found = [row[how]["value"] for how in ("whole", "worst step", "single steps")]
+        assert found == pytest.approx([roc_auc_score(*pair) for pair in pairs]), estimator.name
+
+
+def test_length_is_in_tokens_unless_no_model_has_a_tokenizer(folder, scripted, tmp_path):
+    """The right response has more characters than the wrong one, and fewer tokens."""
+    rows = [{"question": "Q", "response": x, "correct": x == "abc"} for x in ("abc", "éé")]
+    command = "steps", write(tmp_path / "s.jsonl", rows), "-e", "p_true"
+    (length, _), _ = study(*command, "--model", folder, "-o", tmp_path)
+    assert (length["estimator"], length["whole"]["value"]) == ("length", 1)
+    (length, _), _ = study(*command, *scripted(choose=lambda prompt: 0.5))
+    assert (length["estimator"], length["whole"]["value"]) == ("length in characters", 0)
 
 
 def test_step_against_whole(scripted, tmp_path):
