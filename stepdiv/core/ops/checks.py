@@ -58,8 +58,11 @@ def check_row_list(logits: Tensor) -> None:
 
 def check_pair(p: Tensor, q: Tensor) -> None:
     check_logits(p, "p_logits")
-    check_logits(q, "q_logits")
+    _check_dense_floats(q, "q_logits")
     p_shape, q_shape = p.shape, q.shape
+    if p_shape == q_shape and p.device == q.device:
+        return
+    check_logits(q, "q_logits")
     if p_shape[-1] != q_shape[-1]:
         raise ValueError(
             f"p_logits and q_logits must have the same width, got {p_shape[-1]} and {q_shape[-1]}; "
@@ -70,10 +73,9 @@ def check_pair(p: Tensor, q: Tensor) -> None:
             f"p_logits and q_logits must have the same shape, got {list(p.shape)} and "
             f"{list(q.shape)}; to compare many rows with one, use .expand_as, which copies nothing"
         )
-    if p.device != q.device:
-        raise ValueError(
-            f"p_logits and q_logits must be on the same device, got {p.device} and {q.device}"
-        )
+    raise ValueError(
+        f"p_logits and q_logits must be on the same device, got {p.device} and {q.device}"
+    )
 
 
 def check_head(side: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -69,8 +69,8 @@ def divergences(
     tensor(0.6931)
     """
     checks.check_pair(p_logits, q_logits)
-    names = checks.measure_names(measures)
-    absent = [] if names is None else [name for name in MEASURES if name not in names]
+    names = None if measures is None else checks.measure_names(measures)
+    absent = () if names is None else [name for name in MEASURES if name not in names]
     learning = (p_logits.requires_grad or q_logits.requires_grad) and torch.is_grad_enabled()
     plain = type(p_logits) in WITH_MEMORY and type(q_logits) in WITH_MEMORY
     if traced() or (learning and not plain):

@@ -1,6 +1,6 @@
 """What the ops return."""
 
-from collections.abc import Iterable
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -13,22 +13,21 @@ class _Fields:
     as long as the rest of a small call, so a field's view is made when it is first read.
     """
 
-    __slots__ = ("_stacked",)
+    __slots__ = ("_rows",)
 
     @classmethod
-    def _from_rows(cls, stacked: Tensor, absent: Iterable[str]) -> Self:
+    def _from_rows(cls, stacked: Tensor, absent: Container[str]) -> Self:
         made = object.__new__(cls)
-        object.__setattr__(made, "_stacked", stacked)
-        for name in absent:
-            object.__setattr__(made, name, None)
+        object.__setattr__(made, "_rows", (stacked, absent))
         return made
 
     if not TYPE_CHECKING:  # or any name would pass for a field
 
-        def __getattr__(self, name: str) -> Tensor:
+        def __getattr__(self, name: str) -> Tensor | None:
             if name not in self.__match_args__:
                 raise AttributeError(f"{type(self).__name__} has no field {name!r}")
-            view = self._stacked[self.__match_args__.index(name)]
+            stacked, absent = self._rows
+            view = None if name in absent else stacked[self.__match_args__.index(name)]
             object.__setattr__(self, name, view)
             return view
 

@@ -38,9 +38,11 @@ class Rows(NamedTuple):
 
     def addresses(self) -> tuple[int, ...]:
         """The fields of `Rows` in csrc/layout.h."""
-        base = self.base
-        shape = base.shape if self.picks is None else (len(self.picks), base.shape[1])
-        return base.data_ptr(), DTYPES[base.dtype], *shape, *base.stride(), address(self.picks)
+        base, picks = self
+        if picks is None:
+            return base.data_ptr(), DTYPES[base.dtype], *base.shape, *base.stride(), 0
+        shape = len(picks), base.shape[1]
+        return base.data_ptr(), DTYPES[base.dtype], *shape, *base.stride(), picks.data_ptr()
 
 
 def address(tensor: Tensor | None) -> int:
@@ -49,7 +51,7 @@ def address(tensor: Tensor | None) -> int:
 
 def scale_fields(scale: Scale) -> tuple[float, int]:
     """The fields of `Scale` in csrc/layout.h."""
-    return (1.0, scale.data_ptr()) if isinstance(scale, Tensor) else (scale, 0)
+    return (scale, 0) if isinstance(scale, float) else (1.0, scale.data_ptr())
 
 
 def option_fields(options: PairOptions) -> tuple[object, ...]:
