@@ -73,6 +73,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.bench: .venv/.test
-	$(BIN)/python -m pip install trl
 	$(BIN)/python -m pip install --no-deps lm-polygraph liger-kernel
 	touch $@

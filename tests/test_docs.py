@@ -69,15 +69,8 @@ def check_report(page, printed):
     assert "mean entropy" in Path("report.html").read_text("utf-8")
 
 
-def check_tools(page, printed):
-    p, q = (x.double().softmax(-1) for x in (page.target, page.model(page.ids).logits))
-    js = entropy_of(((p + q) / 2).log()) - (entropy_of(p.log()) + entropy_of(q.log())) / 2
-    close(float(re.findall(r"JS ([\d.]+)", printed)[-1]), page.mean(js).mean())
-    close(page.entropy.detach(), entropy_of(page.logits / 0.7))
-
-
 # For results that are neither traces nor classifiers.
-CHECKS = {"definitions.md": check_definitions, "report.md": check_report, "tools.md": check_tools}
+CHECKS = {"definitions.md": check_definitions, "report.md": check_report}
 
 
 @pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -1,8 +1,11 @@
 """Constants and field orders that every backend shares. csrc/layout.h has the same for C++."""
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
+
+from stepdiv.core.ops.results import Divergences, TokenStats
 
 MASKED = -65504.0
 """An entry at or below this has probability 0."""
@@ -18,17 +21,9 @@ JS_CEILING = 0.69314712
 
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-STATS = (
-    "logsumexp",
-    "entropy",
-    "varentropy",
-    "self_certainty",
-    "max_logprob",
-    "margin",
-    "logprob",
-    "top_k_confidence",
-)
-MEASURES = ("kl", "reverse_kl", "js", "hellinger", "cosine", "entropy_diff")
+# In the order of the results' fields.
+STATS = tuple(field.name for field in dataclasses.fields(TokenStats))
+MEASURES = tuple(field.name for field in dataclasses.fields(Divergences))
 
 Scale = float | torch.Tensor
 """
