@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, make_dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from stepdiv.core.ops.layout import STATS
 
@@ -82,7 +82,8 @@ class CallbackThread:
                 self._error = error
 
 
-class SharedCallback(NamedTuple):
+@dataclass(frozen=True)
+class SharedCallback:
     """An `on_step` for one of several trackers that share a thread, which their host waits for."""
 
     thread: CallbackThread

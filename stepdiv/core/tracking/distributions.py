@@ -206,7 +206,8 @@ class StepDistributions:
         rows = self._pool.memory.flatten(0, 1)
         first_rows = np.array([p, q])[..., None] % self._pool.size * self._classes
         picks = (first_rows + np.arange(self._classes)).reshape(2, -1)
-        return self._backend.divergences(*(Rows(rows, upload(side, rows.device)) for side in picks))
+        p_rows, q_rows = (Rows(rows, upload(side, self._device)) for side in picks)
+        return self._backend.divergences(p_rows, q_rows)
 
     def _download(self) -> None:
         if not self._results:

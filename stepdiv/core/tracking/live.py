@@ -1,7 +1,7 @@
 """Follows the tokens' records as they reach the host, and reports each step once it is final."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepdiv.core.ops.layout import RECORD_WORDS
 from stepdiv.core.tracking.assembly import included_of, stat_columns, step_means
-from stepdiv.core.tracking.callbacks import Step, StepWithExtraStats
+from stepdiv.core.tracking.callbacks import OnStep, Step, StepWithExtraStats
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.rules import has_letter, starts_character
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
@@ -31,7 +31,7 @@ class _Sequence:
 
 
 class LiveSteps:
-    def __init__(self, config: TrackerConfig, send: Callable[[Step], None]) -> None:
+    def __init__(self, config: TrackerConfig, send: OnStep) -> None:
         self._config, self._send = config, send
         self._copies: deque[tuple[Tensor, torch.Event | None, int]] = deque()
         self._sequences: dict[int, _Sequence] = {}
