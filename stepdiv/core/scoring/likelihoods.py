@@ -72,14 +72,14 @@ def _batches(rows: list[_Row], tokens: int) -> Iterator[list[_Row]]:
         start += count
 
 
-def _inputs(model: Any, rows: list[_Row]) -> dict[str, Tensor]:
+def _inputs(model: Any, rows: list[_Row]) -> dict[str, Any]:
     ids, paths = [row.ids for row in rows], [list(row.paths.values()) for row in rows]
     if any(len(own[-1]) < len(row) for own, row in zip(paths, ids, strict=True)):
         return tree_inputs(model, ids, paths)
     return model_inputs(model, [row.source for row in rows], ids)
 
 
-def _with_images(processed: Mapping[str, Tensor], ids: Tensor) -> dict[str, Tensor]:
+def _with_images(processed: Mapping[str, Tensor], ids: Tensor) -> dict[str, Any]:
     """A processor's inputs, with those that run along the tokens made as long as `ids`."""
     shape = processed["input_ids"].shape
     along = torch.arange(ids.shape[1], device=ids.device).clamp(max=shape[1] - 1)
@@ -104,7 +104,7 @@ def log_likelihoods(
     text_only = model.config.get_text_config() is model.config
     trees = text_only and takes_a_tree(model, DynamicCache(config=model.config))
     owners: list[int] = []
-    found = []
+    found: list[Any] = []
     for rows in _batches(_rows(continuations, trees), 1 if processed else batch_tokens):
         inputs = _inputs(model, rows)
         inputs = _with_images(processed, inputs["input_ids"]) if processed else inputs
@@ -118,4 +118,4 @@ def log_likelihoods(
         in_row, place, token = torch.tensor(picks, device=states.device).T
         for chunk, logits in split.logits(states[in_row, place]):
             found.append(token_stats(logits, token[chunk]).logprob)
-    return np.bincount(owners, torch.cat(found).cpu().numpy())
+    return np.bincount(owners, torch.cat(found).cpu().numpy()).astype(np.float64)

@@ -1,5 +1,6 @@
 """Traces for text that already exists."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -117,7 +118,8 @@ def score(
     splitter = steps if callable(steps) or isinstance(steps, re.Pattern) else None
     rule = setting_of(splitter) if splitter else ""
     options |= {"eos_token_id": [], "exclude": exclude}
-    by_rule = Tracker(tokenizer, **options | {"steps": "given" if splitter else steps})
+    tracker_for: Callable[..., Tracker] = functools.partial(Tracker, tokenizer, **options)
+    by_rule = tracker_for(steps="given" if splitter else steps)
     end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
 
     def prepare(prompt: Prompt, response: Response) -> Tokenized:
@@ -155,7 +157,7 @@ def score(
     order = np.argsort([len(text.prompt) + len(text.response) for text in texts])[::-1].tolist()
     for given in (False, True):
         some = [i for i in order if (texts[i].steps is not None) == given]
-        tracker = Tracker(tokenizer, **options | {"steps": "given"}) if given and some else by_rule
+        tracker = tracker_for(steps="given") if given and some else by_rule
         with evaluating(model):
             for start in range(0, len(some), batch_size):
                 run(tracker, some[start : start + batch_size])

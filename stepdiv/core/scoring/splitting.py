@@ -87,10 +87,10 @@ def _definition(value: Any, depth: int = 3) -> Any:
         case set() | frozenset():
             return sorted(repr(_definition(item, depth)) for item in value)
         case types.CodeType():
-            parts = [value.co_code, value.co_names, value.co_consts]
+            parts: list[Any] = [value.co_code, value.co_names, value.co_consts]
         case types.FunctionType() if depth:
             closure = inspect.getclosurevars(value)
-            named = closure.nonlocals | closure.globals | (value.__kwdefaults__ or {})
+            named = {**closure.nonlocals, **closure.globals, **(value.__kwdefaults__ or {})}
             parts = [value.__code__, value.__defaults__, sorted(named.items())]
         case functools.partial():
             parts = [value.func, value.args, sorted(value.keywords.items())]

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from stepdiv.core.scoring.teacher_forcing import Rows, padded
 
@@ -28,7 +27,7 @@ def takes_a_tree(model: Any, cache: Any) -> bool:
 
 def tree_inputs(
     model: Any, rows: Rows, paths: Sequence[Iterable[Sequence[int]]], cached: int = 0
-) -> dict[str, Tensor]:
+) -> dict[str, Any]:
     """
     Args:
         model: One that `takes_a_tree`.

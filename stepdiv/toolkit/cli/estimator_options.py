@@ -63,10 +63,11 @@ class EstimatorLoader:
     """Makes the estimators that were asked for, and loads each model when it is first needed."""
 
     def __init__(self, options: EstimatorOptions, defaults: Sequence[str], cache: Path) -> None:
-        self.options, self._cache, self.progress = options, cache, progress()
+        self.options: EstimatorOptions = options
+        self._cache, self.progress = cache, progress()
         self._task = self.progress.add_task("preparing", total=None)
         self._made: list[Any] = []
-        self.cap = {"max_new_tokens": options.max_new_tokens}
+        self.cap: dict[str, int] = {"max_new_tokens": options.max_new_tokens}
         if options.judge_url and not options.judge:
             raise ValueError("--judge-url needs the model's name there, as --judge-model")
         defaults = [name for name in defaults if not (options.url and name in _WHITE_BOX)]
