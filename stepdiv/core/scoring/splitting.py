@@ -1,11 +1,12 @@
 """Steps by a function or a pattern, which need the whole text and so cannot follow generation."""
 
+import dis
 import functools
 import inspect
 import re
 import types
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -75,6 +76,15 @@ def step_starts(splitter: Splitter, tokenizer: Any, text: Tokenized, excluded: S
     return counted[1:][np.diff(firsts.searchsorted(counted, "right")) > 0].tolist()
 
 
+def _global_names(code: types.CodeType) -> Iterator[str]:
+    """`inspect.getclosurevars` takes attributes for globals, and skips comprehensions."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, types.CodeType):
+            yield from _global_names(instruction.argval)
+
+
 def _definition(value: Any, depth: int = 3) -> Any:
     """A function's code and the values that it refers to, with no address in memory."""
     match value:
@@ -89,8 +99,8 @@ def _definition(value: Any, depth: int = 3) -> Any:
         case types.CodeType():
             parts: list[Any] = [value.co_code, value.co_names, value.co_consts]
         case types.FunctionType() if depth:
-            closure = inspect.getclosurevars(value)
-            named = {**closure.nonlocals, **closure.globals, **(value.__kwdefaults__ or {})}
+            named = {name: value.__globals__.get(name) for name in _global_names(value.__code__)}
+            named |= {**inspect.getclosurevars(value).nonlocals, **(value.__kwdefaults__ or {})}
             parts = [value.__code__, value.__defaults__, sorted(named.items())]
         case functools.partial():
             parts = [value.func, value.args, sorted(value.keywords.items())]

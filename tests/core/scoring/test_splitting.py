@@ -122,6 +122,13 @@ def test_each_rule_has_a_setting_of_its_own_and_always_the_same():
     assert [*map(setting_of, one)] == [*map(setting_of, other)]
 
 
+def test_a_setting_depends_on_the_globals_that_are_used_and_no_other():
+    def setting(**names):
+        return setting_of(eval("lambda text: [x + MARK for x in text.split()]", names))
+
+    assert setting(MARK=";") == setting(MARK=";", split=1) != setting(MARK=",")
+
+
 def test_a_stored_classifier_notices_another_rule(tmp_path):
     stepdiv.save([scored("a;b,c", after(mark)) for mark in ";,"], tmp_path / "traces")
     fitted, other = (trace.settings["steps"] for trace in stepdiv.load(tmp_path / "traces"))
