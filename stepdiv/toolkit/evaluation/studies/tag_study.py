@@ -141,12 +141,12 @@ def study(
         for source, own in steps.items()
     ]
     length, lengths = length_baseline(untagged, [model])
-    for name, *rest in (
+    for name, confidence, probability in (
         ("always the accuracy", np.full(len(untagged), accuracy[1]), True),
         (length, [own.sum() for own in lengths], False),
         *((x.name, x.whole([each.case for each in untagged]), x.is_probability) for x in baselines),
     ):
-        rows.append(_calibration(f"untagged: {name}", untagged, *rest))
+        rows.append(_calibration(f"untagged: {name}", untagged, confidence, probability))
     title = (
         f"Calibration: {len(tagged)} tagged responses, {accuracy[0]:.0%} right; "
         f"{len(untagged)} untagged, {accuracy[1]:.0%} right"
