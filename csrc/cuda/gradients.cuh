@@ -114,6 +114,8 @@ struct SideCall {
   int side, tiles;
 };
 
+enum Terms { kReverseKlTerm, kKlTerms, kAllTerms };
+
 // What one side's terms t are made of, with that side called p.
 struct SideSlope {
   float top, other_top, norm, other_norm, rate, pivot;
@@ -141,18 +143,22 @@ struct SideSlope {
     broken = own.sum != own.sum || (infinite && kl != 0);
   }
 
-  // Calls use(i, t, p) for each of this thread's entries. Unless `all`, only the KLs have weight.
-  template <bool all, typename Use>
+  // The product is never fused, so that equal rows have equal roots.
+  DEVICE float root(float x, float top, float norm) const {
+    return __fmul_rn(power_of_two(x > kMasked ? (x - top) * rate : -INFINITY), norm);
+  }
+
+  // Calls use(i, t, p) for each of this thread's entries.
+  template <Terms terms, typename Use>
   DEVICE void each_term(const float (&x)[kOwn], const float (&y)[kOwn], Use use) const {
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
       const float d = fmaxf(x[i], kMasked) - top, other = fmaxf(y[i], kMasked);
-      const float a = x[i] > kMasked ? __fmul_rn(power_of_two(d * rate), norm) : 0;
-      const float b = y[i] > kMasked ? __fmul_rn(power_of_two((other - other_top) * rate), other_norm) : 0;
+      const float a = root(x[i], top, norm), b = root(y[i], other_top, other_norm);
       const float p = a * a;
       float t = reverse_kl * (a - b) * (a + b);
-      if (kl != 0) t += p * kl * (d - (other - pivot));
-      if (all) {
+      if (terms != kReverseKlTerm) t += p * kl * (d - (other - pivot));
+      if (terms == kAllTerms) {
         const float ratio = quotient(b, a), mixture = fminf(share + other_share * ratio * ratio, FLT_MAX);
         t += p * (js * log_two(mixture) + cross * b * b - square * p) + p * entropy * d + hellinger * a * (a - b);
       }
@@ -191,8 +197,9 @@ __global__ __launch_bounds__(kThreads, 2) void side_gradient(SideCall call) {
       if (writes) x[i] = x[i] <= kMasked ? 0 : (t - p * total) * scale;
       else part += t;
     };
-    if (weighted >> kJs) slope.each_term<true>(x, y, use);
-    else slope.each_term<false>(x, y, use);
+    if (weighted >> kJs) slope.each_term<kAllTerms>(x, y, use);
+    else if (slope.kl != 0) slope.each_term<kKlTerms>(x, y, use);
+    else slope.each_term<kReverseKlTerm>(x, y, use);
     if (writes) store_tile(out, tile, x);
     else total += part;
   }
