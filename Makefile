@@ -15,7 +15,8 @@ OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
 # The test environment is installed without bytecode, so imports must be able to cache theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-sanitize lint bench bench-quick bench-backward bench-gpu clean
+.PHONY: demo test test-slow test-oldest test-sanitize lint clean
+.PHONY: bench bench-quick bench-backward bench-linear bench-memory bench-generate bench-gpu
 
 demo: .venv/.built
 	$(BIN)/stepdiv demo
@@ -38,17 +39,31 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# ARGS goes to pytest: --record writes bench/results/, and -k picks cases. TINY=1 tries small sizes.
+BENCH := $(FAIR) $(BIN)/python -P -m pytest -q
+
 bench: .venv/.bench
-	$(FAIR) $(BIN)/python -P -m pytest -q bench --record $(ARGS)
+	$(BENCH) bench --record $(ARGS)
 
 bench-quick: .venv/.bench
-	$(FAIR) $(BIN)/python -P -m pytest -q bench/test_kernels.py -m headline -k "not 2048" $(ARGS)
+	$(BENCH) bench/test_kernels.py -m "headline and not large" $(ARGS)
 
 bench-backward: .venv/.test
-	$(FAIR) $(BIN)/python -P -m pytest -q bench/test_gradients.py -k "fp32 and not 256" $(ARGS)
+	$(BENCH) bench/test_gradients.py -m "not large" $(ARGS)
 
+bench-linear: .venv/.bench
+	$(BENCH) bench/test_linear.py $(ARGS)
+
+bench-memory: .venv/.test
+	$(BENCH) bench/test_growth.py $(ARGS)
+
+# For example: make bench-generate ARGS="--model NAME --backend cpu -k one_row"
+bench-generate: .venv/.test
+	$(BENCH) bench/test_generation.py $(ARGS)
+
+# DEVICE=cpu runs the same script without a GPU.
 bench-gpu:
-	PYTHON=$(PYTHON) bash bench/gpu.sh $(ARGS)
+	$(FAIR) PYTHON=$(PYTHON) bash bench/gpu.sh $(ARGS)
 
 clean:
 	rm -rf .venv build dist *.egg-info stepdiv/*.so

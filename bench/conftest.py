@@ -1,66 +1,64 @@
-"""
-Writes each run to bench/results/, under the name of its processor or card. The ops that the run
-left out keep their earlier cases.
-"""
+"""The suites' options, their time budget, and the printing and recording of their results."""
 
-import importlib.metadata
-import json
-import os
-import platform
-import re
-from pathlib import Path
+import math
+import time
 
-import cpuinfo
 import pytest
 import summary
-import torch
-from racing import GPU
+from racing import Race
+from results_file import Results
 
-from stepdiv import _cpu
-from stepdiv.toolkit.cli.doctor import versions
-
-cases = []
+RESULTS = pytest.StashKey[Results]()
+SECONDS_FOR_OUR_OWN = 3
+"""What the budget sets aside for each case still to come. The peers get the rest."""
 
 
 def pytest_addoption(parser):
-    parser.addoption("--record", action="store_true", help="write the results to bench/results/")
+    add = parser.addoption
+    add("--record", action="store_true", help="write the results to bench/results/")
+    add("--deadline", type=float, default=math.inf, help="Unix time at which to start no more")
+    add("--model", help="the model that generates: a name on the Hugging Face Hub, or a folder")
+    add("--model-dtype", default="auto", help="its dtype; auto is bfloat16 on a GPU, else float32")
+    add("--backend", default="auto", help="the backend that records it")
+    add("--new-tokens", type=int, help="how many tokens it generates")
+    add("--rounds", type=int, default=3, help="how many times it does so in each way")
 
 
-def machine():
-    peers = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
-    return {
-        "device": torch.cuda.get_device_name() if GPU else cpuinfo.get_cpu_info()["brand_raw"],
-        "cuda": torch.version.cuda,
-        "instruction_set": _cpu.instruction_set(),
-        "threads": torch.get_num_threads(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "malloc_tuned": "MALLOC_TRIM_THRESHOLD_" in os.environ,
-        "versions": versions() | {n: peers.get(n) for n in ("trl", "lm-polygraph", "liger-kernel")},
-    }
+def pytest_collection_finish(session):
+    config = session.config
+    results = Results(config.getoption("--record") and not config.getoption("--collect-only"))
+    results.mark([item.name for item in session.items], "the run ended before this case did")
+    config.stash[RESULTS] = results
 
 
-@pytest.fixture(autouse=True)
-def keep(benchmark):
-    yield
-    if benchmark.extra_info:
-        cases.append(dict(benchmark.extra_info))
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.when == "call" or call.excinfo:
+        item.config.stash[RESULTS].mark([item.name], call.excinfo and call.excinfo.exconly()[:300])
+    return report
+
+
+def pytest_runtest_setup(item):
+    if time.time() > item.config.getoption("--deadline"):
+        pytest.skip("the time budget was spent")
+
+
+@pytest.fixture
+def results(pytestconfig):
+    return pytestconfig.stash[RESULTS]
+
+
+@pytest.fixture
+def race(benchmark, results, request):
+    tests = request.session.items
+    set_aside = SECONDS_FOR_OUR_OWN * (len(tests) - tests.index(request.node))
+    return Race(benchmark, results.add, request.config.getoption("--deadline") - set_aside)
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if cases:
-        results = {"machine": machine(), "cases": cases}
-        terminalreporter.write_line(summary.as_markdown(results))
-        if config.getoption("--record"):
-            name = re.sub(r"\W+", "-", results["machine"]["device"].lower()).strip("-")
-            path = Path(__file__).parent / "results" / f"{name}.json"
-            earlier = json.loads(path.read_text())["cases"] if path.exists() else []
-            measured = {case["op"] for case in cases}
-            results["cases"] = [case for case in earlier if case["op"] not in measured] + cases
-            rounded = json.loads(
-                json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}")
-            )
-            lines = ",\n".join(map(json.dumps, rounded["cases"]))
-            path.write_text(
-                f'{{"machine": {json.dumps(rounded["machine"])}, "cases": [\n{lines}\n]}}\n'
-            )
-            terminalreporter.write_line(f"Wrote {path}")
+    results = config.stash.get(RESULTS, None)
+    if results and not config.getoption("--collect-only"):
+        terminalreporter.write_line(summary.as_markdown(results.of_this_run()))
+        if results.path:
+            terminalreporter.write_line(f"Wrote {results.path}")

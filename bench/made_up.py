@@ -6,6 +6,7 @@ import string
 from typing import Any
 
 import torch
+from sizes import DEVICE
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 
@@ -22,15 +23,16 @@ def tokenizer_of(size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core)
 
 
-def qwen_7b_shape() -> Any:
+def qwen_7b_shape(**changes: int) -> Any:
     """Qwen2.5-7B's architecture with random weights."""
-    config = Qwen2Config(
-        vocab_size=152_064,
-        hidden_size=3584,
-        intermediate_size=18_944,
-        num_hidden_layers=28,
-        num_attention_heads=28,
-        num_key_value_heads=4,
-    )
-    with torch.device("cuda"):
+    shape = {
+        "vocab_size": 152_064,
+        "hidden_size": 3584,
+        "intermediate_size": 18_944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    }
+    with torch.device(DEVICE):
+        config = Qwen2Config(**shape | changes)
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from racing import GPU
+from sizes import GPU
 
 
 def _status_mb(field: str) -> float:

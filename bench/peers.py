@@ -1,6 +1,5 @@
-"""Other ways to get the same numbers. A peer that is not installed is left out."""
+"""Other ways to get the same numbers. Each is made by a function, which raises if it cannot be."""
 
-import contextlib
 import importlib
 import importlib.util
 import math
@@ -10,9 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sizes import GPU, TINY
 from torch import Tensor
 
 Peer = Callable[..., dict[str, Any] | Tensor]
+Makers = dict[str, Callable[[], Peer]]
+
+
+class UnsuitedError(Exception):
+    """The peer is not meant for this device or size."""
 
 
 def stats(logits: Tensor) -> dict[str, Tensor]:
@@ -72,12 +77,35 @@ def divergences_loss(student: Tensor, teacher: Tensor) -> Tensor:
     return both_kls + js + ((p.sqrt() - q.sqrt()).square().sum(-1) / 2).sqrt()
 
 
-def plain(formula: Peer) -> dict[str, Peer]:
-    torch.compiler.reset()  # each shape gets its own best code
-    return {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False)}
+def kl(p_logits: Tensor, q_logits: Tensor) -> dict[str, Tensor]:
+    return {"kl": kl_loss(q_logits, p_logits)}
 
 
-def _lm_polygraph() -> Peer:
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+    return -_log_softmax(hidden @ weight.T).gather(-1, tokens[:, None]).mean()
+
+
+def linear_js(hidden: Tensor, weight: Tensor, teacher: Tensor, teacher_weight: Tensor) -> Tensor:
+    log_p, log_q = _log_softmax(teacher @ teacher_weight.T), _log_softmax(hidden @ weight.T)
+    log_m = torch.logaddexp(log_p, log_q) - math.log(2)
+    return (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum(-1).mean() / 2
+
+
+def plain(formula: Peer) -> Makers:
+    def compiled() -> Peer:
+        torch.compiler.reset()  # each shape gets its own best code
+        return torch.compile(formula, dynamic=False)
+
+    return {"eager": lambda: formula, "torch.compile": compiled}
+
+
+def _need(suited: bool, reason: str) -> None:
+    if not suited:
+        raise UnsuitedError(reason)
+
+
+def _lm_polygraph(rows: int) -> Peer:
+    _need(not GPU and rows <= 64, "it loops over rows in Python, on the CPU")
     # Its packages import some thirty libraries that these two classes never use.
     spec = importlib.util.find_spec("lm_polygraph") if "lm_polygraph" not in sys.modules else None
     if spec and spec.submodule_search_locations:
@@ -98,36 +126,93 @@ def _lm_polygraph() -> Peer:
     return run
 
 
-def for_stats(logits: Tensor) -> dict[str, Peer]:
-    peers = plain(stats)
-    with contextlib.suppress(ImportError):
-        if logits.is_cuda:
-            from trl.kernels import selective_log_softmax_and_entropy as fused
+def _trl_entropy(rows: int) -> Peer:
+    if not GPU:
+        from trl.trainer.utils import entropy_from_logits
 
-            tokens = logits.new_zeros(len(logits), dtype=torch.int64)
-            peers["TRL"] = lambda x: {"entropy": fused(x, tokens)[1]}
-        else:
-            from trl.trainer.utils import entropy_from_logits
+        return lambda x: {"entropy": entropy_from_logits(x)}
+    from trl.kernels import selective_log_softmax_and_entropy as fused
 
-            peers["TRL"] = lambda x: {"entropy": entropy_from_logits(x)}
-    with contextlib.suppress(ImportError):
-        if logits.is_cpu and len(logits) <= 64:  # it loops over rows in Python
-            peers["lm-polygraph"] = _lm_polygraph()
-    return peers
+    tokens = torch.zeros(rows, dtype=torch.int64, device="cuda")
+    return lambda x: {"entropy": fused(x, tokens)[1]}
 
 
-def for_divergences(logits: Tensor) -> dict[str, Peer]:
-    peers = plain(divergences)
-    with contextlib.suppress(ImportError):
-        if logits.is_cuda:
-            from liger_kernel.transformers.jsd import LigerJSD
-            from liger_kernel.transformers.kl_div import LigerKLDIVLoss
+def for_stats(rows: int) -> Makers:
+    others = {"TRL": lambda: _trl_entropy(rows), "lm-polygraph": lambda: _lm_polygraph(rows)}
+    return plain(stats) | others
 
-            kl, js = LigerKLDIVLoss(reduction="batchmean", log_target=True), LigerJSD()
 
-            def liger(p: Tensor, q: Tensor) -> dict[str, Any]:
-                log_p, log_q = p.float().log_softmax(-1), q.float().log_softmax(-1)
-                return {"mean kl": kl(log_q, log_p), "mean js": js(log_q, log_p)}
+def _liger(with_js: bool) -> Peer:
+    _need(GPU, "it needs a GPU")
+    from liger_kernel.transformers.jsd import LigerJSD
+    from liger_kernel.transformers.kl_div import LigerKLDIVLoss
 
-            peers["Liger"] = liger
-    return peers
+    losses = {"mean kl": LigerKLDIVLoss(reduction="batchmean", log_target=True)}
+    losses |= {"mean js": LigerJSD()} if with_js else {}
+
+    def run(p: Tensor, q: Tensor) -> dict[str, Any]:
+        log_p, log_q = p.float().log_softmax(-1), q.float().log_softmax(-1)
+        return {name: loss(log_q, log_p) for name, loss in losses.items()}
+
+    return run
+
+
+def for_divergences() -> Makers:
+    return plain(divergences) | {"Liger": lambda: _liger(with_js=True)}
+
+
+def for_kl() -> Makers:
+    return plain(kl) | {"Liger": lambda: _liger(with_js=False)}
+
+
+def _liger_linear_cross_entropy() -> Peer:
+    _need(GPU, "it needs a GPU")
+    from liger_kernel.transformers.fused_linear_cross_entropy import (
+        LigerFusedLinearCrossEntropyLoss,
+    )
+
+    loss = LigerFusedLinearCrossEntropyLoss(accum_dtype=torch.float32)
+    return lambda hidden, weight, tokens: loss(weight, hidden, tokens)
+
+
+def _liger_linear_js() -> Peer:
+    _need(GPU, "it needs a GPU")
+    from liger_kernel.transformers.fused_linear_jsd import LigerFusedLinearJSD
+
+    loss = LigerFusedLinearJSD(jsd_beta=0.5, accum_dtype=torch.float32)
+    return lambda *heads: loss(*heads, None)
+
+
+_TRL_ON_CPU = "its kernels need a GPU"  # its fallback is good for trying these calls
+
+
+def _trl_linear_cross_entropy() -> Peer:
+    _need(GPU or TINY, _TRL_ON_CPU)
+    from trl.kernels import ChunkedLogProbFunction
+
+    # The temperature, chunk size, softcap, scale and further outputs that its trainers pass.
+    options = (1.0, 32_768, None, 1.0, ("entropy",))
+
+    def run(hidden: Tensor, weight: Tensor, tokens: Tensor) -> Tensor:
+        return -ChunkedLogProbFunction.apply(hidden, weight, None, tokens, *options)[0].mean()
+
+    return run
+
+
+def _trl_linear_js() -> Peer:
+    _need(GPU or TINY, _TRL_ON_CPU)
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    def run(hidden: Tensor, weight: Tensor, *teacher: Tensor) -> Tensor:
+        return ChunkedDivergenceFunction.apply(hidden, weight, None, *teacher, None, 0.5)[0].mean()
+
+    return run
+
+
+def for_linear_cross_entropy() -> Makers:
+    others = {"TRL": _trl_linear_cross_entropy, "Liger": _liger_linear_cross_entropy}
+    return {"eager": lambda: linear_cross_entropy} | others
+
+
+def for_linear_js() -> Makers:
+    return {"eager": lambda: linear_js, "TRL": _trl_linear_js, "Liger": _liger_linear_js}

@@ -4,15 +4,20 @@ A results file as Markdown tables and, if a second path is given, as a plot.
     python bench/summary.py bench/results/NAME.json [plot.png]
 """
 
+import itertools
 import json
 import statistics
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-KERNELS = ("token_stats", "Tracker.update", "divergences")
+PLOTTED = ("token_stats", "Tracker.update", "divergences")
 BACKWARD = tuple(f"{loss} and backward" for loss in ("token_stats", "divergences", "kl"))
+KERNELS = (*PLOTTED, "kl", *BACKWARD)
+LINEAR = ("linear_token_stats", "linear_divergences")
 DECODING_ROWS = (1, 8, 64)
+LIMIT = "memory limit"
 
 
 def table(headings: list[str], rows: list[list[Any]]) -> str:
@@ -38,9 +43,9 @@ def _kernel(op: str, cases: list[dict[str, Any]]) -> str:
     for case in cases:
         own = case["contenders"]
         size = [f"{case['width']:,}", case["rows"], case["dtype"]]
-        rows.append(
-            [*size, *(_time(own.get(n)) for n in names), f"{own[names[0]]['gb_per_s']:.1f}"]
-        )
+        ours = own.get(names[0])
+        rate = ours and (ours.get("gb_per_s") or case["bytes"] / ours["us"] / 1e3)
+        rows.append([*size, *(_time(own.get(n)) for n in names), f"{rate:.1f}" if rate else ""])
     for dtype in dict.fromkeys(case["dtype"] for case in cases):
         of_dtype = [case["contenders"] for case in cases if case["dtype"] == dtype]
         worst = [max(own.get(n, {}).get("error") or 0 for own in of_dtype) for n in names]
@@ -50,48 +55,103 @@ def _kernel(op: str, cases: list[dict[str, Any]]) -> str:
     )
 
 
+def _decoding(results: dict[str, Any], op: str, dtype: str) -> list[dict[str, Any]]:
+    cases = _cases(results, op=op, width=results.get("headline_width", 151_936), dtype=dtype)
+    return [case for case in cases if case["rows"] in DECODING_ROWS]
+
+
 def _mean_us(results: dict[str, Any], op: str, dtype: str) -> dict[str, float]:
-    cases = _cases(results, op=op, width=151_936, dtype=dtype)
-    owns = [case["contenders"] for case in cases if case["rows"] in DECODING_ROWS]
-    names = owns[0] if len(owns) == len(DECODING_ROWS) else ()
+    """Of the contenders that were timed at every batch size that any was."""
+    owns = [case["contenders"] for case in _decoding(results, op, dtype)]
+    names = [name for name in (owns[0] if owns else ()) if all(name in own for own in owns)]
     return {name: statistics.geometric_mean(own[name]["us"] for own in owns) for name in names}
 
 
 def _ratios(results: dict[str, Any]) -> str:
     rows = []
-    for op in KERNELS + BACKWARD:
-        for dtype in ("fp32", "bf16"):
-            if means := _mean_us(results, op, dtype):
-                (ours, us), *others = means.items()
-                ratios = ", ".join(f"{name} {theirs / us:.2f}×" for name, theirs in others)
-                rows.append([op, dtype, f"{ours} {us:.0f} µs", ratios])
-    title = "V = 151,936, geometric mean over 1, 8 and 64 rows\n\n"
-    return title + table(["op", "dtype", "time", "the others take"], rows)
+    for op, dtype in itertools.product(KERNELS, ("fp32", "bf16")):
+        means = _mean_us(results, op, dtype)
+        batches = ", ".join(str(case["rows"]) for case in _decoding(results, op, dtype))
+        ours = {name: us for name, us in means.items() if name.startswith("stepdiv")}
+        theirs = {name: us for name, us in means.items() if name not in (*ours, LIMIT)}
+        for name, us in ours.items():
+            ratios = ", ".join(f"{peer} {slower / us:.2f}×" for peer, slower in theirs.items())
+            share = f"{means[LIMIT] / us:.0%}" if LIMIT in means else ""
+            rows.append([op, dtype, batches, name, f"{us:.0f}", share, ratios])
+    headings = ["op", "dtype", "rows", "contender", "µs", "of the limit's rate", "the others take"]
+    title = f"V = {results.get('headline_width', 151_936):,}, geometric means over the rows\n\n"
+    return title + table(headings, rows) if rows else ""
+
+
+def _linear(case: dict[str, Any]) -> str:
+    rows, eager = [], case["contenders"].get("eager")
+    for name, own in case["contenders"].items():
+        shares = [
+            f"{own[x] / eager[x]:.3f}" if eager and eager[x] > 0 else "" for x in ("us", "peak_mb")
+        ]
+        figures = f"{own['us'] / 1e3:,.1f}", f"{own['peak_mb']:,.0f}"
+        rows.append([name, *figures, *shares, f"{own['error']:.0e}"])
+    title = "`{op}` and backward: {rows:,} tokens, H = {hidden:,}, V = {width:,}, {dtype}\n\n"
+    headings = ["", "ms", "MB beyond inputs and gradients", "of eager's time", "of its memory"]
+    return title.format(**case) + table([*headings, "relative error"], rows)
+
+
+def _generation(case: dict[str, Any]) -> str:
+    rows = [
+        [way, f"{own['tokens_per_s']:.1f}", f"{own['peak_mb']:.0f}"]
+        for way, own in case["contenders"].items()
+    ]
+    title = f"{case['model']}, {case['rows']} rows, backend {case.get('backend', 'auto')}: "
+    title += f"{case['share_in_stepdiv']:.2%} in stepdiv\n\n"
+    return title + table(["", "tokens/s", "peak MB"], rows)
+
+
+def _growth(case: dict[str, Any]) -> str:
+    sizes = case["contenders"].items()
+    rows = [[size, f"{own['us'] / 1e6:.2f}", f"{own['peak_mb']:.0f}"] for size, own in sizes]
+    return table(["growth", "seconds", "peak MB"], rows)
+
+
+def _memory(case: dict[str, Any]) -> str:
+    rows = [[size, f"{own['peak_mb']:.0f}"] for size, own in case["contenders"].items()]
+    return table([f"one sequence, V = {case['width']:,}", "peak MB"], rows)
+
+
+def _tiny_row(case: dict[str, Any]) -> str:
+    calls = case["contenders"].items()
+    rows = [[name, f"{own.get('host_us', own['us']):.1f}"] for name, own in calls]
+    return table([f"one row of {case['width']}", "µs a call on the host"], rows)
+
+
+def _left_out(results: dict[str, Any]) -> str:
+    where = defaultdict(list)
+    for case in results["cases"]:
+        label = " ".join(str(case[x]) for x in ("op", "width", "rows", "dtype") if x in case)
+        for name, reason in case.get("skipped", {}).items():
+            where[name, reason].append(label)
+    for test, reason in results.get("unfinished", {}).items():
+        where["the whole case", reason].append(test)
+    rows = [[name, reason, "; ".join(labels)] for (name, reason), labels in where.items()]
+    return table(["skipped", "why", "where"], rows) if rows else ""
 
 
 def as_markdown(results: dict[str, Any]) -> str:
     parts = [json.dumps(results["machine"])]
-    parts += [_kernel(op, cases) for op in KERNELS + BACKWARD if (cases := _cases(results, op=op))]
+    for op in KERNELS:
+        if cases := [case for case in _cases(results, op=op) if case["contenders"]]:
+            parts.append(_kernel(op, cases))
     parts.append(_ratios(results))
-    for case in _cases(results, op="generate"):
-        rows = [
-            [way, f"{own['tokens_per_s']:.1f}", f"{own['peak_mb']:.0f}"]
-            for way, own in case["contenders"].items()
-        ]
-        title = f"{case['model']}, {case['rows']} rows: {case['share_in_stepdiv']:.2%} in stepdiv"
-        parts += [title, table(["", "tokens/s", "peak MB"], rows)]
-    for case in _cases(results, op="growth"):
-        sizes = case["contenders"].items()
-        rows = [[size, f"{own['us'] / 1e6:.2f}", f"{own['peak_mb']:.0f}"] for size, own in sizes]
-        parts.append(table(["growth", "seconds", "peak MB"], rows))
-    return "\n\n".join(parts)
+    others = {"tiny row": _tiny_row, **dict.fromkeys(LINEAR, _linear), "generate": _generation}
+    others |= {"growth": _growth, "memory": _memory}
+    parts += [show(case) for op, show in others.items() for case in _cases(results, op=op)]
+    return "\n\n".join(filter(None, [*parts, _left_out(results)]))
 
 
 def plot(results: dict[str, Any], path: str) -> None:
     import matplotlib.pyplot as plt
 
     figure, panels = plt.subplots(1, 3, figsize=(12, 2.9), layout="constrained")
-    for axes, op in zip(panels, KERNELS, strict=True):
+    for axes, op in zip(panels, PLOTTED, strict=True):
         means = dict(sorted(_mean_us(results, op, "fp32").items(), key=lambda item: -item[1]))
         colours = ["#0072B2" if name.startswith("stepdiv") else "#AAAAAA" for name in means]
         axes.bar_label(axes.barh(list(means), list(means.values()), color=colours), fmt=" {:,.0f}")

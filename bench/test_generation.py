@@ -8,22 +8,29 @@ import peers
 import pytest
 import torch
 from memory import peak_mb
-from racing import DEVICE, GPU, wait
+from racing import wait
+from sizes import DEVICE, GPU, HEADLINE, TINY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepdiv
 from stepdiv.core.integrations.hooks import Call
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, ROUNDS = 128 if GPU else 64, 3
+TOKENS = 8 if TINY else 128 if GPU else 64
 
 
 @pytest.fixture(scope="module")
-def host():
-    if GPU:
-        return "Qwen2.5-7B's shape", made_up.qwen_7b_shape(), made_up.tokenizer_of(152_064)
-    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
-    return SMALL, model, AutoTokenizer.from_pretrained(SMALL)
+def host(pytestconfig):
+    name, dtype = pytestconfig.getoption("--model"), pytestconfig.getoption("--model-dtype")
+    if name is None and (GPU or TINY):
+        small = {"hidden_size": 56, "intermediate_size": 64, "num_hidden_layers": 1}
+        model = made_up.qwen_7b_shape(**small | {"vocab_size": HEADLINE} if TINY else {})
+        return "Qwen2.5-7B's shape", model, made_up.tokenizer_of(model.config.vocab_size)
+    name = name or SMALL
+    if dtype == "auto":
+        dtype = "bfloat16" if GPU else "float32"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(DEVICE)
+    return name, model, AutoTokenizer.from_pretrained(name)
 
 
 @pytest.fixture
@@ -57,21 +64,23 @@ def afterwards(output, lengths):
 
 
 @pytest.mark.headline
-@pytest.mark.parametrize("rows", [1, 64] if GPU else [1, 16])
-def test_generate(benchmark, host, inside, rows):
+@pytest.mark.parametrize("rows", [1, 64 if GPU else 16], ids=["one_row", "batch"])
+def test_generate(benchmark, results, pytestconfig, host, inside, rows):
     name, model, tokenizer = host
-    if GPU:
+    backend, rounds = pytestconfig.getoption("--backend"), pytestconfig.getoption("--rounds")
+    tokens = pytestconfig.getoption("--new-tokens") or TOKENS
+    if tokenizer.chat_template is None:
         ids = torch.arange(rows * 32, device=DEVICE).view(rows, 32)
     else:
         asked = [f"What is {12 + i} times 34? Show each step." for i in range(rows)]
         chats = [[{"role": "user", "content": question}] for question in asked]
         ids = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_tensors="pt")
-        ids = ids["input_ids"]
-    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": None}
+        ids = ids["input_ids"].to(DEVICE)
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None}
     options["attention_mask"] = torch.ones_like(ids)
 
     def recorded():
-        with stepdiv.record(model, tokenizer) as recording:
+        with stepdiv.record(model, tokenizer, backend=backend) as recording:
             model.generate(ids, **options)
         return recording.traces
 
@@ -99,20 +108,25 @@ def test_generate(benchmark, host, inside, rows):
         turn("plain")
         turn("output_logits")
 
-    benchmark.pedantic(turn, setup=lambda: the_others() or (("stepdiv",), {}), rounds=ROUNDS)
-    benchmark.extra_info.update(
-        op="generate",
-        model=name,
-        rows=rows,
-        tokens=TOKENS,
-        steps=statistics.mean(trace.n_steps for trace in traces),
-        share_in_stepdiv=sum(inside) / sum(seconds["stepdiv"]),
-        contenders={
-            way: {
-                "tokens_per_s": rows * TOKENS / statistics.median(seconds[way]),
-                "seconds": seconds[way],
-                "peak_mb": statistics.median(peaks[way]),
-            }
-            for way in ways
-        },
+    benchmark.pedantic(turn, setup=lambda: the_others() or (("stepdiv",), {}), rounds=rounds)
+    contenders = {
+        way: {
+            "tokens_per_s": rows * tokens / statistics.median(seconds[way]),
+            "seconds": seconds[way],
+            "peak_mb": statistics.median(peaks[way]),
+        }
+        for way in ways
+    }
+    results.add(
+        {
+            "op": "generate",
+            "model": name,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "backend": backend,
+            "rows": rows,
+            "tokens": tokens,
+            "steps": statistics.mean(trace.n_steps for trace in traces),
+            "share_in_stepdiv": sum(inside) / sum(seconds["stepdiv"]),
+            "contenders": contenders,
+        }
     )

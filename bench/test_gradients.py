@@ -1,14 +1,14 @@
 """Forward plus backward, beside the plain formulas. Only the first logits get a gradient."""
 
+from functools import partial
+
 import peers
 import pytest
 import torch
-from racing import GPU, Contender, race, rotation
-from test_kernels import CHECKED_ROWS, DTYPES, HEADLINE, backends
+from racing import BACKENDS, Contender, rotation, rounds_for
+from sizes import CHECKED_ROWS, DECODING_ROWS, DTYPES, HEADLINE, TRAINING_ROWS
 
 import stepdiv
-
-MANY = 1024 if GPU else 256
 
 
 def our_stats(logits, tokens, backend):
@@ -22,7 +22,7 @@ def our_divergences(student, teacher, backend):
 
 
 def our_kl(student, teacher, backend):
-    return stepdiv.divergences(teacher, student, backend=backend).kl
+    return stepdiv.divergences(teacher, student, measures=("kl",), backend=backend).kl
 
 
 LOSSES = {
@@ -46,27 +46,33 @@ def inputs_for(loss, rows, dtype):
 
 @pytest.mark.headline
 @pytest.mark.parametrize("loss", LOSSES)
-@pytest.mark.parametrize("rows", [1, 8, 64, MANY])
+@pytest.mark.parametrize(
+    "rows", [*DECODING_ROWS, pytest.param(TRAINING_ROWS // 8, marks=pytest.mark.large)]
+)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_forward_and_backward(benchmark, loss, rows, dtype):
+def test_forward_and_backward(race, loss, rows, dtype):
     inputs, (own, formula) = inputs_for(loss, rows, DTYPES[dtype]), LOSSES[loss]
-    # The cuda backend has no backward kernels to measure.
-    names = [name for name in backends() if name != "cuda"]
-    ours = {f"stepdiv {name}": lambda x, y, b=name: own(x, y, b) for name in names}
     first = [each[:CHECKED_ROWS] for each in inputs[0]]
     expected = gradient(formula, *(x.double() if x.is_floating_point() else x for x in first))
     rounding = 0 if dtype == "fp32" else torch.finfo(DTYPES[dtype]).eps / 2
-    contenders, errors = {}, {}
-    for name, function in (ours | peers.plain(formula)).items():
+
+    def enter(make, checked):
+        function = make()
         found = gradient(function, *inputs[0])[:CHECKED_ROWS].double()
-        errors[name] = (found - expected).abs().max().item()
-        if name in ours:
+        if checked:
             torch.testing.assert_close(found, expected, rtol=1e-5 + rounding, atol=1e-5)
-        contenders[name] = Contender(lambda i, f=function: gradient(f, *inputs[i]), len(inputs))
-    times = race(benchmark, contenders, **{"rounds": 3} if rows == MANY else {})
-    # The logits are read by both passes, and the gradient is written once.
-    moved = 2 * sum(each.nbytes for each in inputs[0]) + inputs[0][0].nbytes
-    for name, entry in times.items():
-        entry.update(gb_per_s=moved / entry["us"] / 1e3, error=errors[name])
-    op = f"{loss} and backward"
-    benchmark.extra_info.update(op=op, width=HEADLINE, rows=rows, dtype=dtype, contenders=times)
+        error = (found - expected).abs().max().item()
+        return Contender(lambda i: gradient(function, *inputs[i]), len(inputs), error=error)
+
+    ours = {f"stepdiv {b}": lambda b=b: partial(own, backend=b) for b in BACKENDS}
+    race(
+        {name: partial(enter, make, checked=True) for name, make in ours.items()},
+        {name: partial(enter, make, checked=False) for name, make in peers.plain(formula).items()},
+        rounds_for(rows),
+        op=f"{loss} and backward",
+        width=HEADLINE,
+        rows=rows,
+        dtype=dtype,
+        # The logits are read by both passes, and the gradient is written once.
+        bytes=2 * sum(each.nbytes for each in inputs[0]) + inputs[0][0].nbytes,
+    )

@@ -1,5 +1,6 @@
 """The kernels beside their peers and beside the memory limit."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,124 +8,194 @@ import peers
 import pytest
 import torch
 from made_up import tokenizer_of
-from racing import BACKENDS, DEVICE, GPU, Contender, race, rotation
+from racing import BACKENDS, Contender, rotation, rounds_for
+from sizes import (
+    CHECKED_ROWS,
+    DECODING_ROWS,
+    DEVICE,
+    DTYPES,
+    GPU,
+    HEADLINE,
+    TINY,
+    TRAINING_ROWS,
+    WIDTHS,
+)
 
 import stepdiv
-from stepdiv.core.ops import dispatch, reference
+from stepdiv.core.ops import reference
 
-HEADLINE = 151_936
-MANY = 8192 if GPU else 2048
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-CHECKED_ROWS = 8
-
-GRID = [
-    pytest.param(width, rows, dtype, marks=[pytest.mark.headline] * (width == HEADLINE))
-    for width in (32_000, HEADLINE, 262_144)
-    for rows in (1, 8, 64, MANY)
-    for dtype in DTYPES
-]
-DECODING = [case for case in GRID if case.values[1] != MANY]
+STEP, STEPS = 20, 2 if TINY else 10
 
 
-def backends():
-    tried = {name: dispatch._try(name, torch.device(DEVICE), torch.Tensor, 0) for name in BACKENDS}
-    return [name for name, backend in tried.items() if not isinstance(backend, str)]
+def grid(*more_rows):
+    cases = [
+        (width, rows, dtype)
+        for width in WIDTHS
+        for rows in (*DECODING_ROWS, *more_rows)
+        for dtype in DTYPES
+    ]
+    headline, large = [pytest.mark.headline], [pytest.mark.large]
+    marked = [
+        pytest.param(*case, marks=headline * (case[0] == HEADLINE) + large * (case[1] in more_rows))
+        for case in cases
+    ]
+    return pytest.mark.parametrize(("width", "rows", "dtype"), marked)
 
 
-def worst_error(result, expected):
+def worst_error(fields, expected):
     """The largest absolute error of the first rows, over the fields that both have."""
-    fields = result if isinstance(result, dict) else {n: getattr(result, n) for n in expected}
     errors = [
         np.abs(values[:CHECKED_ROWS].double().cpu().numpy() - expected[name]).max()
         for name, values in fields.items()
-        if name in expected and values is not None
+        if name in expected
     ]
     return float(max(errors)) if errors else None
 
 
-def memory_limit(inputs):
-    """One streaming read; on a GPU a copy, whose time is halved since it also writes."""
+def checked_error(fields, expected):
+    first = {name: x[:CHECKED_ROWS] for name, x in fields.items() if x is not None}
+    assert reference.tolerance_used(SimpleNamespace(**first), expected) <= 1
+    return worst_error(first, expected)
+
+
+def enter_ours(op, inputs, expected, **options):
+    result = op(*inputs[0], **options)
+    error = checked_error({name: getattr(result, name) for name in expected}, expected)
+    return Contender(lambda i: op(*inputs[i], **options), len(inputs), error=error)
+
+
+def enter_peer(name, make, inputs, expected, extra):
+    peer = make()
+    error = worst_error(peer(*inputs[0], *extra), expected)
+    capturable = name != "Liger"  # some of its losses wait for the device
+    return Contender(lambda i: peer(*inputs[i], *extra), len(inputs), capturable, error=error)
+
+
+def enter_limit(inputs):
+    """One streaming read; on a GPU a copy, which counts as two since it also writes."""
     if GPU:
         copies = [torch.empty_like(each) for each in inputs[0]]
-        return lambda i: [to.copy_(each) for to, each in zip(copies, inputs[i], strict=True)]
-    words = [[each.view(torch.float32) for each in group] for group in inputs]
-    return lambda i: [each.sum() for each in words[i]]
+
+        def move(i):
+            return [to.copy_(each) for to, each in zip(copies, inputs[i], strict=True)]
+    else:
+        words = [[each.view(torch.float32) for each in group] for group in inputs]
+
+        def move(i):
+            return [each.sum() for each in words[i]]
+
+    move(0)
+    return Contender(move, len(inputs), updates=2 if GPU else 1)
 
 
-def compare(benchmark, op, inputs, ours, theirs, expected, extra=()):
-    """Checks every contender's result, then races them. `inputs` is a list of argument tuples."""
-    contenders, errors = {}, {}
-    for name, function in (ours | theirs).items():
-        arguments = extra if name in theirs else ()
-        result = function(*inputs[0], *arguments)
-        if result is not None:
-            errors[name] = worst_error(result, expected)
-        if name in ours and result is not None:
-            first = {key: getattr(result, key) for key in expected}
-            first = {key: x[:CHECKED_ROWS] for key, x in first.items() if x is not None}
-            assert reference.tolerance_used(SimpleNamespace(**first), expected) <= 1
-        contenders[name] = Contender(
-            lambda i, f=function, more=arguments: f(*inputs[i], *more),
-            len(inputs),
-            capturable=result is not None,
-        )
-    limit = memory_limit(inputs)
-    limit(0)
-    contenders["memory limit"] = Contender(limit, len(inputs))
-    logits = inputs[0][0]
-    times = race(benchmark, contenders, **{"rounds": 3} if len(logits) > 64 else {})
-    times["memory limit"]["us"] /= 2 if GPU else 1
-    for name, entry in times.items():
-        entry["gb_per_s"] = sum(each.nbytes for each in inputs[0]) / entry["us"] / 1e3
-        entry["error"] = errors.get(name)
-    rows, width = logits.shape
-    dtype = next(name for name, value in DTYPES.items() if value == logits.dtype)
-    benchmark.extra_info.update(op=op, width=width, rows=rows, dtype=dtype, contenders=times)
+def compare(race, op, dtype, inputs, ours, makers, expected, extra=()):
+    """`inputs` is a list of argument tuples, and the peers also get `extra`."""
+    theirs = {
+        name: partial(enter_peer, name, make, inputs, expected, extra)
+        for name, make in makers.items()
+    }
+    rows, width = inputs[0][0].shape
+    case = {"op": op, "width": width, "rows": rows, "dtype": dtype}
+    ours = ours | {"memory limit": partial(enter_limit, inputs)}
+    race(ours, theirs, rounds_for(rows), **case, bytes=sum(each.nbytes for each in inputs[0]))
 
 
-@pytest.mark.parametrize(("width", "rows", "dtype"), GRID)
-def test_token_stats(benchmark, width, rows, dtype):
+@grid(TRAINING_ROWS)
+def test_token_stats(race, width, rows, dtype):
     inputs = [(logits,) for logits in rotation(rows, width, DTYPES[dtype])]
-    ours = {}
-    for name in backends():
-        ours[f"stepdiv {name}"] = lambda x, b=name: stepdiv.token_stats(x, backend=b)
-        ours[f"stepdiv {name}, top 20"] = lambda x, b=name: stepdiv.token_stats(
-            x, confidence_k=20, backend=b
-        )
     expected = reference.token_stats(inputs[0][0][:CHECKED_ROWS], confidence_k=20)
-    compare(benchmark, "token_stats", inputs, ours, peers.for_stats(inputs[0][0]), expected)
+    enter = partial(enter_ours, stepdiv.token_stats, inputs, expected)
+    ours = {}
+    for backend in BACKENDS:
+        ours[f"stepdiv {backend}"] = partial(enter, backend=backend)
+        ours[f"stepdiv {backend}, top 20"] = partial(enter, confidence_k=20, backend=backend)
+    compare(race, "token_stats", dtype, inputs, ours, peers.for_stats(rows), expected)
 
 
-@pytest.mark.parametrize(("width", "rows", "dtype"), GRID)
-def test_divergences(benchmark, width, rows, dtype):
-    # Eager PyTorch holds some ten float32 copies of the logits here, so it gets fewer rows.
-    rows = rows // 4 if rows == MANY else rows
+def first_entropies(traces):
+    return {"entropy": torch.tensor([trace.tokens["entropy"][0] for trace in traces])}
+
+
+def enter_inside_a_step(tracker, inputs, expected):
+    tokens = torch.zeros(len(inputs[0][0]), dtype=torch.int64, device=DEVICE)
+    tracker.update(inputs[0][0], tokens)
+    error = checked_error(first_entropies(tracker.finish()), expected)
+    tracker.update(inputs[0][0], tokens)
+    return Contender(lambda i: tracker.update(*inputs[i], tokens), len(inputs), False, error=error)
+
+
+def enter_with_steps(tracker, inputs, expected, deferred):
+    """Whole sequences, `finish` included, whose rows end their lines at different tokens."""
+    rows, length = len(inputs[0][0]), STEP * STEPS
+    places = torch.arange(length)[:, None] + 7 * torch.arange(rows)
+    tokens = list(torch.where(places % STEP == STEP - 1, 24, 0).to(DEVICE))  # 24 ends a line
+
+    def track(start):
+        for t in range(length):
+            (logits,) = inputs[(start + t) % len(inputs)]
+            if deferred:
+                tracker.observe(logits, previous_tokens=tokens[t - 1] if t else None)
+            else:
+                tracker.update(logits, tokens[t])
+        if deferred:
+            tracker.commit(tokens[-1])
+        return tracker.finish()
+
+    traces = track(0)
+    assert all(trace.n_tokens == length and trace.n_steps >= STEPS for trace in traces)
+    error = checked_error(first_entropies(traces), expected)
+    return Contender(track, len(inputs), capturable=False, updates=length, error=error)
+
+
+@grid()
+def test_tracker_update(race, width, rows, dtype):
+    """The peers have no steps, so it is the first of our three ways that does their work."""
+    inputs = [(logits,) for logits in rotation(rows, width, DTYPES[dtype])]
+    expected = reference.token_stats(inputs[0][0][:CHECKED_ROWS])
+    ways = {
+        "": enter_inside_a_step,
+        ", steps closing": partial(enter_with_steps, deferred=False),
+        ", deferred, steps closing": partial(enter_with_steps, deferred=True),
+    }
+
+    def enter(way, backend):
+        return ways[way](stepdiv.Tracker(tokenizer_of(width), backend=backend), inputs, expected)
+
+    ours = {f"stepdiv {b}{way}": partial(enter, way, b) for b in BACKENDS for way in ways}
+    sums, makers = torch.zeros(rows, width, device=DEVICE), peers.plain(peers.update)
+    compare(race, "Tracker.update", dtype, inputs, ours, makers, expected, [sums])
+
+
+# Eager PyTorch holds some ten float32 copies of the logits here, so there are fewer rows.
+@grid(TRAINING_ROWS // 4)
+@pytest.mark.parametrize("measures", [None, ("kl",)], ids=["all", "kl"])
+def test_divergences(race, width, rows, dtype, measures):
     logits = rotation(rows, width, DTYPES[dtype])
     inputs = [(p, p.roll(1, -1) * 0.25 + p * 0.75) for p in logits[: len(logits) // 2 + 1]]
-    ours = {
-        f"stepdiv {name}": lambda p, q, b=name: stepdiv.divergences(p, q, backend=b)
-        for name in backends()
-    }
     expected = reference.divergences(*(side[:CHECKED_ROWS] for side in inputs[0]))
-    compare(benchmark, "divergences", inputs, ours, peers.for_divergences(logits[0]), expected)
+    enter = partial(enter_ours, stepdiv.divergences, inputs, expected, measures=measures)
+    ours = {f"stepdiv {backend}": partial(enter, backend=backend) for backend in BACKENDS}
+    op, makers = ("kl", peers.for_kl()) if measures else ("divergences", peers.for_divergences())
+    compare(race, op, dtype, inputs, ours, makers, expected)
 
 
-@pytest.mark.parametrize(("width", "rows", "dtype"), DECODING)
-def test_tracker_update(benchmark, width, rows, dtype):
-    """Tokens inside a step, as the peers have no steps. test_generation.py includes everything."""
-    inputs = [(logits,) for logits in rotation(rows, width, DTYPES[dtype])]
-    tokenizer = tokenizer_of(width)
-    tokens = torch.full((rows,), tokenizer.encode("a")[0], device=DEVICE)
-    trackers = {f"stepdiv {b}": stepdiv.Tracker(tokenizer, backend=b) for b in backends()}
-    expected = reference.token_stats(inputs[0][0][:CHECKED_ROWS])
-    errors = {}
-    for name, tracker in trackers.items():
-        tracker.update(inputs[0][0], tokens)
-        entropy = torch.tensor([trace.tokens["entropy"][0] for trace in tracker.finish()])
-        errors[name] = worst_error({"entropy": entropy}, expected)
-        assert errors[name] <= 1e-5
-    ours = {name: lambda x, t=tracker: t.update(x, tokens) for name, tracker in trackers.items()}
-    sums = torch.zeros(rows, width, device=DEVICE)
-    compare(benchmark, "Tracker.update", inputs, ours, peers.plain(peers.update), expected, [sums])
-    for name, error in errors.items():
-        benchmark.extra_info["contenders"][name]["error"] = error
+@pytest.mark.headline
+def test_tiny_row(race):
+    """The kernels have next to nothing to do, so this is the time in Python and in launches."""
+    width = 64
+    x, y = torch.linspace(0, 9, 2 * width, device=DEVICE).square().sin().view(2, 1, width)
+    tokens = torch.zeros(1, dtype=torch.int64, device=DEVICE)
+
+    def enter(op, backend):
+        tracker = stepdiv.Tracker(tokenizer_of(width), backend=backend)
+        call = {
+            "token_stats": lambda _: stepdiv.token_stats(x, backend=backend),
+            "divergences": lambda _: stepdiv.divergences(x, y, backend=backend),
+            "update": lambda _: tracker.update(x, tokens),
+        }[op]
+        call(0), call(0)
+        return Contender(call, 1, capturable=op != "update")
+
+    ops = ("token_stats", "divergences", "update")
+    ours = {f"{op}, {b}": partial(enter, op, b) for op in ops for b in (*BACKENDS, "auto")}
+    race(ours, {}, rounds=25, op="tiny row", width=width)
