@@ -2,6 +2,8 @@
 PYTHON ?= python3
 # The release that the tests and the figures were run on. `make TORCH=torch` takes the newest.
 TORCH ?= torch==2.13.0
+# The Triton that this torch pins where it has CUDA.
+TRITON := $(if $(filter torch==2.13.0,$(TORCH)),"triton==3.7.1; sys_platform == 'linux'")
 BIN := .venv/bin
 NATIVE := $(wildcard csrc/*.h csrc/*/*)
 # Without these, page faults make the peers look up to three times slower than they are.
@@ -15,7 +17,7 @@ OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
 # The test environment is installed without bytecode, so imports must be able to cache theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-sanitize lint clean
+.PHONY: demo test test-slow test-oldest test-oldest-triton test-sanitize lint clean
 .PHONY: bench bench-quick bench-backward bench-linear bench-memory bench-generate bench-gpu
 
 demo: .venv/.built
@@ -24,12 +26,19 @@ demo: .venv/.built
 test: .venv/.test
 	OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest -q -n 2 $(ARGS)
 
-test-slow: .venv/.test test-oldest
+test-slow: .venv/.test test-oldest test-oldest-triton
 	$(BIN)/python -P -m pytest -q -m slow $(ARGS)
 
 # The tests that run models, on the oldest transformers that pyproject.toml allows.
 test-oldest: .venv/.test .venv/.oldest
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -P -m pytest -q $(WITH_MODELS) $(ARGS)
+
+# The Triton kernels' numbers and compiles, on the oldest Triton that pyproject.toml allows.
+test-oldest-triton: .venv/.test
+	test -d .venv/oldest-triton || \
+		$(BIN)/python -m pip install --no-compile --target .venv/oldest-triton triton==3.6.0
+	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/python -P -m pytest -q tests/core tests/kernels \
+		-k "triton or fallback" $(ARGS)
 
 test-sanitize: .venv/.test
 	PYTHON=$(BIN)/python bash tests/kernels/sanitize.sh $(ARGS)
@@ -77,7 +86,7 @@ $(BIN)/python:
 
 # Only a quarter of what is installed is ever imported, so it is byte-compiled then.
 .venv/.test: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
-	STEPDIV_REQUIRE_CPU_KERNELS=1 $(BIN)/python -m pip install --no-compile "$(TORCH)" -e ".[test]"
+	STEPDIV_REQUIRE_CPU_KERNELS=1 $(BIN)/python -m pip install --no-compile "$(TORCH)" $(TRITON) -e ".[test]"
 	touch .venv/.built $@
 
 # Without their dependencies, which would hide the environment's own numpy.

@@ -24,6 +24,10 @@ _FEW_ENTRIES = 2**24
 
 _warned: set[str] = set()
 
+# MKL picks a function's kernel at its first call. If several threads make that call, one may get a
+# kernel of low accuracy (pytorch#188792), so each function's first call is on one element.
+torch.ones(1, dtype=torch.float32, device="cpu").exp().log().sqrt()
+
 
 class CannotLaunchError(RuntimeError):
     """A backend's first kernel on a device did not start. From then on, it refuses that device."""

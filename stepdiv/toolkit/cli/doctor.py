@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -48,27 +49,40 @@ def _worst_error(backend: str, device: str) -> float:
     return max(errors)
 
 
+def _gradient_error(backend: str, device: str) -> float:
+    """Of entropy(p) + KL(p ‖ q), which is the cross-entropy."""
+    sides = torch.stack([peaked_logits(2, _WIDTH, seed=seed) for seed in (0, 1)])
+    exact = sides.double().requires_grad_()
+    (want,) = torch.autograd.grad(-(exact[0].softmax(-1) * exact[1].log_softmax(-1)).sum(), exact)
+    p, q = logits = sides.to(device).requires_grad_()
+    total = stepdiv.entropy(p, backend=backend) + stepdiv.divergences(p, q, backend=backend).kl
+    (got,) = torch.autograd.grad(total.sum(), logits)
+    return reference.tolerance_used(SimpleNamespace(gradient=got), {"gradient": want.numpy()})
+
+
 def _check(backend: str, device: str) -> dict[str, Any]:
     row: dict[str, Any] = {"backend": backend, "device": device}
     probe = torch.zeros(1, device=device)
     try:
-        chosen = choose(backend, probe)
+        choose(backend, probe)
     except RuntimeError as refusal:
         return row | {"status": "unavailable", "detail": str(refusal).partition(": ")[2]}
     try:
-        error = _worst_error(backend, device)
+        error = max(_worst_error(backend, device), _gradient_error(backend, device))
     except Exception as failure:  # a kernel that cannot compile or launch is what this is for
         return row | {"status": "FAILED", "detail": f"{type(failure).__name__}: {failure}"}
     details = [f"worst error is {error:.0%} of the tolerance"]
     if backend == "cpu":
         details.append(importlib.import_module("stepdiv._cpu").instruction_set())
-    if chosen is choose("auto", probe):
-        details.append("the default")
+    few, many = (backend == choose("auto", probe.expand(n)).NAME for n in (1, 2**30))
+    if few or many:
+        batches = "" if few and many else f" for {'small' if few else 'large'} batches"
+        details.append(f"the default{batches}")
     return row | {"status": "ok" if error <= 1 else "FAILED", "detail": ", ".join(details)}
 
 
 def doctor(json: Json = False) -> None:
-    """Print versions and devices, and check each backend against float64."""
+    """Print versions and devices, and check each backend's results and gradients against float64."""
     devices = _devices()
     gpus = [device for device in devices if device.startswith("cuda")] or ["cpu"]
     places = {"cpu": ["cpu"], "triton": gpus, "cuda": gpus, "torch": list(devices)}

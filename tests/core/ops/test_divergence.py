@@ -62,6 +62,13 @@ def test_a_row_against_itself_is_exactly_zero(on, row):
     assert [x.item() for x in (d.kl, d.reverse_kl, d.js, d.hellinger, d.entropy_diff)] == [0] * 5
 
 
+@pytest.mark.parametrize("measure", ["kl", "reverse_kl"])
+def test_a_row_against_itself_is_exactly_zero_for_one_kl(on, measure):
+    rows = on(peaked_logits(2, 8200) / 3)
+    d = stepdiv.divergences(rows, rows, measures=[measure], temperature=0.7, backend=on.backend)
+    assert getattr(d, measure).tolist() == [0, 0]
+
+
 def test_kl_is_infinite_one_way(on):
     d = stepdiv.divergences(on([0.0, 0, 0]), on([0, 0, -inf]), backend=on.backend)
     assert_close(torch.stack([d.kl, d.reverse_kl, d.js]), [inf, 0.405465, 0.132304])

@@ -12,6 +12,7 @@ from solutions import solutions
 
 import stepdiv
 from stepdiv.core.ops import backend_torch
+from stepdiv.toolkit.cli import doctor
 from stepdiv.toolkit.models import local as models
 
 OLD_RUN = Path(__file__).parent.parent / "runner" / "files" / "run-v1"
@@ -141,8 +142,15 @@ def test_doctor_passes_and_can_fail(monkeypatch):
     checks = run("doctor", "--json")["backends"]
     assert {c["status"] for c in checks if c["backend"] in ("cpu", "torch")} == {"ok"}
     right = backend_torch.divergences
-    monkeypatch.setattr(backend_torch, "divergences", lambda p, q: right(p, q) * 1.001)
+    monkeypatch.setattr(backend_torch, "divergences", lambda *given: right(*given) * 1.001)
     assert "FAILED" in run("doctor", code=1)
+
+
+def test_doctor_sees_a_wrong_gradient(monkeypatch):
+    right = backend_torch._by_logits
+    monkeypatch.setattr(backend_torch, "_by_logits", lambda *given: right(*given) * 1.001)
+    assert doctor._check("torch", "cpu")["detail"].startswith("worst error")
+    assert doctor._check("torch", "cpu")["status"] == "FAILED"
 
 
 def test_an_error_is_one_line():
