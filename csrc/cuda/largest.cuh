@@ -39,7 +39,7 @@ DEVICE float floor_of_largest(const float* values, int count, int k) {
     if (reach >= k) found = trial;
     if (reach == k) break;
   }
-  return fmaxf(value_of(found), -INFINITY);  // the keys below that of -inf are NaNs
+  return found > key_of(-INFINITY) ? value_of(found) : -INFINITY;  // the keys below are NaNs
 }
 
 // Gives each of the first k threads one of the k largest of every thread's `x` and `kept`, in an
