@@ -45,7 +45,8 @@ def find_row(
 ) -> tl.tensor:
     row = base + load_or(picks, r, r) * stride
     if RUN > 1:
-        row = tl.multiple_of(row, 16)
+        # Through an integer, or AMD's compiler loads from `base`, which it cannot know is aligned.
+        row = tl.multiple_of(row.to(tl.int64).to(row.dtype), 16)
     return row
 
 
