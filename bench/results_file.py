@@ -45,7 +45,9 @@ class Results:
 
     def __init__(self, record: bool) -> None:
         self._machine = _machine()
-        name = re.sub(r"\W+", "-", self._machine["device"].lower()).strip("-")
+        # Virtual machines give processors of several generations one name.
+        name = self._machine["device"] + f" {self._machine['instruction_set']}" * (not GPU)
+        name = re.sub(r"\W+", "-", name.lower()).strip("-")
         self.path = _FOLDER / f"{name}.json" if record else None
         earlier = json.loads(self.path.read_text()) if self.path and self.path.exists() else {}
         self._earlier = {_identity(case): case for case in earlier.get("cases", [])}

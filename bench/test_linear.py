@@ -1,5 +1,7 @@
 """Losses from hidden states, forward and backward: their time, and the memory that they add."""
 
+import ctypes
+import os
 from functools import partial
 
 import peers
@@ -17,6 +19,15 @@ SHAPES += [(4096, 3584, 152_064, "bf16")] * (GPU and not TINY)  # Qwen2.5-7B's h
 
 # As a share of the largest gradient. The logits are rounded to the dtype before any kernel runs.
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
+
+
+@pytest.fixture(autouse=True)
+def memory_is_given_back():
+    """Where freed blocks stay in the heap, eager's logits leave holes that outgrow 20 GB."""
+    mmap_max, usual = -4, 65_536  # glibc's
+    ctypes.CDLL(None).mallopt(mmap_max, usual)
+    yield
+    ctypes.CDLL(None).mallopt(mmap_max, int(os.environ.get("MALLOC_MMAP_MAX_", usual)))
 
 
 def our_cross_entropy(hidden, weight, tokens, backend):
