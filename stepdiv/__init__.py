@@ -23,14 +23,17 @@ _LAZY = {
     "CorrectnessClassifier": "toolkit.classifiers.correctness_classifier",
     "Evaluation": "toolkit.evaluation.evaluate",
     "Gate": "toolkit.classifiers.gate",
+    "Grade": "toolkit.data.grading",
     "Recording": "core.integrations.recording",
     "SequenceClassifier": "toolkit.classifiers.sequence_classifier",
     "StepClassifier": "toolkit.classifiers.step_classifier",
     "StepDivProcessor": "core.integrations.processor",
     "TraceFeatures": "toolkit.classifiers.features",
     "evaluate": "toolkit.evaluation.evaluate",
+    "grade": "toolkit.data.grading",
     "load_estimator": "toolkit.classifiers.persistence",
     "record": "core.integrations.recording",
+    "same_answer": "toolkit.data.equivalence",
     "save_estimator": "toolkit.classifiers.persistence",
     "score": "core.scoring.score",
     "to_pandas": "toolkit.report.export",
@@ -51,6 +54,8 @@ if TYPE_CHECKING:
     from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
     from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
     from stepdiv.toolkit.classifiers.voting import vote
+    from stepdiv.toolkit.data.equivalence import same_answer
+    from stepdiv.toolkit.data.grading import Grade, grade
     from stepdiv.toolkit.evaluation.evaluate import Evaluation, evaluate
     from stepdiv.toolkit.report.export import to_pandas
 else:
@@ -72,6 +77,7 @@ __all__ = [
     "Divergences",
     "Evaluation",
     "Gate",
+    "Grade",
     "Recording",
     "SequenceClassifier",
     "Step",
@@ -86,6 +92,7 @@ __all__ = [
     "entropy",
     "estimators",
     "evaluate",
+    "grade",
     "join",
     "linear_divergences",
     "linear_token_stats",
@@ -97,6 +104,7 @@ __all__ = [
     "plot",
     "record",
     "report",
+    "same_answer",
     "save",
     "save_estimator",
     "score",

@@ -34,7 +34,7 @@ FOR_DISPLAY = {"trace": {"pandas", "regex"}}
 # These Triton kernels have the names of the files in core/ops whose ops they compute.
 NAMED_ALIKE = {"stepdiv/kernels/gradients.py", "stepdiv/kernels/stats.py"}
 NOT_ON_WINDOWS = {"curses", "fcntl", "grp", "pty", "pwd", "resource", "syslog", "termios", "tty"}
-DISTRIBUTIONS = {"PIL": "pillow", "sklearn": "scikit-learn"}
+DISTRIBUTIONS = {"PIL": "pillow", "dateutil": "python-dateutil", "sklearn": "scikit-learn"}
 
 
 def package_of(name):

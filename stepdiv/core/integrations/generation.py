@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.thinking import thinking_of
 from stepdiv.core.tracking.tracker import Tracker
 
 _REASONS = (None, "stop", "criterion", "confidence")
@@ -17,6 +18,12 @@ RESCORE = (
     "Generate with greedy search or sampling, or generate without stepdiv and pass the text to "
     "stepdiv.score"
 )
+
+
+def tracker_for(tokenizer: Any, input_ids: Tensor, **options: Any) -> Tracker:
+    """The prompts are read once, before the first token, to see whether they begin the thinking."""
+    options["thinking"] = options.get("thinking") or thinking_of(tokenizer, input_ids.tolist())
+    return Tracker(tokenizer, **options)
 
 
 class Generation:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor, StopStringCriteria
 
-from stepdiv.core.integrations.generation import RESCORE, Generation
+from stepdiv.core.integrations.generation import RESCORE, Generation, tracker_for
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.config import EndIds, parse_end_ids
@@ -115,8 +115,8 @@ class StepDivProcessor(LogitsProcessor):
             )
         first_row = sum(each.size for each in self._generations)
         on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
-        tracker = Tracker(
-            self._tokenizer, eos_token_id=self._end_ids, on_step=on_step, **self._options
+        tracker = tracker_for(
+            self._tokenizer, input_ids, eos_token_id=self._end_ids, on_step=on_step, **self._options
         )
         self._generations.append(Generation(tracker, input_ids))
 

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Self, Unpack
 
 from torch import Tensor
 
-from stepdiv.core.integrations.generation import Generation
+from stepdiv.core.integrations.generation import Generation, tracker_for
 from stepdiv.core.integrations.hooks import Call, WatchedCriteria, refuse
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
@@ -100,7 +100,9 @@ class Recording:
         with self._idle:
             first_row, self._begun = self._begun, self._begun + len(input_ids)
         on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
-        return Generation(self._new_tracker(eos_token_id=end_ids, on_step=on_step), input_ids)
+        return Generation(
+            self._new_tracker(input_ids, eos_token_id=end_ids, on_step=on_step), input_ids
+        )
 
     def _collect(self) -> list[Trace]:
         calls, self._thread.calls = self._thread.calls, []
@@ -184,6 +186,5 @@ def record(
     if "eos_token_id" in options:
         raise TypeError("record() finds the end tokens by itself; pass eos_token_id to generate")
     parse_rule(options.get("steps", "line"))
-    new_tracker = functools.partial(Tracker, tokenizer, **options)
-    new_tracker()  # a wrong option is reported here, and not in the middle of generate
-    return Recording(model, new_tracker, on_step)
+    Tracker(tokenizer, **options)  # a wrong option is reported here, not during generate
+    return Recording(model, functools.partial(tracker_for, tokenizer, **options), on_step)

@@ -13,6 +13,7 @@ from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.ops.stats import token_stats
 from stepdiv.core.scoring.split_model import SplitModel
 from stepdiv.core.scoring.teacher_forcing import ForcedPass, teacher_force
+from stepdiv.core.scoring.tokenization import Tokenized
 from stepdiv.core.scoring.tree_attention import takes_a_tree, tree_inputs
 from stepdiv.core.trace.trace import Trace
 
@@ -75,9 +76,9 @@ def _over_the_cache(
     ]
 
 
-def _from_the_start(model: Any, trace: Trace, branch: _Branch) -> Tensor:
-    response = [*trace.token_ids[: branch.after].tolist(), *branch.ids]
-    (final,) = teacher_force(model, [trace.prompt_ids.tolist()], [response]).final
+def _from_the_start(model: Any, text: Tokenized, branch: _Branch) -> Tensor:
+    prompt, response = text.through(branch.after)
+    (final,) = teacher_force(model, [prompt], [response + branch.ids]).final
     return final[-len(branch.ids) :].clone()
 
 
@@ -117,7 +118,13 @@ def _add_columns(
             table[f"answer/{name}"] = joined(results, name)[1:]  # less the one before any step
 
 
-def probe_answers(forced: ForcedPass, tokenizer: Any, traces: Sequence[Trace], cue: str) -> None:
+def probe_answers(
+    forced: ForcedPass,
+    tokenizer: Any,
+    texts: Sequence[Tokenized],
+    traces: Sequence[Trace],
+    cue: str,
+) -> None:
     """Add the "answer/…" columns. The answer that is scored is `trace.answer`, the model's own."""
     model, branches = forced.split.model, [list(_branches(tokenizer, t, cue)) for t in traces]
     states: list[list[Tensor]] = [[] for _ in traces]
@@ -126,7 +133,7 @@ def probe_answers(forced: ForcedPass, tokenizer: Any, traces: Sequence[Trace], c
             some = [own[start : start + _BRANCHES_AT_ONCE] for own in branches]
             for found, more in zip(states, _over_the_cache(forced, traces, some), strict=True):
                 found += more
-    for trace, found, own in zip(traces, states, branches, strict=True):
-        found = found or [_from_the_start(model, trace, branch) for branch in own]
+    for text, trace, found, own in zip(texts, traces, states, branches, strict=True):
+        found = found or [_from_the_start(model, text, branch) for branch in own]
         _add_columns(forced.split, trace, found, [branch.answer for branch in own])
         trace.settings["answer_probe"] = cue

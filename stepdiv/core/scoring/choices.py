@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepdiv.core.scoring.chat import encode_chat
 from stepdiv.core.scoring.likelihoods import Continuation, Ids, log_likelihoods, shared_length
 from stepdiv.core.scoring.teacher_forcing import decoder_prefix
 
@@ -17,7 +18,7 @@ def _spellings(
     """Each choice with and without a space before it, as the tokens that it would be there."""
     source, text = (ids, "") if model.config.is_encoder_decoder else ((), text)
     texts = [text, *(text + space + choice for choice in choices for space in ("", " "))]
-    alone, *wholes = map(tuple, tokenizer(texts, add_special_tokens=False)["input_ids"])
+    alone, *wholes = map(tuple, (encode_chat(tokenizer, text) for text in texts))
     # A choice may merge with the question's last token, so all are scored from before that.
     shared = shared_length([alone, *wholes])
     start = tuple(decoder_prefix(model, ids[: len(ids) - len(alone) + shared]))

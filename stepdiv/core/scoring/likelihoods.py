@@ -101,8 +101,7 @@ def log_likelihoods(
     from transformers import DynamicCache
 
     split = SplitModel(model)
-    text_only = model.config.get_text_config() is model.config
-    trees = text_only and takes_a_tree(model, DynamicCache(config=model.config))
+    trees = takes_a_tree(model, DynamicCache(config=model.config))
     owners: list[int] = []
     found: list[Any] = []
     for rows in _batches(_rows(continuations, trees), 1 if processed else batch_tokens):

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 from stepdiv.core.ops.checks import whole_number
 from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.scoring.answer_probe import CUE, probe_answers
-from stepdiv.core.scoring.answers import final_expression
 from stepdiv.core.scoring.chat import Prompt
 from stepdiv.core.scoring.pooling import pool
-from stepdiv.core.scoring.split_model import check_fits, evaluating, output_layer
+from stepdiv.core.scoring.sharing import evaluating
+from stepdiv.core.scoring.split_model import check_fits, output_layer
 from stepdiv.core.scoring.splitting import Splitter, setting_of, step_starts
 from stepdiv.core.scoring.teacher_forcing import ForcedPass, choose_layer, padded, teacher_force
 from stepdiv.core.scoring.tokenization import Response, Tokenized, tokenize
+from stepdiv.core.trace.answers import final_answer
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
 from stepdiv.core.tracking.rules import Steps, parse_span
+from stepdiv.core.tracking.thinking import thinking_of
 from stepdiv.core.tracking.tracker import Tracker
 
 Extract = Callable[[str], str | None]
@@ -46,6 +49,22 @@ def _each_text(
     return texts
 
 
+def _force(model: Any, batch: list[Tokenized], layer: bool | int, keep_cache: bool) -> ForcedPass:
+    """The states of a text that takes several rows are put end to end."""
+    rows = [text.rows() for text in batch]
+    prompts, responses = zip(*chain.from_iterable(rows), strict=True)
+    if len(prompts) == len(batch):
+        return teacher_force(model, prompts, responses, hidden_states=layer, keep_cache=keep_cache)
+    forced = teacher_force(model, prompts, responses, hidden_states=layer)
+    bounds = list(pairwise(accumulate(map(len, rows), initial=0)))
+
+    def joined(states: list[torch.Tensor]) -> list[torch.Tensor]:
+        return [torch.cat(states[start:stop]) for start, stop in bounds if states]
+
+    predicting, final, hidden = map(joined, (forced.predicting, forced.final, forced.hidden))
+    return ForcedPass(forced.split, predicting, final, hidden, None)
+
+
 def _track(tracker: Tracker, forced: ForcedPass, batch: list[Tokenized]) -> list[Trace]:
     """Feed the tracker as generation would have."""
     states = pad_sequence(forced.predicting, batch_first=True)
@@ -65,6 +84,9 @@ def _track(tracker: Tracker, forced: ForcedPass, batch: list[Tokenized]) -> list
         trace.steps["turn"] = np.searchsorted(text.turns, trace.steps["start"], "right")
         if text.steps is not None:
             trace.settings["steps"] = text.rule
+        if text.turns:
+            last_turn = len("".join(trace.tokens["text"][: text.turns[-1]]))
+            trace.answer_start = max(trace.answer_start or 0, last_turn)
     return traces
 
 
@@ -79,7 +101,7 @@ def score(
     exclude: str | re.Pattern[str] | Sequence[str] | None = None,
     answer_probe: bool | str = False,
     hidden_states: bool | int = False,
-    extract_answer: Extract | Sequence[Extract] = final_expression,
+    extract_answer: Extract | Sequence[Extract] = final_answer,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Trace]:
@@ -101,7 +123,8 @@ def score(
         answer_probe: Whether to ask for the answer after each step, or the cue to ask with.
         hidden_states: Whether to keep each step's pooled hidden states, from layer ⌊5L/8⌋ of
             the model's L; or the layer to take them from, counted from 1.
-        extract_answer: Finds `trace.answer` in a response's text; or one such function for each.
+        extract_answer: Finds `trace.answer` in `trace.answer_text`, which follows the thinking; or
+            one such function for each response.
         chat_template_kwargs: For the chat template, such as `tools` or `enable_thinking`.
         **options: The others of `Tracker`.
     """
@@ -119,12 +142,17 @@ def score(
     rule = setting_of(splitter) if splitter else ""
     options |= {"eos_token_id": [], "exclude": exclude}
     tracker_for: Callable[..., Tracker] = functools.partial(Tracker, tokenizer, **options)
-    by_rule = tracker_for(steps="given" if splitter else steps)
+    steps = "given" if splitter else steps
+    tracker_for(steps=steps)  # a wrong option is no text's fault
     end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
 
     def prepare(prompt: Prompt, response: Response) -> Tokenized:
-        text = tokenize(tokenizer, prompt, response, chat_template_kwargs or {}, pattern, end_ids)
-        check_fits(model, text.prompt, text.response)
+        template, continues = chat_template_kwargs or {}, not model.config.is_encoder_decoder
+        text = tokenize(
+            tokenizer, prompt, response, template, pattern, end_ids, continues=continues
+        )
+        for row in text.rows():
+            check_fits(model, *row)
         if splitter and text.steps is None:
             text.steps = step_starts(splitter, tokenizer, text, parse_span(exclude))
             text.rule = rule
@@ -136,28 +164,29 @@ def score(
 
     def run(tracker: Tracker, which: list[int]) -> None:
         batch = [texts[i] for i in which]
-        rows = [text.prompt for text in batch], [text.response for text in batch]
-        forced = teacher_force(
-            model, *rows, hidden_states=hidden_states, keep_cache=bool(answer_probe)
-        )
+        forced = _force(model, batch, hidden_states, keep_cache=bool(answer_probe))
         made = _track(tracker, forced, batch)
         for row, (i, trace) in enumerate(zip(which, made, strict=True)):
             traces[i] = trace
             trace.settings |= settings
             ended = trace.n_tokens and trace.token_ids[-1] in end_ids
             trace.finish_reason = "stop" if ended else None
-            trace.answer = extracts[i](trace.text)
+            unfinished = trace.text and not trace.answer_text
+            trace.answer = None if unfinished else extracts[i](trace.answer_text)
             if layer is not None:
                 pool(trace, forced.hidden[row], layer)
         if answer_probe:
             cue = answer_probe if isinstance(answer_probe, str) else CUE
-            probe_answers(forced, tokenizer, made, cue)
+            probe_answers(forced, tokenizer, batch, made, cue)
 
     # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
     order = np.argsort([len(text.prompt) + len(text.response) for text in texts])[::-1].tolist()
-    for given in (False, True):
-        some = [i for i in order if (texts[i].steps is not None) == given]
-        tracker = tracker_for(steps="given") if given and some else by_rule
+    kinds: dict[tuple[bool, Any], list[int]] = {}
+    for i in order:
+        thinking = options.get("thinking") or thinking_of(tokenizer, [texts[i].prompt])
+        kinds.setdefault((texts[i].steps is not None, thinking and tuple(thinking)), []).append(i)
+    for (given, thinking), some in kinds.items():
+        tracker = tracker_for(steps="given" if given else steps, thinking=thinking)
         with evaluating(model):
             for start in range(0, len(some), batch_size):
                 run(tracker, some[start : start + batch_size])

@@ -1,12 +1,15 @@
 """Runs a transformers model without ever making the logits of every position at once."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from stepdiv.core.scoring.sharing import hooked
 
 LOGITS_AT_ONCE = 1 << 24
 
@@ -28,6 +31,13 @@ def check_fits(
     known = model.get_input_embeddings().weight.shape[0]
     if wrong := [i for i in (*prompt, *response) if not 0 <= i < known]:
         raise ValueError(f"token id {wrong[0]} is outside the model's vocabulary of {known}")
+    for medium in ("image", "video", "audio"):
+        ids = {getattr(model.config, f"{medium}_token_{end}", None) for end in ("id", "index")}
+        if ids.intersection(prompt):
+            raise ValueError(
+                f"the prompt holds {medium} tokens, and their {medium} cannot be given here, so "
+                "every number would be wrong; trace it as it is generated, with stepdiv.record"
+            )
 
 
 def output_layer(model: Any) -> Any:
@@ -44,16 +54,27 @@ def decoder_layers(model: Any) -> torch.nn.ModuleList:
     return max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()))
 
 
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+def rope_switch(model: Any) -> int | None:
+    """LongRoPE changes its frequencies, for a whole batch, once a row is longer than this."""
+    config = model.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type")) != "longrope":
+        return None
+    name = "original_max_position_embeddings"
+    return rope.get(name) or getattr(config, name, config.max_position_embeddings)
+
+
+def _finishes(config: Any) -> Iterator[Callable[[Tensor], Tensor]]:
+    """What a model with this config may do to its head's output."""
+    for name in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"):
+        if cap := getattr(config, name, None):
+            yield functools.partial(lambda cap, logits: torch.tanh(logits / cap) * cap, cap)
+    for name in ("logit_scale", "lm_head_multiplier"):
+        if scale := getattr(config, name, None):
+            yield functools.partial(torch.mul, other=scale)
+    if divisor := getattr(config, "logits_scaling", None):
+        yield lambda logits: logits / divisor
+    yield lambda logits: logits
 
 
 class BodyOutput(NamedTuple):
@@ -68,48 +89,68 @@ class SplitModel:
     """
     A model as a body, which gives the head's input, and a head, which gives the model's logits.
 
-    Some models cap or scale what their head returns. Rather than know each one's way, `head` then
-    runs the model on one token and swaps in the states just before its output layer.
+    Some models cap or scale what their head returns. Where the config does not explain how, to the
+    bit, `head` runs the model on one token and swaps in the states just before its output layer.
     """
 
     def __init__(self, model: Any) -> None:
-        self.model, self._head, self._plain = model, output_layer(model), False
+        self.model, self._head = model, output_layer(model)
+        self._finish: Callable[[Tensor], Tensor] | None = None
         self.width = 0
         """Of the logits. Known after `body`."""
 
     def body(self, layer: int | None = None, **inputs: Any) -> BodyOutput:
         """`layer` is counted from 1."""
+        whole, switch = self._forward(layer, inputs), rope_switch(self.model)
+        if switch is None or whole.final.shape[1] <= switch:
+            return whole
+        # As in generation, the first positions get the frequencies of a short row.
+        early = self._forward(layer, inputs | {"input_ids": inputs["input_ids"][:, :switch]})
+        for states, first in zip(whole[:2], early[:2], strict=True):
+            if states is not None and first is not None:
+                states[:, :switch] = first
+        return whole
+
+    def _forward(self, layer: int | None, inputs: dict[str, Any]) -> BodyOutput:
         from transformers import Cache
 
-        finals, hiddens = [], []
+        finals, hiddens, config = [], [], self.model.config.get_text_config()
+        # Prompt tuning puts tokens of its own before these.
+        length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
 
         def divert(module: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-            finals.append(arguments[0])
-            return arguments[0][:, :2]
+            finals.append(arguments[0][:, -length:])
+            return finals[-1][:, :2]
 
         def watch(module: Any, arguments: Any, output: Any) -> None:
-            hiddens.append(output[0] if isinstance(output, tuple) else output)
+            states = output[0] if isinstance(output, tuple) else output
+            if hasattr(config, "altup_active_idx"):  # Gemma 3n carries several streams
+                states = states[config.altup_active_idx]
+            if states.ndim != 3:
+                raise ValueError(f"a layer of {config.model_type} gives no single hidden state")
+            hiddens.append(states[:, -length:])
 
         with ExitStack() as hooks:
-            hooks.enter_context(self._head.register_forward_pre_hook(divert))
+            hooks.enter_context(hooked(self._head.register_forward_pre_hook, divert))
             if layer is not None:
                 watched = decoder_layers(self.model)[layer - 1]
-                hooks.enter_context(watched.register_forward_hook(watch))
+                hooks.enter_context(hooked(watched.register_forward_hook, watch))
             output = self.model(**inputs, return_dict=True)
         if len(finals) != 1:
             raise TypeError(f"{type(self.model).__name__} does not call its output layer once")
-        self._plain = torch.equal(self._head(finals[0][:, :2]).to(output.logits), output.logits)
-        self.width = output.logits.shape[-1]
+        raw, logits = self._head(finals[0][:, :2]), output.logits
+        explains = (f for f in _finishes(config) if torch.equal(f(raw).to(logits), logits))
+        self._finish, self.width = next(explains, None), logits.shape[-1]
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         return BodyOutput(finals[0], hiddens[0] if hiddens else None, cache)
 
     def head(self, states: Tensor) -> Tensor:
-        if self._plain:
-            return self._head(states)
+        if self._finish:
+            return self._finish(self._head(states))
         token = torch.zeros((1, 1), dtype=torch.int64, device=self.model.device)
         inputs = {"decoder_input_ids": token} if self.model.config.is_encoder_decoder else {}
         flat = states.reshape(1, -1, states.shape[-1])
-        with self._head.register_forward_pre_hook(lambda module, arguments: flat):
+        with hooked(self._head.register_forward_pre_hook, lambda module, arguments: flat):
             logits = self.model(input_ids=token, use_cache=False, **inputs).logits
         return logits.view(*states.shape[:-1], -1)
 

@@ -1,17 +1,24 @@
 """Turns a response, in any of the forms that `score` takes, into the tokens of its model."""
 
-import copy
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.scoring.chat import Messages, assistant_spans, encode_prompt, form_of
-from stepdiv.core.tracking.vocabulary import vocabulary_of
+from stepdiv.core.scoring.chat import (
+    MARK,
+    Messages,
+    encode_chat,
+    encode_prompt,
+    form_of,
+    render_chat,
+)
+from stepdiv.core.scoring.encoding import encode
+from stepdiv.core.scoring.turns import passages
 
 Response = str | Sequence[str] | Sequence[int] | Messages
 
@@ -29,38 +36,37 @@ class Tokenized:
     rule: str = "given"
     """What chose those steps, for the trace's settings."""
 
+    contexts: dict[int, list[int]] = field(default_factory=dict)
+    """Where a template rewrote earlier turns: from which token on the model saw which others."""
 
-def _backend_tokenizer(tokenizer: Any) -> Any:
-    """
-    A copy of the tokenizer's core, with the checkpoint's rule for splitting off digits, if any.
+    def rows(self) -> list[tuple[list[int], list[int]]]:
+        """The prompts and responses to force, whose responses join to `response`."""
+        contexts = {0: self.prompt} | self.contexts
+        bounds = pairwise([*contexts, len(self.response)])
+        return [(contexts[start], self.response[start:stop]) for start, stop in bounds]
 
-    transformers 5 drops that rule for SmolLM2 and others. "\\n\\n4" then becomes tokens that the
-    model never writes, and a digit that it was sure of gets a log-probability near −10.
-    """
-    from transformers.utils import cached_file
+    def through(self, length: int) -> tuple[list[int], list[int]]:
+        """The prompt and response that the model had seen after this many tokens."""
+        start = max((at for at in self.contexts if at < length), default=0)
+        return self.contexts.get(start, self.prompt), self.response[start:length]
 
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise TypeError("this tokenizer gives no character offsets, so pass token ids as responses")
-    backend = copy.deepcopy(tokenizer.backend_tokenizer)
-    backend.no_padding()
-    backend.no_truncation()
-    try:
-        path = cached_file(tokenizer.name_or_path, "tokenizer.json", local_files_only=True)
-    except (OSError, ValueError):  # it was not loaded from a checkpoint
-        return backend
-    if path and "Digits(" in repr(own := backend.from_file(path).pre_tokenizer):
-        backend.pre_tokenizer = own
-    return backend
+
+class _Tokens(NamedTuple):
+    ids: list[int]
+    chosen: NDArray[np.bool_]
+    starts: list[int]
+    """Of each span."""
 
 
 def _encode(
-    tokenizer: Any, text: str, spans: Sequence[tuple[int, int]], exclude: re.Pattern[str] | None
-) -> tuple[list[int], NDArray[np.bool_], list[int]]:
-    """The tokens, whether each is in `spans` and not excluded, and where the later spans start."""
-    kept = vocabulary_of(tokenizer).derived
-    if _backend_tokenizer not in kept:
-        kept[_backend_tokenizer] = _backend_tokenizer(tokenizer)
-    encoded = kept[_backend_tokenizer].encode(text, add_special_tokens=False)
+    tokenizer: Any,
+    text: str,
+    spans: Sequence[tuple[int, int]],
+    exclude: re.Pattern[str] | None,
+    continues: bool,
+) -> _Tokens:
+    """A token is chosen if it is in `spans` and not excluded."""
+    encoded = encode(tokenizer, text, continues)
     starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
     # A token belongs where its last character is, since it may begin with the space before.
     in_tokens = np.searchsorted(np.maximum(ends - 1, 0), spans)
@@ -69,7 +75,35 @@ def _encode(
         chosen[first:stop] = True
     for match in exclude.finditer(text) if exclude else ():
         chosen[(starts < match.end()) & (ends > match.start())] = False
-    return encoded.ids, chosen, in_tokens[1:, 0].tolist()
+    return _Tokens(encoded.ids, chosen, in_tokens[:, 0].tolist())
+
+
+def _conversation(
+    tokenizer: Any,
+    prompt: Any,
+    response: Messages,
+    template: Mapping[str, Any],
+    exclude: re.Pattern[str] | None,
+    continues: bool,
+) -> Tokenized:
+    ids, chosen, turns, contexts = list[int](), [], list[int](), {}
+    for context, text, spans in passages(tokenizer, prompt, response, template):
+        own = _encode(tokenizer, text, spans, exclude, continues)
+        contexts[len(ids)] = encode_chat(tokenizer, context)
+        turns += [len(ids) + start for start in own.starts]
+        ids += own.ids
+        chosen.append(own.chosen)
+    return Tokenized(contexts.pop(0), ids, np.concatenate(chosen), turns[1:], contexts=contexts)
+
+
+def _space_before_reply(tokenizer: Any, prompt: Messages, template: Mapping[str, Any]) -> bool:
+    """Llama 2's template has one, and decoding drops it from the model's first token."""
+    try:
+        reply = {"role": "assistant", "content": MARK}
+        answered = render_chat(tokenizer, [*prompt, reply], template, reply=False)
+    except ValueError:
+        return False
+    return answered.startswith(f"{render_chat(tokenizer, prompt, template)} {MARK}")
 
 
 def _unpadded(ids: list[int], pad_id: int | None, end_ids: Sequence[int | None]) -> list[int]:
@@ -88,25 +122,27 @@ def tokenize(
     template: Mapping[str, Any],
     exclude: re.Pattern[str] | None = None,
     end_ids: Sequence[int | None] = (),
+    *,
+    continues: bool = True,
 ) -> Tokenized:
+    """`continues` is False for an encoder-decoder, whose response is a sequence of its own."""
     response = response.tolist() if hasattr(response, "tolist") else response
     form = form_of(response)
     if form == "messages":
-        text, spans = assistant_spans(tokenizer, prompt, response, template)
-        first, last = spans[0][0], spans[-1][1]
-        context = tokenizer.encode(text[:first], add_special_tokens=False)
-        spans = [(start - first, end - first) for start, end in spans]
-        return Tokenized(context, *_encode(tokenizer, text[first:last], spans, exclude))
+        return _conversation(tokenizer, prompt, response, template, exclude, continues)
     context = encode_prompt(tokenizer, prompt, template)
+    if form != "ids" and form_of(prompt) == "messages" and response[:1] != " ":
+        continues = continues and not _space_before_reply(tokenizer, prompt, template)
     if form == "text":
-        return Tokenized(context, *_encode(tokenizer, response, [(0, len(response))], exclude))
+        ids, chosen, _ = _encode(tokenizer, response, [(0, len(response))], exclude, continues)
+        return Tokenized(context, ids, chosen)
     if form == "steps":
         parted = [
             step if step[-1:].isspace() or following[:1].isspace() else step + "\n"
             for step, following in pairwise([*response, " "])
         ]
         spans = list(pairwise(accumulate(map(len, parted), initial=0)))
-        ids, chosen, starts = _encode(tokenizer, "".join(parted), spans, exclude)
+        ids, chosen, (_, *starts) = _encode(tokenizer, "".join(parted), spans, exclude, continues)
         for i, (step, size) in enumerate(
             zip(response, np.diff([0, *starts, len(ids)]), strict=True)
         ):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stepdiv.core.scoring.split_model import rope_switch
 from stepdiv.core.scoring.teacher_forcing import Rows, padded
 
 
@@ -14,6 +15,9 @@ def takes_a_tree(model: Any, cache: Any) -> bool:
     rotary = getattr(config, "rope_parameters", None) or getattr(config, "rope_theta", None)
     return (
         not model.config.is_encoder_decoder
+        and config is model.config
+        and rope_switch(model) is None
+        and not getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         and config._attn_implementation in ("sdpa", "eager")
         and {type(layer).__name__ for layer in getattr(cache, "layers", ())} == {"DynamicLayer"}
         # transformers 4 makes such a cache for recurrent and convolutional layers too.

@@ -1,5 +1,6 @@
 """A safetensors file that says what it holds, in which version, and has a checksum."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -48,6 +49,12 @@ def _checksum(arrays: Arrays) -> str:
 
 def _header_size(content: bytes) -> int:
     return int.from_bytes(content[:8], "little")
+
+
+def header_digest(path: Path) -> bytes:
+    """The header holds the contents' checksum, so files that differ nearly always differ here."""
+    with path.open("rb") as file:
+        return hashlib.sha256(file.read(min(_header_size(file.read(8)), LARGEST_HEADER))).digest()
 
 
 def _check_header_size(path: Path, size: int) -> None:

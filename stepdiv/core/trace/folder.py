@@ -1,7 +1,9 @@
 """A run folder: a manifest, and shards of traces that are only ever added."""
 
+import filecmp
 import json
 import secrets
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from stepdiv.core.trace import container
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+_SHARDS = "shard-*.safetensors"
 
 
 def read_manifest(folder: Path, part: str = "settings") -> dict[str, Any]:
@@ -29,7 +32,21 @@ def write_manifest(folder: Path, settings: dict[str, Any], **parts: dict[str, An
 
 
 def shards(folder: Path) -> list[Path]:
-    return sorted(folder.glob("shard-*.safetensors"))
+    """A copy of a shard, such as a file manager or a sync leaves, is left out with a warning."""
+    by_header: dict[bytes, list[Path]] = {}
+    for path in sorted(folder.glob(_SHARDS), key=lambda path: len(path.name)):
+        alike = by_header.setdefault(container.header_digest(path), [])
+        if first := next((x for x in alike if filecmp.cmp(x, path, shallow=False)), None):
+            warnings.warn(f"{path} is a copy of {first.name}, and is left out", stacklevel=1)
+        else:
+            alike.append(path)
+    return sorted(path for alike in by_header.values() for path in alike)
+
+
+def is_part(path: Path) -> bool:
+    """Whether a run has this file, or would take it for its own."""
+    named = path.name == MANIFEST or path.match(_SHARDS)
+    return named and (path.parent / MANIFEST).exists()
 
 
 def new_shard(folder: Path, place: int) -> Path:

@@ -53,10 +53,11 @@ def join(traces: Iterable[Trace]) -> Trace:
         csd += [part.csd, _unknown(part.csd, 1)]
         n_tokens, n_steps = n_tokens + part.n_tokens, n_steps + part.n_steps
         n_turns = turns.max(initial=0) + 1
-    last = parts[-1]
+    last, text = parts[-1], "".join(part.text for part in parts)
     return dataclasses.replace(
         given[-1],
-        text="".join(part.text for part in parts),
+        text=text,
+        answer_start=len(text) - len(given[-1].answer_text),
         token_ids=np.concatenate([part.token_ids for part in parts]),
         prompt=given[0].prompt,
         prompt_ids=given[0].prompt_ids.copy(),

@@ -22,7 +22,7 @@ Arrays = dict[str, NDArray[Any]]
 
 _PLAIN_FIELDS = (
     *("text", "prompt", "finish_reason", "sfc_missing"),
-    *("group", "sample", "answer", "label", "settings", "meta"),
+    *("group", "sample", "answer", "answer_start", "label", "settings", "meta"),
 )
 _IDS = ("token_ids", "prompt_ids")
 

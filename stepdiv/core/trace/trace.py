@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stepdiv._extras import optional
 from stepdiv.core.trace import display, notebook
+from stepdiv.core.trace.markers import after_thinking
 
 if TYPE_CHECKING:
     import pandas
@@ -47,7 +48,8 @@ class Trace:
         sfc_missing: Whether `sfc` is NaN because the tracker's memory limit was reached.
         group: The problem that this answers.
         sample: Which of that problem's samples this is.
-        answer: The answer extracted from the text.
+        answer: The answer extracted from `answer_text`.
+        answer_start: Where that begins in `text`. None in traces from before it was recorded.
         label: Whether the answer is right, if that is known.
         settings: What the numbers depend on: model, step rule, temperature, kind of logits.
         meta: Your own data. It is saved with the trace, so it must be JSON-like.
@@ -66,6 +68,7 @@ class Trace:
     group: str | int | None = None
     sample: int = 0
     answer: str | None = None
+    answer_start: int | None = None
     label: bool | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     meta: dict[str, Any] = field(default_factory=dict)
@@ -77,6 +80,13 @@ class Trace:
     @property
     def n_steps(self) -> int:
         return len(self.steps.get("text", ()))
+
+    @property
+    def answer_text(self) -> str:
+        """The last turn's text after its thinking. It is empty if the thinking was cut off."""
+        if self.answer_start is not None:
+            return self.text[self.answer_start :]
+        return "" if np.any(self.steps.get("thinking", [])[-1:]) else after_thinking(self.text)
 
     @property
     def broken(self) -> bool:

@@ -2,8 +2,8 @@
 
 from stepdiv.core.tracking.callbacks import Step
 from stepdiv.core.tracking.classes import BUILT_IN
-from stepdiv.core.tracking.rules import parse_rule
+from stepdiv.core.tracking.rules import parse_rule, rule_settings
+from stepdiv.core.tracking.thinking import reply_text
 from stepdiv.core.tracking.tracker import Tracker
-from stepdiv.core.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING
 
-__all__ = ["BUILT_IN", "CLOSE_THINKING", "OPEN_THINKING", "Step", "Tracker", "parse_rule"]
+__all__ = ["BUILT_IN", "Step", "Tracker", "parse_rule", "reply_text", "rule_settings"]

@@ -12,14 +12,8 @@ from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import Table
 from stepdiv.core.tracking.log import Records
-from stepdiv.core.tracking.rules import has_letter
-from stepdiv.core.tracking.vocabulary import (
-    CLOSE_THINKING,
-    OPEN_THINKING,
-    Vocabulary,
-    text_of,
-    token_texts,
-)
+from stepdiv.core.tracking.thinking import left_open, mark_thinking, says_something
+from stepdiv.core.tracking.vocabulary import text_of, token_texts
 
 
 class RawTrace(NamedTuple):
@@ -56,13 +50,13 @@ def stat_columns(records: Records, config: TrackerConfig) -> Columns:
     return {name: np.where(broken, np.float32("nan"), records[name]) for name in config.stats}
 
 
-def last_step_joins(records: Records, vocabulary: Vocabulary) -> bool:
+def last_step_joins(records: Records, config: TrackerConfig) -> bool:
     """Whether the last step has no letter or digit, follows another, and was not given."""
     start = int(np.searchsorted(records["step"], records["step"][-1]))
     if start == 0 or records["new_step"][start]:
         return False
     last = records["token"][start:][included_of(records[start:])]
-    return not any(has_letter(vocabulary.piece(i)) for i in last)
+    return not says_something("".join(map(config.vocabulary.piece, last)), config.thinking.forms)
 
 
 def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
@@ -70,29 +64,6 @@ def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) 
     weighted = np.where(weights > 0, values, 0).astype(np.float64) * weights
     with np.errstate(invalid="ignore"):
         return (np.bincount(step, weighted) / np.bincount(step, weights)).astype(np.float32)
-
-
-def _mark_thinking(trace: Trace, vocabulary: Vocabulary) -> None:
-    """A step is thinking if it holds a token from an opening tag up to its closing one."""
-    opening, closing = (vocabulary.names.get(tag, -1) for tag in (OPEN_THINKING, CLOSE_THINKING))
-    before, own = (
-        ids[(ids == opening) | (ids == closing)] for ids in (trace.prompt_ids, trace.token_ids)
-    )
-    # The opening tag may be in a prompt that was not shown to us.
-    inside = own[0] == closing if len(own) else len(before) > 0 and before[-1] == opening
-    thinking = np.zeros(trace.n_steps, bool)
-    if inside or len(own):
-        for token, step in zip(trace.token_ids.tolist(), trace.tokens["step"], strict=True):
-            inside = inside or token == opening
-            thinking[step] |= inside
-            inside = inside and token != closing
-    trace.steps["thinking"] = thinking
-
-
-def attach_prompt(trace: Trace, ids: Any, config: TrackerConfig) -> None:
-    trace.prompt_ids = np.array(ids, np.int64)
-    trace.prompt = text_of(config.tokenizer, config.vocabulary, trace.prompt_ids.tolist())
-    _mark_thinking(trace, config.vocabulary)
 
 
 def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
@@ -103,11 +74,12 @@ def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Column
     }
 
 
-def assemble(config: TrackerConfig, raw: RawTrace) -> Trace:
-    records, csd, sfc = raw
+def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
+    (records, csd, sfc), vocabulary, forms = raw, config.vocabulary, config.thinking.forms
+    prompt_ids = np.array(prompt, np.int64)
     ids, included = records["token"].astype(np.int64), included_of(records)
     step = np.minimum(records["step"], len(csd)).astype(np.int64)
-    texts = token_texts(config.tokenizer, config.vocabulary, ids.tolist())
+    texts = token_texts(config.tokenizer, vocabulary, ids.tolist())
     names = config.stats
     tokens: Columns = {"text": texts, "step": step, "included": included}
     tokens |= stat_columns(records, config)
@@ -131,6 +103,8 @@ def assemble(config: TrackerConfig, raw: RawTrace) -> Trace:
     trace = Trace(
         text="".join(texts),
         token_ids=ids,
+        prompt=text_of(config.tokenizer, vocabulary, prompt_ids.tolist()),
+        prompt_ids=prompt_ids,
         finish_reason="stop" if ended else "length",
         tokens=tokens,
         steps=steps,
@@ -139,5 +113,6 @@ def assemble(config: TrackerConfig, raw: RawTrace) -> Trace:
         sfc_missing=config.sfc and sfc is None,
         settings=copy.deepcopy(config.settings),
     )
-    _mark_thinking(trace, config.vocabulary)
+    spelled = vocabulary.spell_out(ids.tolist(), texts)
+    mark_thinking(trace, spelled, forms, bool(left_open(prompt_ids.tolist(), vocabulary, forms)))
     return trace

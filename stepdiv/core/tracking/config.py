@@ -14,8 +14,9 @@ from stepdiv.core.tracking.automaton import automaton_of
 from stepdiv.core.tracking.classes import TokenClasses, parse_classes
 from stepdiv.core.tracking.extra_stats import ExtraStats, parse_extra_stats
 from stepdiv.core.tracking.log import record_type
-from stepdiv.core.tracking.rules import Given, Steps, parse_rule, parse_span
-from stepdiv.core.tracking.vocabulary import vocabulary_of
+from stepdiv.core.tracking.rules import Given, Steps, parse_rule, parse_span, rule_settings
+from stepdiv.core.tracking.thinking import parse_thinking
+from stepdiv.core.tracking.vocabulary import template_of, vocabulary_of
 
 EndIds = int | Iterable[int] | None
 
@@ -56,6 +57,7 @@ class TrackerConfig:
         temperature: float,
         token_classes: TokenClasses,
         exclude: Sequence[str] | None,
+        thinking: Sequence[str] | None,
         extra_stats: ExtraStats | None,
         width: int | None,
         sfc_memory_mb: float,
@@ -78,14 +80,15 @@ class TrackerConfig:
         given = isinstance(steps, str) and steps == Given.setting
         self.rule, span = Given() if given else parse_rule(steps), parse_span(exclude)
         self.tokenizer, self.vocabulary = tokenizer, vocabulary_of(tokenizer)
-        self._automaton = automaton_of(self.rule, span, self.vocabulary)
+        self.thinking = parse_thinking(thinking, self.vocabulary, template_of(tokenizer))
+        self._automaton = automaton_of(self.rule, span, self.thinking, self.vocabulary)
         self.classes = parse_classes(token_classes, self.vocabulary)
         self.sums = 1 + len(self.classes)
         self.end_ids = parse_end_ids(eos_token_id, tokenizer)
         self.settings: dict[str, Any] = {
             "model": None,
             "tokenizer": tokenizer.name_or_path or None,
-            "steps": self.rule.setting,
+            **rule_settings(self.rule.setting),
             "exclude": list(span.markers) or None,
             "temperature": float(temperature),
             "logits": "given",

@@ -13,7 +13,8 @@ from stepdiv.core.ops.layout import RECORD_WORDS
 from stepdiv.core.tracking.assembly import included_of, stat_columns, step_means
 from stepdiv.core.tracking.callbacks import OnStep, Step, StepWithExtraStats
 from stepdiv.core.tracking.config import TrackerConfig
-from stepdiv.core.tracking.rules import has_letter, starts_character
+from stepdiv.core.tracking.rules import starts_character
+from stepdiv.core.tracking.thinking import says_something
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
 
 
@@ -26,6 +27,8 @@ class _Sequence:
     """The first token of each step."""
     stands: bool = False
     """Whether the newest step has a letter, or was given. Else it may yet join the step before."""
+    said: str = ""
+    """Its included tokens' text, until it stands."""
     reported: int = 0
     ended: bool = False
 
@@ -76,11 +79,12 @@ class LiveSteps:
             return
         if step == len(sequence.starts):
             sequence.starts.append(len(sequence.ids))
-            sequence.stands = bool(record[RECORD_WORDS])  # its new_step
+            sequence.stands, sequence.said = bool(record[RECORD_WORDS]), ""  # its new_step
         sequence.ids.append(token)
         sequence.records.append(record)
         if stamp % 2 and not sequence.stands:
-            sequence.stands = has_letter(self._config.vocabulary.piece(token))
+            sequence.said += self._config.vocabulary.piece(token)
+            sequence.stands = says_something(sequence.said, self._config.thinking.forms)
         final = len(sequence.starts) - (1 if sequence.stands else 2)
         if stamp % 2 and token in self._config.end_ids:
             self._end(slot, sequence)

@@ -8,14 +8,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepdiv.core.tracking.vocabulary import CLOSE_THINKING, OPEN_THINKING, Vocabulary
+from stepdiv.core.tracking.vocabulary import Vocabulary
 
 Steps = str | int | Sequence[str]
 
-_NAMED = {"line": ("\n",), "paragraph": ("\n\n",), "sentence": ("\n", ". ", "? ", "! ")}
+_NAMED = {
+    "line": ("\n",),
+    "paragraph": ("\n\n",),
+    "sentence": ("\n", ". ", "? ", "! ", "。", "？", "！"),
+}
+_VERSIONS = {"sentence": 2}
+"""A named rule's version rises when its steps change, so that what was fitted before can tell."""
 
 # Stand-ins, which no pattern holds: its bytes are ASCII or surrogate escapes.
-_SPACE, _LETTER, _SYMBOL, _CONTINUATION = "\u2003", "é", "§", "…"
+_SPACE, _LETTER, _DIGIT, _SYMBOL, _CONTINUATION = "\u2003", "é", "٣", "§", "…"
+_RUNS = re.compile(f"([{_SPACE}{_LETTER}{_DIGIT}{_SYMBOL}{_CONTINUATION}])\\1+")
 
 # What literal text seldom holds: \d, \. or a written-out \n; .* or ]+; (?, [a-z], {2,}, ^ or a|b.
 _LIKE_A_PATTERN = re.compile(
@@ -27,11 +34,11 @@ class _State(enum.Enum):
     """A rule's other states are the part of a delimiter seen so far, or a count of tokens."""
 
     BARE = "the step has no letter or digit yet"
+    NUMBER = "it has only digits, which a point would make a list number"
     CLOSED = "the next visible token starts a step"
 
 
 class _Tag(enum.Enum):
-    ENDS_THINKING = enum.auto()
     DELIMITER = enum.auto()
 
 
@@ -50,7 +57,7 @@ def _is_letter(character: str) -> bool:
 
 
 def has_letter(piece: str) -> bool:
-    return piece not in (OPEN_THINKING, CLOSE_THINKING) and any(map(_is_letter, piece))
+    return any(map(_is_letter, piece))
 
 
 def bytewise(text: str) -> str:
@@ -58,7 +65,7 @@ def bytewise(text: str) -> str:
     return text.encode(errors="surrogateescape").decode("ascii", "surrogateescape")
 
 
-def _unfinished(seen: str, patterns: tuple[str, ...]) -> str | None:
+def unfinished(seen: str, patterns: tuple[str, ...]) -> str | None:
     """The longest end of `seen` that begins a pattern, or None if it ends with a whole one."""
     if seen.endswith(patterns):
         return None
@@ -71,7 +78,7 @@ def _unfinished(seen: str, patterns: tuple[str, ...]) -> str | None:
 class Delimited:
     name: str | None
     delimiters: tuple[str, ...]
-    start = _State.BARE
+    start, closed = _State.BARE, _State.CLOSED
 
     @property
     def setting(self) -> Any:
@@ -89,12 +96,13 @@ class Delimited:
             return {"paragraph": "", "sentence": " "}.get(self.name or "", _SPACE)
         if _continues_character(character):
             return _CONTINUATION
+        if self.name == "sentence" and "0" <= character <= "9":
+            return _DIGIT
         return _LETTER if _is_letter(character) else _SYMBOL
 
     def move(self, state: Hashable, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
         if isinstance(token, _Tag):
-            counts = state is not _State.BARE or (include and token is _Tag.ENDS_THINKING)
-            return (_State.CLOSED if counts else state), False
+            return (state if state is _State.BARE else _State.CLOSED), False
         # The space that ends a sentence is usually the start of the next one's first token.
         if self.name == "sentence" and state in (".", "?", "!") and token[:1].isspace():
             state = _State.CLOSED
@@ -105,11 +113,15 @@ class Delimited:
         if opens:
             state = _State.BARE
         for character in token:
+            if state is _State.NUMBER and character != _DIGIT:
+                state = ""
+                if character == ".":
+                    continue
             if isinstance(state, str):
-                rest = _unfinished(state + character, self._patterns)
+                rest = unfinished(state + character, self._patterns)
                 state = _State.CLOSED if rest is None else rest
             elif state is _State.BARE and include and _is_letter(character):
-                state = ""
+                state = _State.NUMBER if character == _DIGIT else ""
         return state, opens
 
 
@@ -119,12 +131,14 @@ class Counted:
     start = 0
     delimiters = ()
 
+    @property
+    def closed(self) -> int:
+        return self.setting
+
     def simplify(self, character: str) -> str:
         return "a"
 
     def move(self, state: Any, token: str | _Tag, include: bool) -> tuple[Hashable, bool]:
-        if isinstance(token, _Tag):
-            return (self.setting if include or state else state), False
         if not include:
             return state, False
         if state < self.setting:
@@ -137,7 +151,7 @@ class Given:
     """Steps open only where the caller of `Tracker.update` or `commit` says."""
 
     setting = "given"
-    start = 0
+    start = closed = 0
     delimiters = ()
 
     def simplify(self, character: str) -> str:
@@ -167,7 +181,7 @@ class Span:
     def move(self, state: tuple[bool, str], token: str) -> tuple[bool, str]:
         inside, seen = state
         for character in token:
-            rest = _unfinished(seen + character, (bytewise(self.markers[inside]),))
+            rest = unfinished(seen + character, (bytewise(self.markers[inside]),))
             inside, seen = (not inside, "") if rest is None else (inside, rest)
         return inside, seen
 
@@ -204,6 +218,12 @@ def parse_rule(steps: Steps) -> Rule:
     )
 
 
+def rule_settings(steps: Any) -> dict[str, Any]:
+    """What a trace or a run records of a rule's setting."""
+    version = _VERSIONS.get(steps) if isinstance(steps, str) else None
+    return {"steps": steps} | ({"steps_version": version} if version else {})
+
+
 def pattern_like_delimiters(rule: Rule) -> list[str]:
     """Those that were probably meant as regular expressions."""
     return [delimiter for delimiter in rule.delimiters if _LIKE_A_PATTERN.search(delimiter)]
@@ -214,12 +234,10 @@ def shapes(rule: Rule, vocabulary: Vocabulary) -> list[str | _Tag]:
     table = {ord(c): rule.simplify(c) for c in set("".join(vocabulary.pieces))}
     # To a count, tokens differ only in whether they spell anything.
     seen = 1 if isinstance(rule, Counted) else None
-    reduced: list[str | _Tag] = [piece.translate(table)[:seen] for piece in vocabulary.pieces]
+    reduced: list[str | _Tag] = [
+        _RUNS.sub(r"\1", piece.translate(table))[:seen] for piece in vocabulary.pieces
+    ]
     for name, token in vocabulary.names.items():
-        if name == CLOSE_THINKING:
-            reduced[token] = _Tag.ENDS_THINKING
-        elif name in rule.delimiters and not reduced[token]:
+        if name in rule.delimiters and not reduced[token]:
             reduced[token] = _Tag.DELIMITER
-        elif name == OPEN_THINKING and reduced[token]:
-            reduced[token] = _SYMBOL  # markup: visible, but no letter
     return reduced

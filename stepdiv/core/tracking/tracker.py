@@ -12,7 +12,7 @@ from stepdiv.core.ops import checks
 from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP, PADDING
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking import extra_stats
-from stepdiv.core.tracking.assembly import RawTrace, assemble, attach_prompt, last_step_joins
+from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.classes import TokenClasses
 from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
@@ -38,6 +38,7 @@ class TrackerOptions(TypedDict, total=False):
     temperature: float
     token_classes: TokenClasses
     exclude: Sequence[str] | None
+    thinking: Sequence[str] | None
     extra_stats: ExtraStats | None
     width: int | None
     sfc_memory_mb: float
@@ -70,6 +71,8 @@ class Tracker:
             `steps["numbers/entropy"]` and `csd["numbers/js"]`.
         exclude: An opening and a closing marker, such as ("<result>", "</result>"). The tokens
             after the first, up to the end of the second, count as not chosen by the model.
+        thinking: The markers around the model's thinking, such as ("[THINK]", "[/THINK]"). The
+            common ones are found from the tokenizer and its chat template.
         extra_stats: Your own statistics by name, each a function from [B, V] logits to a [B]
             tensor. It gets the logits as they were given, up to `width`, and must not change them.
         width: Use only this many of the logits, such as `len(tokenizer)` for a padded head.
@@ -93,6 +96,7 @@ class Tracker:
         temperature: float = 1.0,
         token_classes: TokenClasses = (),
         exclude: Sequence[str] | None = None,
+        thinking: Sequence[str] | None = None,
         extra_stats: ExtraStats | None = None,
         width: int | None = None,
         sfc_memory_mb: float = SFC_MEMORY_MB,
@@ -109,6 +113,7 @@ class Tracker:
             temperature=temperature,
             token_classes=token_classes,
             exclude=exclude,
+            thinking=thinking,
             extra_stats=extra_stats,
             width=width,
             sfc_memory_mb=sfc_memory_mb,
@@ -398,7 +403,7 @@ class Tracker:
             self._check_records(device, slot, own)
         self._report_last_steps(device, slots)
         last_steps = [int(own["step"][-1]) for own in records.values()]
-        joins = [last_step_joins(own, self._config.vocabulary) for own in records.values()]
+        joins = [last_step_joins(own, self._config) for own in records.values()]
         tables = device.divergences(list(records), last_steps, joins)
         raw = {
             slot: RawTrace(records[slot], *own) for slot, own in zip(records, tables, strict=True)
@@ -431,10 +436,8 @@ class Tracker:
             ) from None
 
     def _assemble(self, raw: list[RawTrace], prompts: Prompts) -> list[Trace]:
-        traces = [assemble(self._config, each) for each in raw]
-        if prompts is not None:
-            for trace, prompt in zip(traces, prompts, strict=True):
-                attach_prompt(trace, prompt, self._config)
+        pairs = zip(raw, [()] * len(raw) if prompts is None else prompts, strict=True)
+        traces = [assemble(self._config, *pair) for pair in pairs]
         if self._unmatched and any(trace.n_tokens for trace in traces):
             unmatched = [d for d in self._unmatched if not any(d in t.text for t in traces)]
             self._unmatched = []

@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-OPEN_THINKING, CLOSE_THINKING = "<think>", "</think>"
+from stepdiv.core.trace.markers import KNOWN, TAG
+
+_TAGS = {tag for form in KNOWN for tag in TAG.findall("".join(form))}
 
 # Byte-level tokenizers write printable bytes as themselves, and the others from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -32,8 +34,16 @@ class Vocabulary:
         self.pieces = [""] * (max(ids.values()) + 1)
         for (name, i), text in zip(ids.items(), texts, strict=True):
             self.pieces[i] = _with_bytes(text[skipped:], name)
-        self.names = {name: ids[name] for name in (OPEN_THINKING, CLOSE_THINKING) if name in ids}
-        self.names |= tokenizer.get_added_vocab()
+        if is_mistrals(tokenizer):  # Tekken's parts of characters all have one name
+            core = tokenizer.tokenizer.instruct_tokenizer.tokenizer
+            if hasattr(core, "id_to_byte_piece"):
+                first = core.num_special_tokens
+                parts = map(core.id_to_byte_piece, range(first, core.n_words))
+                self.pieces[first:] = [part.decode(errors="surrogateescape") for part in parts]
+        self.names = {name: ids[name] for name in sorted(_TAGS) if name in ids}
+        self.names |= {name: i for name, i in ids.items() if not self.pieces[i] and TAG.match(name)}
+        self.names |= {token.content: i for i, token in _added(tokenizer).items()}
+        self._special = {token: name for name, token in self.names.items()}
         self.derived: dict[Any, Any] = {}
 
     def with_special_tokens(self) -> list[str]:
@@ -43,9 +53,25 @@ class Vocabulary:
             texts[token] = name
         return texts
 
+    def spelled(self, token: int) -> str:
+        return self.piece(token) or self._special.get(token, "")
+
+    def spell_out(self, ids: Sequence[int], texts: Sequence[str]) -> list[str]:
+        """The tokens' `texts`, with those of the special ones filled in."""
+        return [x if self.piece(i) else self.spelled(i) for i, x in zip(ids, texts, strict=True)]
+
     def piece(self, token: int) -> str:
         """The head may be wider than the tokenizer. Its extra tokens spell nothing."""
         return self.pieces[token] if 0 <= token < len(self.pieces) else ""
+
+
+def _added(tokenizer: Any) -> dict[int, Any]:
+    return {} if is_mistrals(tokenizer) else tokenizer.added_tokens_decoder
+
+
+def is_mistrals(tokenizer: Any) -> bool:
+    """Mistral's own class has no template, added tokens or offsets, and reads no tag in text."""
+    return type(tokenizer).__name__.startswith("MistralCommon")
 
 
 def _decode(tokenizer: Any, sequences: list[list[int]]) -> list[str]:
@@ -68,15 +94,19 @@ _known: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKey
 
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
     """Reading a large vocabulary takes a second or two, so it is done once for each tokenizer."""
-    if not hasattr(tokenizer, "get_added_vocab"):
+    if not (hasattr(tokenizer, "get_added_vocab") or is_mistrals(tokenizer)):
         raise TypeError(
             f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}; "
             "for a multimodal processor, pass its .tokenizer"
         )
-    added = [(i, token.special) for i, token in tokenizer.added_tokens_decoder.items()]
+    added = [(i, token.special) for i, token in _added(tokenizer).items()]
     if tokenizer not in _known or _known[tokenizer][0] != added:
         _known[tokenizer] = added, Vocabulary(tokenizer)
     return _known[tokenizer][1]
+
+
+def template_of(tokenizer: Any) -> Any:
+    return getattr(tokenizer, "chat_template", None)
 
 
 def text_of(tokenizer: Any, vocabulary: Vocabulary, ids: Sequence[int]) -> str:

@@ -31,8 +31,9 @@ def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance
 
 
 def difference(fitted: Provenance, traces: Sequence[Trace]) -> str | None:
+    unversioned = {"steps_version": fitted.get("steps_version", [None])} if fitted else {}
     for i, trace in enumerate(traces):
-        for name, values in fitted.items():
+        for name, values in (fitted | unversioned).items():
             if (value := trace.settings.get(name)) not in values:
                 return (
                     f"trace {i} was made with other settings: its {name} is {value!r}, and in fit "

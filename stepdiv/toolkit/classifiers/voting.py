@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.scoring import final_expression
-from stepdiv.core.trace import Trace, as_traces, usable, window_means
+from stepdiv.core.trace import Trace, as_traces, final_answer, usable, window_means
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.data.equivalence import same_answer
@@ -38,11 +37,13 @@ def _chosen(trace: Trace, column: str) -> Floats:
 
 
 def _answer(trace: Trace) -> str | None:
-    """None for a sample that has no vote. One from `record` has no `answer` extracted yet."""
+    """None for a sample that has no vote. Earlier releases' `record` extracted no `answer`."""
     if not usable(trace) or trace.finish_reason == "confidence":
         return None
-    unread = trace.answer is None and trace.label is None and not trace.steps["thinking"][-1]
-    return final_expression(trace.text) if unread else trace.answer
+    if trace.answer_start is None and trace.steps["thinking"][-1]:
+        return None
+    unread = trace.answer is None and trace.label is None and trace.answer_start is None
+    return final_answer(trace.answer_text) if unread else trace.answer
 
 
 def _ranks(scores: Floats) -> Floats:

@@ -8,6 +8,7 @@ from typer import Option, echo
 
 import stepdiv
 from stepdiv.core.trace import printable
+from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.terminal import Json, note, print_json, print_table, progress, working
 from stepdiv.toolkit.cli.trace_commands import CLASSIFIER_FILE, RunPath, write_csv
 from stepdiv.toolkit.report.export import identity, trace_row
@@ -17,11 +18,6 @@ Features = Annotated[
     list[str] | None,
     Option("--feature", help="A step column, or for the first four a feature group. Repeatable."),
 ]
-
-
-def _keep(source: Path, output: Path | None) -> None:
-    if output and output.exists() and source.exists() and output.samefile(source):
-        raise ValueError(f"-o would overwrite {source}, which this command reads; choose another")
 
 
 def fit(
@@ -39,7 +35,7 @@ def fit(
     from stepdiv.toolkit.classifiers.labels import labelled
     from stepdiv.toolkit.classifiers.registry import make_classifier
 
-    _keep(run, output)
+    check_output(output, run)
     traces, estimator = labelled(stepdiv.load(run)), make_classifier(classifier, features)
     if risk is not None:
         estimator = stepdiv.Gate(estimator, risk, confidence)
@@ -71,7 +67,7 @@ def predict(
     """Give each trace's probability of being right, and whether a gate accepts it."""
     from stepdiv.toolkit.evaluation.scores import predictions
 
-    _keep(file, output)
+    check_output(output, file, run)
     if file.is_dir():
         raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
     classifier, traces = stepdiv.load_estimator(file), stepdiv.load(run)

@@ -8,6 +8,7 @@ from typer import Option
 import stepdiv
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.option_groups import with_option_groups
+from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.terminal import Json, note, print_json
 from stepdiv.toolkit.cli.trace_commands import RunPath
 
@@ -24,6 +25,7 @@ def estimate(
     json: Json = False,
 ) -> None:
     """Add a judge's or another estimator's confidences to traces, for fit and evaluate."""
+    check_output(output, run, train)
     defaults = [] if options.judge or options.reward_model else ["p_true"]
     loader = EstimatorLoader(options, defaults, output.with_suffix(".cache.sqlite"))
     from stepdiv.toolkit.evaluation.studies import head_training

@@ -2,7 +2,10 @@
 
 import functools
 import json
+import os
+import pkgutil
 import re
+import sys
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -44,6 +47,22 @@ def _keywords(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     return {key: _json_or_text(value) for key, value in (p.split("=", 1) for p in pairs or ())}
 
 
+def imported(flag: str, name: str | None) -> Any:
+    """The function that MODULE:FUNCTION names. The module may be in the current folder."""
+    if name is None:
+        return None
+    sys.path.append(os.getcwd())
+    try:
+        function = pkgutil.resolve_name(re.sub(r"\.py:", ":", name))
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(
+            f"{flag} takes MODULE:FUNCTION, and cannot load {name!r}: {error}"
+        ) from None
+    if not callable(function):
+        raise ValueError(f"{flag} takes MODULE:FUNCTION, and {name!r} is no function")
+    return function
+
+
 def _token_classes(given: list[str] | None) -> dict[str, str]:
     pairs = [each.partition("=") for each in given or ["numbers"] if each != "none"]
     if wrong := [name for name, equals, _ in pairs if not equals and name not in BUILT_IN]:
@@ -71,6 +90,10 @@ class RunOptions:
     answer_column: Column = None
     id_column: Column = None
     options_column: Column = None
+    grader: Annotated[
+        str | None,
+        _input(help="MODULE:FUNCTION, from a response and a reference to true or false."),
+    ] = None
     system: Annotated[str | None, _prompt(help="A system message.")] = None
     instruction: Annotated[str | None, _prompt(help="Text to put after each question.")] = None
     template_arg: Annotated[
@@ -85,6 +108,9 @@ class RunOptions:
     ] = None
     exclude: Annotated[
         tuple[str, str] | None, _signal(help="Two markers around text that is not the model's.")
+    ] = None
+    thinking: Annotated[
+        tuple[str, str] | None, _signal(help="Two markers around thinking, if they are unusual.")
     ] = None
     confidence_k: Annotated[int, _signal(help="The k of top_k_confidence.", min=0)] = 0
     sfc_memory_mb: Annotated[
@@ -107,11 +133,13 @@ class RunOptions:
                 "steps": steps,
                 "token_classes": _token_classes(self.token_class),
                 "exclude": self.exclude,
+                "thinking": self.thinking,
                 "confidence_k": self.confidence_k,
                 "sfc_memory_mb": self.sfc_memory_mb,
             },
             probes={"answer_probe": self.answer_probe, "hidden_states": self.hidden_states},
             system=self.system,
+            grader=self.grader,
             instruction=self.instruction,
             template=_keywords("--template-arg", self.template_arg),
         )
@@ -125,7 +153,13 @@ def _run(
     columns |= {"id": options.id_column, "options": options.options_column}
     scoring, output, bar = config.sampling is None, options.output, progress()
     read = functools.partial(
-        read_problems, options.file, columns, scoring=scoring, samples=samples, split=options.split
+        read_problems,
+        options.file,
+        columns,
+        scoring=scoring,
+        samples=samples,
+        split=options.split,
+        grader=imported("--grader", options.grader),
     )
     task = bar.add_task("scoring" if scoring else "generating")
     with connected() as ranks, ExitStack() as shown:
@@ -146,6 +180,7 @@ def _run(
         print_json({"run": str(output), **asdict(summary)})
     elif summary:
         counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
+        counts += f", {summary.undecided} that the grader could not judge" * bool(summary.undecided)
         typer.echo(printable(f"{output}: {summary.traces} traces; {counts}"))
 
 

@@ -15,6 +15,7 @@ from typer import Argument, Option
 from stepdiv.core.trace import load, replacing
 from stepdiv.toolkit.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.toolkit.cli.option_groups import with_option_groups
+from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.run_commands import Limit
 from stepdiv.toolkit.cli.terminal import Json, as_plain, note, print_json, working
 from stepdiv.toolkit.cli.trace_commands import RunPath
@@ -56,11 +57,12 @@ def _show(tables: Sequence[Table], json: bool, path: Path | None = None) -> None
 
 @contextmanager
 def _study(
-    name: str, options: EstimatorOptions, folder: Path, json: bool, usual: Sequence[str]
+    name: str, file: str, options: EstimatorOptions, folder: Path, json: bool, usual: Sequence[str]
 ) -> Iterator[tuple[EstimatorLoader, list[Table]]]:
     """Gives the loader and a list for the tables, which are then saved and shown."""
     from stepdiv.toolkit.confidence.estimator import MissingValuesWarning
 
+    check_output(folder / f"{name}.json", file)
     loader, tables = EstimatorLoader(options, usual, folder / "cache.sqlite"), list[Table]()
     if name != "steps":
         loader.refuse(TRAINED, "learns from labelled steps, so only `study steps` has it")
@@ -84,7 +86,7 @@ def steps(
 ) -> None:
     """Each confidence estimator on a response's worst step, against the whole response."""
     usual = ["self_certainty", "p_true", "p_sufficient", "verbalized", "judge", *TRAINED]
-    with _study("steps", options, output, json, usual) as (loader, tables):
+    with _study("steps", file, options, output, json, usual) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.example_files import read_examples
         from stepdiv.toolkit.evaluation.studies.step_study import study
 
@@ -108,7 +110,7 @@ def dialogues(
     if about not in ("own", "true"):
         raise ValueError(f"--about takes own or true, got {about!r}")
     usual = ["p_true", "p_sufficient", "verbalized"]
-    with _study("dialogues", options, output, json, usual) as (loader, tables):
+    with _study("dialogues", file, options, output, json, usual) as (loader, tables):
         from stepdiv.estimators import play
         from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
         from stepdiv.toolkit.evaluation.studies.dialogue_study import study
@@ -117,6 +119,7 @@ def dialogues(
         _skipped(faults)
         given, dropped = [each for each in read if each.hints], Counter[str]()
         if secrets := [each for each in read if not each.hints]:
+            check_output(output / "games.jsonl", file)
             won, dropped = play(loader.model, loader.model, secrets, turns)
             with replacing(output / "games.jsonl") as games:
                 games.writelines(json_format.dumps(asdict(game)).encode() + b"\n" for game in won)
@@ -145,7 +148,7 @@ def robustness(
     json: Json = False,
 ) -> None:
     """A judge's robustness, sensitivity and calibration. --model writes the rewordings."""
-    with _study("robustness", options, output, json, ["judge"]) as (loader, tables):
+    with _study("robustness", file, options, output, json, ["judge"]) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies.example_files import read_examples
         from stepdiv.toolkit.evaluation.studies.robustness_study import choose_kinds, perturb, study
 
@@ -177,7 +180,7 @@ def tags(
     json: Json = False,
 ) -> None:
     """The error rate of each confidence tag, and their calibration against no tags."""
-    with _study("tags", options, output, json, ["verbalized", "p_true"]) as (loader, tables):
+    with _study("tags", file, options, output, json, ["verbalized", "p_true"]) as (loader, tables):
         from stepdiv.toolkit.evaluation.studies import tag_study
         from stepdiv.toolkit.evaluation.studies.example_files import read_examples
 

@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 import stepdiv
 from stepdiv.core.trace import CUT_OFF, Trace, load, printable, replacing
+from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.terminal import Json, note, out, print_json, print_steps, working
 from stepdiv.toolkit.report.export import identity, rows_of
 
@@ -91,6 +92,7 @@ def export(
     by: Annotated[Level, Option(help="What each row is.")] = Level.STEP,
 ) -> None:
     """Write a run as a table."""
+    check_output(output, run)
     write_csv([row for rows in rows_of(load(run), by) for row in rows], output)
 
 
@@ -111,6 +113,7 @@ def report(
     title: Annotated[str | None, Option(help="By default the run's name.")] = None,
 ) -> None:
     """Write one self-contained page of a run's figures and traces."""
+    check_output(output, run, file)
     if file and confidence:
         raise ValueError(
             "--classifier-file and --confidence both give the confidence; give only one"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv._extras import optional
-from stepdiv.core.scoring import NUMBER
+from stepdiv.core.trace import NUMBER
 from stepdiv.toolkit.confidence.estimator import as_model
 from stepdiv.toolkit.models.case import assistant, user
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt

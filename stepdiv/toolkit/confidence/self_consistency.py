@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepdiv.core.ops import whole_number
-from stepdiv.core.scoring import final_expression, final_words
+from stepdiv.core.trace import final_answer, final_words
 from stepdiv.toolkit.confidence.estimator import Estimator, as_model
 from stepdiv.toolkit.data.equivalence import same_answer
 from stepdiv.toolkit.models.case import Case, chat, joined
@@ -12,7 +12,7 @@ from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 
 
 def _answer_in(text: str) -> str | None:
-    found = final_expression(text) or final_words(text) or ""
+    found = final_answer(text) or final_words(text) or ""
     return found if any(map(str.isalnum, found)) else None
 
 

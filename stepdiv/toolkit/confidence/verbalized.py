@@ -2,7 +2,7 @@
 
 import re
 
-from stepdiv.core.scoring import after_thinking
+from stepdiv.core.trace import after_thinking
 from stepdiv.toolkit.models.language_model import Missing
 
 UNREADABLE = Missing("the reply states no confidence")

@@ -4,17 +4,19 @@ import ast
 import json
 import math
 import re
-import string
 import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from stepdiv.core.scoring import CURRENCIES
-from stepdiv.toolkit.data.grading import Grader, reference_from
+from stepdiv.core.scoring import content_of
+from stepdiv.core.trace import CURRENCIES
+from stepdiv.toolkit.data.grading import lettered
 from stepdiv.toolkit.data.limits import TOO_DEEP, measure
 
 _LABELS = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "correct", "right"), True)
 _LABELS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "incorrect", "wrong"), False)
+
+_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant"}
 
 _DECIMAL_COMMA = r"-?(\d[\d.\s]*,(\d\d?|\d{4,})|0,\d{3})"
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
@@ -54,7 +56,7 @@ def _as_python_prints(text: str) -> Any:
 
 def structured(value: Any) -> Any:
     """The list or object that a table's cell spells out; any other value as it is."""
-    if not (isinstance(value, str) and re.match(r"""\s*(\[\s*[{"']|\{\s*["'])""", value)):
+    if not (isinstance(value, str) and re.match(r"""\s*(\[\s*\[?\s*[{"']|\{\s*["'])""", value)):
         return value
     for parse in (json.loads, _as_python_prints):
         try:
@@ -68,16 +70,29 @@ def structured(value: Any) -> Any:
     return value
 
 
+def _message(given: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT says "from" and "value"."""
+    if "role" not in given and {"from", "value"} <= given.keys():
+        speaker = str(given["from"]).lower()
+        given = {"role": _SPEAKERS.get(speaker, speaker), "content": given["value"]}
+    if not isinstance(given.get("content"), list | dict):
+        return given
+    if not isinstance(text := content_of(given), str):
+        raise ValueError("one of its messages holds something other than text, such as an image")
+    return given | {"content": text}
+
+
 def as_messages(value: Any) -> list[dict[str, Any]] | None:
     """None if it is not a chat."""
     found = structured(value)
-    if isinstance(found, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content)["']""", found):
+    if isinstance(found, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", found):
         raise ValueError("its chat messages are cut short, or are not written as JSON")
     if isinstance(found, dict) and {"role", "content"} <= found.keys():
-        return [found]
+        return [_message(found)]
     if not (found and isinstance(found, list) and all(isinstance(m, dict) for m in found)):
         return None
-    return found if found is value or all("role" in message for message in found) else None
+    messages = list(map(_message, found))
+    return messages if found is value or all("role" in message for message in messages) else None
 
 
 def as_label(value: Any) -> bool | None:
@@ -89,15 +104,32 @@ def as_label(value: Any) -> bool | None:
     return _LABELS[word]
 
 
-def as_options(value: Any) -> dict[str, str]:
-    options = {} if is_blank(value) else structured(value)
+def as_labels(value: Any) -> list[Any]:
+    """One for each response. A table's cell may spell the list out."""
+    if isinstance(value, str) and (listed := re.fullmatch(r"\s*\[(.*)\]\s*", value)):
+        return re.findall(r"[\w.]+", listed[1])
+    return value if isinstance(value, list) else [value]
+
+
+def as_options(value: Any) -> tuple[dict[str, str], dict[str, str]]:
+    """The options by letter, and the letters of those that the file labels otherwise, as with 1."""
+    options, labels = {} if is_blank(value) else structured(value), []
     if isinstance(options, str) and re.fullmatch(r"\s*\[-?[\d.]+(, -?[\d.]+)+\]\s*", options):
         options = options.strip(" []").split(", ")
-    if isinstance(options, list):
-        options = dict(zip(string.ascii_uppercase, options, strict=False))
-    if not isinstance(options, dict) or not all(re.fullmatch("[A-Z]", key) for key in options):
-        raise ValueError("its options must be a list, or an object whose keys are capital letters")
-    return {letter: str(text) for letter, text in options.items() if text is not None}
+    if isinstance(options, list) and all(isinstance(each, dict) for each in options):
+        options = {name: [each.get(name) for each in options] for name in ("text", "label")}
+    if isinstance(options, dict) and isinstance(options.get("text"), list):  # ARC's
+        options, labels = (
+            options["text"],
+            [str(x) for x in options.get("label") or () if x is not None],
+        )
+        if len(labels) == len(options) and all(re.fullmatch("[A-Za-z]", x) for x in labels):
+            options, labels = dict(zip(labels, options, strict=True)), []
+    texts = options.values() if isinstance(options, dict) else options
+    if isinstance(options, dict | list) and any(isinstance(text, dict | list) for text in texts):
+        raise ValueError("each of its options must be text")
+    found = lettered(options)
+    return found, dict(zip(labels, found, strict=False))
 
 
 def _amount(cell: Any) -> str:
@@ -121,20 +153,16 @@ def check_typed_answer(answer: Any, among_decimal_commas: bool) -> None:
             raise ValueError(f"its answer {answer!r} {why}")
 
 
-def as_grader(answer: Any, options: dict[str, str]) -> Grader:
-    if isinstance(listed := structured(answer), list) and len(listed) == 1:
-        answer = listed[0]
-    reference = None if is_blank(answer) else reference_from(answer)
-    if reference is None or not options:
-        alone = re.fullmatch(r"\(?([A-J])\)?", reference or "")
-        return Grader(alone[1], tuple("ABCDEFGHIJ")) if alone else Grader(reference, tuple(options))
-    if reference.isdecimal() and int(reference) <= len(options):
-        raise ValueError(
-            f"its answer {answer!r} may be an option's place or its text; give a letter"
-        )
-    letter = reference.strip("(). ").upper()
-    named = [letter] if letter in options else []
-    named = named or [key for key, text in options.items() if text.strip() == reference]
-    if len(named) != 1:
-        raise ValueError(f"its answer {answer!r} is not the letter or the text of one option")
-    return Grader(named[0], tuple(options))
+def as_reference(answer: Any) -> Any:
+    """A list for several accepted answers, which SQuAD and TriviaQA keep in an object."""
+    found = structured(answer)
+    if isinstance(found, dict):
+        parts = [found[name] for name in ("value", "text", "aliases") if name in found]
+        if parts:
+            return [x for part in parts for x in (part if isinstance(part, list) else [part])]
+        if found is answer:
+            raise ValueError(
+                f"its answer is an object with the keys {list(found)}; name one, as in "
+                f"--answer-column answer.{next(iter(found), 'text')}"
+            )
+    return found if isinstance(found, list) else None if is_blank(answer) else answer

@@ -10,10 +10,11 @@ from typing import Any
 
 from stepdiv._extras import optional
 from stepdiv.toolkit.data import fields
-from stepdiv.toolkit.data.columns import ROLES, Columns
+from stepdiv.toolkit.data.columns import ROLES, SAMPLES, Columns
 from stepdiv.toolkit.data.fields import is_blank
-from stepdiv.toolkit.data.grading import Grader
+from stepdiv.toolkit.data.grading import Grader, OwnGrader
 from stepdiv.toolkit.data.readers import read_rows
+from stepdiv.toolkit.data.references import check_references, grader_of, take_options
 from stepdiv.toolkit.data.table_rows import Row, column_key
 
 
@@ -45,8 +46,10 @@ class Problems:
             optional("math_verify", "math")
 
 
-def _question_text(parts: list[Any], options: dict[str, str]) -> str:
-    text = " ".join(str(part).strip() for part in parts if not is_blank(part))
+def _question_text(parts: list[Any], options: dict[str, str], joint: str) -> str:
+    if any(isinstance(part, dict | list) and part for part in parts):
+        raise ValueError("its question is a list or an object, and must be text or chat messages")
+    text = joint.join(str(part).strip() for part in parts if not is_blank(part))
     return text + "".join(f"\n{letter}. {option}" for letter, option in options.items())
 
 
@@ -70,27 +73,40 @@ def _responses(
         return [(x["solution"], x.get("is_correct"), {"solver": k}) for k, x in taken.items()]
     if response is None and "response" not in columns.keys:
         raise columns.missing("response")
-    return [(response, correct, {})]
-
-
-def _problems(row: Row, columns: Columns, scoring: bool) -> list[Problem]:
-    rest = dict(row.values)
-    question, answer, response, correct, given_id, options = (
-        columns.take(rest, columns.keys.get(role)) for role in ROLES
+    samples = (
+        fields.structured(response) if columns.keys.get("response", "").endswith(SAMPLES) else None
     )
-    options = fields.as_options(options)
-    if is_blank(question):
-        raise ValueError("its question is empty")
+    if not (samples and isinstance(samples, list)) or fields.as_messages(samples):
+        return [(response, correct, {})]
+    if columns.keys["response"] == "resps":  # which has a list for each request
+        samples = [x for each in samples for x in (each if isinstance(each, list) else [each])]
+        if not all(isinstance(each, str) for each in samples):
+            raise ValueError(
+                "its resps are the likelihoods of choices, and hold no written response"
+            )
+    labels = [None] * len(samples) if is_blank(correct) else fields.as_labels(correct)
+    if len(labels) != len(samples):
+        raise ValueError(f"it has {len(samples)} responses and {len(labels)} labels")
+    return [(*pair, {}) for pair in zip(samples, labels, strict=True)]
+
+
+def _problems(row: Row, columns: Columns, scoring: bool, own: OwnGrader | None) -> list[Problem]:
+    rest, grader = dict(row.values), grader_of(row, columns, columns.keys.get("answer"), own)
+    question, _, response, correct, given_id = (
+        columns.take(rest, columns.keys.get(role)) for role in ROLES if role != "options"
+    )
+    options, _ = take_options(rest, columns)
     if (messages := fields.as_messages(question)) is None:
-        body = columns.take(rest, "body") if columns.body else None
-        question = _question_text([body, question], options)
+        body = columns.take(rest, columns.body)
+        if is_blank(question) and (is_blank(body) or columns.body == "body"):
+            raise ValueError("its question is empty")
+        question = _question_text(
+            [body, question], options, " " if columns.body == "body" else "\n\n"
+        )
     elif messages[-1].get("role") == "assistant":  # a whole example: it must not be shown
         question, response = messages[:-1], messages[-1:] if is_blank(response) else response
     else:
         question = messages
-    if row.from_spreadsheet:
-        fields.check_typed_answer(answer, columns.decimal_commas)
-    grader = fields.as_grader(answer, options)
     meta = {"question": question, "reference": grader.reference}
     meta |= {} if is_blank(given_id) else {"id": given_id}
 
@@ -126,29 +142,36 @@ def read_problems(
     samples: int = 1,
     limit: int | None = None,
     split: str | None = None,
+    grader: OwnGrader | None = None,
 ) -> Problems:
     """
     `named` is as in `Columns`. Rows with the same question share a group, so that no fold ever
     separates them.
     """
-    wanted = [column_key(name)] if named and (name := named.get("question")) else ROLES["question"]
+    name = named.get("question") if named else None
+    wanted = (
+        [*map(column_key, (name, name.partition(".")[0]))] if name else [*ROLES["question"], "doc"]
+    )
     rows = list(islice(read_rows(source, wanted, split), limit))
     if not any(row.values for row in rows):
         why = f"{rows[0].place}: {rows[0].fault}" if rows and rows[0].fault else "it is empty"
         raise ValueError(f"{source} has no rows of problems: {why}")
     try:
         columns = Columns(rows, named)
+        check_references(columns)
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from None
     found = Problems(columns=columns.described(scoring))
     groups: dict[str, str | int] = {}
     counts: Counter[str | int] = Counter()
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(columns.rows, 1):
         try:
             if row.fault:
                 raise ValueError(row.fault)
             problems = [
-                problem for _ in range(samples) for problem in _problems(row, columns, scoring)
+                problem
+                for _ in range(samples)
+                for problem in _problems(row, columns, scoring, grader)
             ]
         except (TypeError, ValueError) as error:
             found.faults.append(f"{row.place}: {error}")

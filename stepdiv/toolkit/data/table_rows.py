@@ -72,19 +72,20 @@ def under_header(
 ) -> Iterator[Row]:
     """The header is the first row from number `first` on. `unit` is "line" or "row"."""
     header: list[str] = []
-    damaged = False  # after a stray quote, a short row may be a piece of a cell
     for number, cells, fault in grid:
         place = f"{unit} {number}"
         if number < first:
             continue
         if fault:
-            damaged = True
             yield Row(place, {}, fault)
         elif not header:
             header = [cell.strip() for cell in cells]
             if twice := [name for name, count in Counter(header).items() if name and count > 1]:
                 raise ValueError(f"{source}, {place}: two columns are named {twice[0]!r}")
-        elif _too_wide(cells, len(header), unit) or (damaged and len(cells) < len(header)):
+        elif unit == "line" and any(header[len(cells) :]):  # a workbook stores no blank cell
+            why = "a cell is missing, so the others may be under the wrong names"
+            yield Row(place, {}, f"it has {len(cells)} cells and the header {len(header)}; {why}")
+        elif _too_wide(cells, len(header), unit):
             fault = f"it has {len(cells)} cells and the header {len(header)}; {if_ragged}"
             yield Row(place, {}, fault)
         elif [cell.strip() for cell in cells] != header:

@@ -14,10 +14,15 @@ from stepdiv.core.ops import whole_number
 from stepdiv.core.scoring import (
     choice_probabilities,
     context_length,
+    encode_chat,
     evaluating,
+    is_chat_model,
     output_layer,
     render_chat,
+    skip_thinking,
 )
+from stepdiv.core.trace import after_thinking
+from stepdiv.core.tracking import reply_text
 from stepdiv.toolkit.models.cache import digest
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
 
@@ -59,8 +64,10 @@ def load_model(
         config = AutoConfig.from_pretrained(name)
         kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         reader: Any = AutoTokenizer
-        if images and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            kind, reader = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            if images or type(config) not in kind._model_mapping:
+                kind = transformers.AutoModelForImageTextToText
+            reader = transformers.AutoProcessor if images else reader
         tokenizer = reader.from_pretrained(name)
         return kind.from_pretrained(name, dtype=dtype).to(place), tokenizer
     except (OSError, ValueError) as error:
@@ -130,14 +137,25 @@ class LocalModel(LanguageModel):
         self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
         self._context = context_length(model) or np.inf
         self._batch_size = whole_number(batch_size, "batch_size", least=1)
-        thinks = "enable_thinking" in str(tokenizer.chat_template)
+        template = getattr(tokenizer, "chat_template", None)
+        thinks = "enable_thinking" in str(template)
         self._template: dict[str, Any] = {"enable_thinking": False} if thinks else {}
         self._template |= chat_template_kwargs or {}
-        wording = [self._template, tokenizer.chat_template]
+        wording = [self._template, template]
+        self._skip = ""
+        if is_chat_model(tokenizer):
+            greeting = render_chat(tokenizer, [{"role": "user", "content": "Hi"}], self._template)
+            self._skip = skip_thinking(self.tokenizer, greeting)
+            wording += [self._skip] * bool(self._skip)
         identity = [fingerprint(model), wording, whole_number(seed, "seed")]
         super().__init__(model.config.name_or_path, identity, cache)
 
-    def _text(self, prompt: Prompt) -> str:
+    def _may_think(self, prompt: Prompt) -> bool:
+        """In a reply that is written. A closed question, like a cue, leaves no room for it."""
+        allowed = self._template.get("enable_thinking") and not prompt.cue
+        return bool(allowed) or after_thinking(prompt.prefill) != prompt.prefill
+
+    def _text(self, prompt: Prompt, may_think: bool = True) -> str:
         if self._processor:
             messages: list[dict[str, Any]] = [
                 {**m, "content": [{"type": "text", "text": m["content"]}]} for m in prompt.messages
@@ -147,17 +165,19 @@ class LocalModel(LanguageModel):
             text = render_chat(self._processor, messages, self._template)
         elif prompt.images:
             raise ValueError("images need a model that takes them, given with its processor")
-        elif self.tokenizer.chat_template:
+        elif is_chat_model(self.tokenizer):
             text = render_chat(self.tokenizer, prompt.messages, self._template)
         else:
             text = "".join(f"{message['content']}\n\n" for message in prompt.messages)
         opening = prompt.prefill + prompt.cue
+        text += "" if may_think else self._skip
         return (text + " " * bool(opening and text.endswith(":")) + opening).rstrip(" ")
 
-    def _encode(self, prompt: Prompt) -> _Encoded:
-        text, bare = self._text(prompt), not (self._processor or self.tokenizer.chat_template)
+    def _encode(self, prompt: Prompt, may_think: bool = True) -> _Encoded:
+        text = self._text(prompt, may_think)
+        chat = self._processor or is_chat_model(self.tokenizer)
         if not (prompt.images and self._processor):
-            ids = self.tokenizer.encode(text, add_special_tokens=bare)
+            ids = encode_chat(self.tokenizer, text) if chat else self.tokenizer.encode(text)
             return _Encoded(prompt, text, tuple(ids), {})
         images = [[image.convert("RGB") for image in prompt.images]]
         processed = self._processor(
@@ -171,11 +191,12 @@ class LocalModel(LanguageModel):
         size: int,
         room: int,
         run: Callable[[list[_Encoded]], list[Any]],
+        closed: bool = False,
     ) -> Results:
         """A prompt with images runs alone; one without `room` for its reply, not at all."""
         waiting: dict[int, _Encoded] = {}
         for count, (i, prompt) in enumerate(prompts, 1):
-            encoded = self._encode(prompt)
+            encoded = self._encode(prompt, not closed and self._may_think(prompt))
             if len(encoded.ids) + room > self._context:
                 yield {i: TOO_LONG}
             elif prompt.images:
@@ -196,7 +217,9 @@ class LocalModel(LanguageModel):
             return [p.tolist() if np.isfinite(p).all() else BROKEN for p in shares]
 
         room = max(len(self.tokenizer.encode(choice)) for choice in choices) + 1
-        return self._in_batches(list(enumerate(prompts)), _QUESTIONS_AT_ONCE, room, run)
+        return self._in_batches(
+            list(enumerate(prompts)), _QUESTIONS_AT_ONCE, room, run, closed=True
+        )
 
     def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": bool(temperature)}
@@ -206,7 +229,9 @@ class LocalModel(LanguageModel):
             seed = int.from_bytes(digest(self._identity, [each.prompt for each in batch])[:4])
             rows = [each.ids for each in batch]
             made = generate(self.model, self.tokenizer, rows, seed, **options, **batch[0].processed)
-            return self.tokenizer.batch_decode(made, skip_special_tokens=True)
+            return [
+                reply_text(self.tokenizer, *pair) for pair in zip(rows, made.tolist(), strict=True)
+            ]
 
         longest_first = sorted(enumerate(prompts), key=lambda pair: -len(self._text(pair[1])))
         return self._in_batches(longest_first, self._batch_size, max_new_tokens, run)

@@ -9,7 +9,7 @@ from typing import Any
 
 import stepdiv
 from stepdiv import Trace
-from stepdiv.core.scoring import encode_prompt
+from stepdiv.core.scoring import encode_prompt, is_chat_model
 from stepdiv.toolkit.data.problems import Problem
 from stepdiv.toolkit.runner.run_config import Engine, RunConfig, Sampling
 
@@ -17,6 +17,16 @@ _FOR_OPTIONS = 'Reason step by step, then end with "The answer is" and the lette
 
 _Text = tuple[Any, Any]
 """A prompt and its response, as `score` takes them."""
+
+
+def messages_for(problem: Problem, config: RunConfig) -> list[dict[str, Any]]:
+    question = problem.question
+    if isinstance(question, str):
+        instruction = config.instruction or (_FOR_OPTIONS if problem.has_options else "")
+        question = [
+            {"role": "user", "content": question + f"\n\n{instruction}" * bool(instruction)}
+        ]
+    return [{"role": "system", "content": config.system}, *question] if config.system else question
 
 
 @dataclass
@@ -29,14 +39,10 @@ class Pipeline:
         return self._generate(problems, sampling) if sampling else self._score(problems)
 
     def _prompt(self, problem: Problem) -> Any:
-        question, system = problem.question, self.config.system
-        if isinstance(question, str):
-            instruction = self.config.instruction or (_FOR_OPTIONS if problem.has_options else "")
-            question += f"\n\n{instruction}" if instruction else ""
-            if not self.engine.tokenizer.chat_template:
-                return "".join(f"{part}\n" for part in (system, question) if part)
-            question = [{"role": "user", "content": question}]
-        return [{"role": "system", "content": system}, *question] if system else question
+        messages = messages_for(problem, self.config)
+        if isinstance(problem.question, str) and not is_chat_model(self.engine.tokenizer):
+            return "".join(f"{message['content']}\n" for message in messages)
+        return messages
 
     def _score(self, problems: Sequence[Problem]) -> list[Trace]:
         texts = [(self._prompt(problem), problem.response) for problem in problems]
@@ -60,9 +66,6 @@ class Pipeline:
         reasons = [trace.finish_reason for trace in traces]
         if any(self.config.probes.values()):
             traces = self._teacher_forced(problems, texts)
-        else:
-            for problem, trace in zip(problems, traces, strict=True):
-                trace.answer = problem.grader.extract(trace.text)
         return list(map(self._finished, problems, texts, traces, reasons))
 
     @contextmanager
@@ -95,8 +98,7 @@ class Pipeline:
             (trace,) = self._teacher_forced([problem], [text], sfc_memory_mb=float("inf"))
         trace.finish_reason = reason or trace.finish_reason
         trace.group, trace.sample, trace.meta = problem.group, problem.sample, problem.meta
-        if trace.steps["thinking"][-1:].any():
-            trace.answer = None
-        given = problem.correct
-        trace.label = problem.grader.is_right(trace.answer) if given is None else given
+        grade = problem.grader(trace.answer_text)
+        trace.answer = grade.answer
+        trace.label = grade.correct if problem.correct is None else problem.correct
         return trace

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from stepdiv import Trace
+from stepdiv.core.tracking import rule_settings
 
 BATCH_SIZES = {"transformers": 16, "vllm": 256}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
@@ -66,6 +67,8 @@ class RunConfig:
     sampling: Sampling | None = None
     """None if the file holds the responses."""
     seed: int = 0
+    grader: str | None = None
+    """The name of the user's own."""
 
     def __post_init__(self) -> None:
         if self.engine not in BATCH_SIZES:
@@ -81,7 +84,7 @@ class RunConfig:
 
     def settings(self) -> dict[str, Any]:
         """All that a trace depends on, but for its row and the model's files."""
-        names = ("model", "dtype", "engine", "system", "instruction", "template")
+        names = ("model", "dtype", "engine", "system", "instruction", "template", "grader")
         found = {"command": "score"} | {name: getattr(self, name) for name in names}
         if self.sampling:
             found |= asdict(self.sampling) | {
@@ -91,6 +94,7 @@ class RunConfig:
             }
         own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _SPEED_ONLY}
         tracking = dict(self.tracking)
+        tracking |= rule_settings(tracking["steps"]) if "steps" in tracking else {}
         if self.engine == "transformers":  # which recovers the SFC that passed the limit
             tracking.pop("sfc_memory_mb", None)
         return found | own | tracking | self.probes

@@ -58,6 +58,8 @@ class RunFolder:
     def _count(self, traces: Sequence[Trace]) -> None:
         labels = [trace.label for trace in traces]
         self.counts.update(traces=len(labels), right=labels.count(True), wrong=labels.count(False))
+        unlabelled = (trace.meta.get("reference") for trace in traces if trace.label is None)
+        self.counts.update(undecided=sum(each is not None for each in unlabelled))
 
     def saved_traces(self) -> Iterator[Trace]:
         """Only one shard is in memory at a time."""

@@ -10,7 +10,7 @@ from typing import Any
 from stepdiv.toolkit.data.problems import Problem, Problems
 from stepdiv.toolkit.runner.batching import AdaptiveBatcher, split_into_batches
 from stepdiv.toolkit.runner.fingerprint import checksums
-from stepdiv.toolkit.runner.pipeline import Pipeline
+from stepdiv.toolkit.runner.pipeline import Pipeline, messages_for
 from stepdiv.toolkit.runner.ranks import Ranks
 from stepdiv.toolkit.runner.resume import add_checksums, find_done
 from stepdiv.toolkit.runner.run_config import RunConfig
@@ -25,6 +25,8 @@ class Summary:
     right: int
     wrong: int
     skipped: list[str]
+    undecided: int
+    """Those that have a reference, and of which the grader could not tell."""
 
 
 @dataclass
@@ -54,8 +56,10 @@ class RunLoop:
                 if Path(self.config.model).is_dir():  # so there is no need to load it first
                     run.check_files(checksums(self.config))
                 done = find_done(path, run.saved_traces(), problems, past_limit)
-                for message in (file.columns, *(f"skipped {fault}" for fault in file.faults)):
-                    self.note(message)
+                self.note(file.columns)
+                self.note(self._described(problems[0]))
+                for fault in file.faults:
+                    self.note(f"skipped {fault}")
             keys = [[problem.group, problem.sample] for problem in problems]
             done, keys = self.ranks.broadcast("done", [done, keys])
             for problem, key in zip(problems, keys, strict=True):
@@ -67,7 +71,16 @@ class RunLoop:
         faults = file.faults + [why for _, why in sorted(x for _, own in reports for x in own)]
         if not counts:
             raise ValueError(f"no row could be used; {faults[0]}")
-        return Summary(counts["traces"], counts["right"], counts["wrong"], faults)
+        return Summary(
+            counts["traces"], counts["right"], counts["wrong"], faults, counts["undecided"]
+        )
+
+    def _described(self, problem: Problem) -> str:
+        prompt = "\n".join(
+            f"{m.get('role')}: {m.get('content')}" for m in messages_for(problem, self.config)
+        )
+        shown = prompt if len(prompt) < 1000 else f"{prompt[:500]} … {prompt[-500:]}"
+        return f"first prompt: {shown}\nits reference: {problem.grader.reference!s:.200}"
 
     def _agree(self, name: str, ours: dict[str, Any]) -> None:
         ours = json.loads(json.dumps(ours))

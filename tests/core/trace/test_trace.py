@@ -12,7 +12,10 @@ from stepdiv.core.trace.pieces import pieces_of
 
 def test_printing():
     trace = toy.track(toy.encode("one\x1b[2J\ntwo<eos>"))
-    assert repr(trace) == "<Trace: 12 tokens, 2 steps, finish_reason='stop', \"one\\x1b[2J two\">"
+    assert (
+        repr(trace)
+        == "<Trace: 12 tokens, 2 steps, finish_reason='stop', answer='2', \"one\\x1b[2J two\">"
+    )
     first, last = str(trace).splitlines()[2:]
     numbers = [
         trace.steps["entropy"],

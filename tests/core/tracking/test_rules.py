@@ -25,6 +25,13 @@ CASES = {
     "paragraphs": ("paragraph", ["a\nb\n\nc\n \t\nd"], ["a\nb\n\n", "c\n \t\n", "d"]),
     "windows paragraphs": ("paragraph", ["a\r\nb\r\n\r\nc"], ["a\r\nb\r\n\r\n", "c"]),
     "sentences": ("sentence", ["a 3.5? b! c.d\ne"], ["a 3.5? ", "b! ", "c.d\n", "e"]),
+    "Chinese": ("sentence", ["先加五。", "中", "吗？对！好"], ["先加五。", "中吗？", "对！", "好"]),
+    "list numbers": (
+        "sentence",
+        ["1. Sum. **12.** Cut 3. So"],
+        ["1. Sum. ", "**12.** Cut 3. ", "So"],
+    ),
+    "a list number before a word": ("sentence", ["2.", " B", ". 3.5. a"], ["2. B. ", "3.5. ", "a"]),
     "space in the next word": ("sentence", ["a.", " B", " is"], ["a.", " B is"]),
     "fixed": (3, ["abc efg"], ["abc", " ef", "g"]),
     "fixed, then the end": (2, ["abcd<eos>"], ["ab", "cd"]),
@@ -76,10 +83,12 @@ def test_excluded_tokens_make_no_step(text, chosen, expected):
     toy.assert_numbers(trace, toy.logits_for(include), include)
 
 
-def split_by_the_definition(pieces, delimiter):
+def split_by_the_definition(pieces, delimiter, unseen="^$"):
     steps = [""]
     for piece in pieces:
-        if piece.strip() and re.search(rf"(?s)[^\W_].*{delimiter}", steps[-1]):
+        if piece.strip() and re.search(
+            rf"(?s)[^\W_].*{delimiter}", re.sub(unseen, r"\g<0>x", steps[-1] or " ")
+        ):
             steps.append("")
         steps[-1] += piece
     if len(steps) > 1 and not re.search(r"[^\W_]", steps[-1]):
@@ -100,7 +109,7 @@ def test_any_tokens_split_as_defined(pieces, rule):
 def test_any_tokens_split_into_sentences_as_defined(pieces):
     # A token's own leading space can end the sentence before it.
     parted = [part for piece in pieces for part in re.findall(r" |[^ ]+", piece)]
-    expected = split_by_the_definition(parted, r"(\n|[.?!]\s)")
+    expected = split_by_the_definition(parted, r"(\n|[.?!]\s)", unseen=r"^\W*\d+\.")
     trace = track(encode(*pieces), steps="sentence")
     assert [text.strip() for text in trace.steps["text"]] == [text.strip() for text in expected]
 

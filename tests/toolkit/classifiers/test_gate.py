@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import toy
 from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
 from solutions import labels, oddities, solutions
@@ -92,3 +93,15 @@ def test_a_frozen_estimator_can_have_every_problem_held_out(tmp_path):
     accepted = stepdiv.load_estimator(tmp_path / "gate").predict(solutions(240))
     assert accepted.any()
     assert accepted.tolist() == gate.predict(solutions(240)).tolist()
+
+
+def test_a_changed_step_rule_is_noticed():
+    old, new = solutions(120), solutions(2)
+    for trace in old + new:
+        trace.settings["steps"] = "sentence"
+    classifier = stepdiv.CorrectnessClassifier().fit(old)
+    for trace in new:
+        trace.settings |= stepdiv.Tracker(toy.tokenizer(), steps="sentence").settings
+        trace.settings |= old[0].settings
+    with pytest.warns(UserWarning, match="steps_version is 2"):
+        classifier.predict_proba(new)

@@ -166,3 +166,36 @@ def test_an_output_never_replaces_what_is_being_read(tmp_path):
         with pytest.raises(ValueError, match="would overwrite"):
             run(*command, "-o", path)
     assert stepdiv.load(path) == []
+
+
+def test_no_output_replaces_an_input_or_a_part_of_a_run():
+    run("score", *write(*sums(1)))
+    stepdiv.save(solutions(60), "a.safetensors")
+    run("fit", "a.safetensors", "-o", "fitted")
+    Path("link.csv").symlink_to("run/manifest.json")
+    shard = next(Path("run").glob("shard-*"))
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    own = {"predict": ("--classifier-file", "fitted"), "estimate": ("--model", "tiny")}
+    for command in ("fit", "predict", "export", "report", "estimate"):
+        for output in (
+            "a.safetensors",
+            "run/manifest.json",
+            "link.csv",
+            shard,
+            "run/shard-9.safetensors",
+        ):
+            with pytest.raises(ValueError, match=r"would overwrite|part of the run"):
+                run(command, "a.safetensors", *own.get(command, ()), "-o", output)
+    assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_a_grader_of_your_own_and_what_it_cannot_tell(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("my_graders.py").write_text(
+        "def odd(text, n):\n    return {0: None, 2: True}.get(n, False)"
+    )
+    command = ("score", *write(*sums(4)), "--grader")
+    summary = run(*command, "my_graders:odd")
+    assert [summary[name] for name in ("right", "wrong", "undecided")] == [1, 2, 1]
+    with pytest.raises(ValueError, match="cannot load 'my_graders:even'"):
+        run(*command, "my_graders:even")

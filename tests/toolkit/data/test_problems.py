@@ -161,7 +161,7 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
 )
 def test_a_spreadsheets_unclear_number_is_reported(tmp_path, answer):
     found = read(tmp_path, "a.csv", f"question;answer\na;1,000\nb;{answer}")
-    assert [problem.grader.is_right("1000") for problem in found.problems] == [True]
+    assert [problem.grader("1000").correct for problem in found.problems] == [True]
     assert found.faults[0].startswith(f"line 3: its answer {answer!r}")
 
 

@@ -59,12 +59,13 @@ def test_a_workbook_gives_what_its_csv_gives(path):
     )
     (clean := path.with_suffix(".csv")).write_text(
         "id,question,answer,response,correct,added\n"
-        '7,"é\n字",1000,18,yes,2024-03-01\n8,"a\nb",0.3,x,no',
+        '7,"é\n字",1000,18,yes,2024-03-01\n8,"a\nb",0.3,x,no,',
         "utf-8",
     )
     found = read(path, True)
     assert ([p.place for p in found.problems], found.faults) == (["row 4", "row 6"], [])
     for got, want in zip(found.problems, read(clean, True).problems, strict=True):
+        got.meta.setdefault("added", "")  # a workbook stores no blank cell
         assert vars(got) | {"place": want.place} == vars(want)
 
 

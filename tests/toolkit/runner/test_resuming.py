@@ -46,6 +46,8 @@ REFUSED = {
     "steps": (4,),
     "token_class": ("words",),
     "exclude": ("<<", ">>"),
+    "thinking": ("((", "))"),
+    "grader": ("operator:eq",),
     "confidence_k": (5,),
     "answer_probe": (),
     "hidden_states": (),
@@ -278,3 +280,29 @@ def test_a_mended_or_inserted_row_repeats_no_other():
         ("q", "It is 5"): ("2", 1),
         ("other", "It is 5"): ("1", 0),
     }
+
+
+@pytest.mark.parametrize("gone", [0, 1, 2])
+@pytest.mark.parametrize("named", [False, True])
+def test_a_removed_row_is_noticed(gone, named):
+    rows = [{k: x for k, x in row.items() if named or k != "id"} for row in sums(3)]
+    run("score", *write(*rows))
+    with pytest.warns(UserWarning, match="holds 1 traces that this command would not make"):
+        assert run("score", *write(*rows[:gone], *rows[gone + 1 :]))["traces"] == 3
+
+
+def test_a_copied_shard_loads_once():
+    run("score", *write(*sums(2)))
+    shard = next(Path("run").glob("shard-*"))
+    shutil.copy(shard, shard.with_stem(f"{shard.stem} copy"))
+    with pytest.warns(UserWarning, match=f"copy.safetensors is a copy of {shard.name}"):
+        assert keys() == ["p0", "p1"] and run("score", *write(*sums(2)))["traces"] == 2
+
+
+def test_a_run_by_the_first_sentence_rule_does_not_go_on_by_the_second():
+    run("score", *write(*sums(2)), "--steps", "sentence", "--limit", 1)
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    del manifest["settings"]["steps_version"]
+    Path("run/manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(ValueError, match="steps_version=None"):
+        run("score", *write(*sums(2)), "--steps", "sentence")

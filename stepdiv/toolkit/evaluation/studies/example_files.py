@@ -84,7 +84,7 @@ def _example(problem: Problem, source: str) -> Example:
     meta = {column_key(name): value for name, value in problem.meta.items()}
     steps, correct = steps_in(problem.response), problem.correct
     if correct is None:
-        correct = problem.grader.is_right(problem.grader.extract("\n".join(steps)))
+        correct = problem.grader("\n".join(steps)).correct
     images = images_in(meta.get("image") or meta.get("images"), source)
     return _labelled(Case(problem.question, steps, images=images), correct, meta, source)
 

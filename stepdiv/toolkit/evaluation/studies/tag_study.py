@@ -63,7 +63,9 @@ def _solve(
             examples.append(reply if isinstance(reply, Missing) else Missing("the reply is empty"))
             continue
         said = "\n".join(step.text for step in tags.parse(reply)) if tags else reply
-        right = bool(problem.grader.is_right(problem.grader.extract(said)))
+        if (right := problem.grader(said).correct) is None:
+            examples.append(Missing("the grader cannot tell whether the reply is right"))
+            continue
         examples.append(Example(Case(prompt.messages, _steps(reply, tags)), right))
     return examples
 

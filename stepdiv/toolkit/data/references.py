@@ -1,0 +1,69 @@
+"""A row's options and reference, and the checks that a file leaves no doubt about them."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from stepdiv.toolkit.data import fields
+from stepdiv.toolkit.data.columns import Columns
+from stepdiv.toolkit.data.equivalence import kind_of, matches
+from stepdiv.toolkit.data.fields import is_blank
+from stepdiv.toolkit.data.grading import Grader, OwnGrader, grader_for
+from stepdiv.toolkit.data.table_rows import Row
+
+
+def take_options(rest: dict[str, Any], columns: Columns) -> tuple[dict[str, str], dict[str, str]]:
+    if not columns.option_keys:
+        return fields.as_options(columns.take(rest, columns.keys.get("options")))
+    cells = {key[-1]: columns.take(rest, key) for key in columns.option_keys}
+    return fields.as_options({letter: x for letter, x in cells.items() if not is_blank(x)})
+
+
+def grader_of(row: Row, columns: Columns, key: str | None, own: OwnGrader | None = None) -> Grader:
+    rest = dict(row.values)
+    answer, (options, letters) = columns.take(rest, key), take_options(rest, columns)
+    if own:
+        return Grader(None if is_blank(answer) else answer, options, own)
+    if row.from_spreadsheet:
+        fields.check_typed_answer(answer, columns.decimal_commas)
+    # lm-evaluation-harness's target is a place, whatever the labels.
+    is_place = key == "target" and columns.keys.get("options", "").startswith("doc_")
+    letter = None if is_place else letters.get(str(answer).strip())
+    return grader_for(letter or fields.as_reference(answer), options)
+
+
+def check_references(columns: Columns) -> None:
+    """Raises where another column, or another way to count the options, may be the one meant."""
+    key = columns.keys.get("answer")
+    for rival in columns.rivals:
+        for row in columns.rows:
+            if _differ(row, columns, key, rival):
+                raise columns.ambiguous(rival, row.place)
+    counts_from: dict[int, str] = {}
+    for row in columns.rows if columns.option_keys or "options" in columns.keys else ():
+        with suppress(TypeError, ValueError):  # such a row is reported later
+            rest = dict(row.values)
+            answer = str(columns.take(rest, key)).strip().removesuffix(".0")
+            options, letters = take_options(rest, columns)
+            if options and not letters and answer not in options.values():
+                counts_from.setdefault({"0": 0, str(len(options)): 1}.get(answer, -1), row.place)
+    if 1 in counts_from and 0 not in counts_from:
+        raise ValueError(
+            f"its answers seem to count the options from 1, as in {counts_from[1]}, and stepdiv "
+            "counts them from 0; give letters"
+        )
+
+
+def _differ(row: Row, columns: Columns, *keys: str | None) -> bool:
+    try:
+        taken, other = (grader_of(row, columns, key).accepted for key in keys)
+    except (TypeError, ValueError):
+        return False
+    return bool(other) and not any(_agree(a, b) for a in taken for b in other)
+
+
+def _agree(a: str, b: str) -> bool:
+    """Formulas must be written alike, so that reading a file never needs math-verify."""
+    if "formula" in map(kind_of, (a, b)):
+        return re.sub(r"[\s$]", "", a) == re.sub(r"[\s$]", "", b)
+    return bool(matches(a, b))
