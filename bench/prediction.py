@@ -14,11 +14,11 @@ import warnings
 import numpy as np
 
 import stepdiv
+from stepdiv.toolkit.classifiers.rankings import single_signals
 from stepdiv.toolkit.classifiers.registry import make_classifier
 from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows, group_keys
 from stepdiv.toolkit.evaluation.bootstrap import resample
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
-from stepdiv.toolkit.evaluation.scores import SINGLE_SIGNALS
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]
@@ -51,7 +51,9 @@ def with_interval(value: float, drawn: np.ndarray) -> list[float]:
 
 def cross_validated(traces: list[stepdiv.Trace]) -> dict:
     validation, once = CrossValidation(traces, repeats=5), CrossValidation(traces)
-    scores = {name: validation.of_signal(name, signal) for name, signal in SINGLE_SIGNALS.items()}
+    scores = {
+        name: validation.of_signal(name, signal) for name, signal in single_signals(traces).items()
+    }
     for name, groups in GROUPS.items():
         scores[name] = validation.of_classifier(stepdiv.CorrectnessClassifier(groups=groups))
     for name in OTHER_CLASSIFIERS:
@@ -75,7 +77,7 @@ def cross_validated(traces: list[stepdiv.Trace]) -> dict:
 
 def held_out(seen: list[stepdiv.Trace], unseen: list[stepdiv.Trace]) -> dict:
     right = np.array([trace.label for trace in unseen])
-    scores = {name: [signal(t) for t in unseen] for name, signal in SINGLE_SIGNALS.items()}
+    scores = {name: [signal(t) for t in unseen] for name, signal in single_signals(unseen).items()}
     for name in ("logits, no token class", "logits", "everything"):
         scores[name] = (
             stepdiv.CorrectnessClassifier(groups=GROUPS[name]).fit(seen).decision_function(unseen)

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from stepdiv import _moved
 from stepdiv._version import __version__
+from stepdiv.core.integrations.completions import from_completion
 from stepdiv.core.ops.divergence import divergences, pairwise_divergences
 from stepdiv.core.ops.linear import linear_divergences, linear_token_stats
 from stepdiv.core.ops.results import Divergences, TokenStats
 from stepdiv.core.ops.stats import entropy, logprobs, self_certainty, token_stats
 from stepdiv.core.trace.joining import join
+from stepdiv.core.trace.spans import Span
 from stepdiv.core.trace.storage import load, save
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import Step
@@ -80,6 +82,7 @@ __all__ = [
     "Grade",
     "Recording",
     "SequenceClassifier",
+    "Span",
     "Step",
     "StepClassifier",
     "StepDivProcessor",
@@ -92,6 +95,7 @@ __all__ = [
     "entropy",
     "estimators",
     "evaluate",
+    "from_completion",
     "grade",
     "join",
     "linear_divergences",

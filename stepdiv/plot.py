@@ -13,7 +13,7 @@ import numpy as np
 
 from stepdiv import Divergences
 from stepdiv._extras import optional
-from stepdiv.core.trace import Trace, as_traces, palette, printable, shakiest_step
+from stepdiv.core.trace import Trace, as_traces, palette, printable, shakiest_step, uncertainty
 from stepdiv.toolkit.classifiers.signals import added_columns
 from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
@@ -161,11 +161,18 @@ def step_curves(
     named = [columns] if isinstance(columns, str) else columns or ()
     if lacking := [name for name in named if not len(step_charts.curve(trace, name))]:
         raise ValueError(f"this trace has no value of {lacking[0]!r}")
-    usual = ["entropy", "csd/js", "sfc/js", *added_columns([trace])]
+    usual = ["entropy", "csd/js", "sfc/js"]
+    usual = usual if "entropy" in trace.steps else ["logprob", "top_k_entropy", "csd/top_k/js"]
+    usual += added_columns([trace])
     ax = _draw(step_charts.of_one_trace(trace, named or usual), ax)
     if (step := shakiest_step(trace)) is not None:
         ax.axvline(
-            step, color=palette.SHADE, alpha=0.3, linewidth=12, zorder=0, label="highest entropy"
+            step,
+            color=palette.SHADE,
+            alpha=0.3,
+            linewidth=12,
+            zorder=0,
+            label=f"highest {uncertainty(trace.steps)[0]}",
         )
         ax.legend()
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)

@@ -5,27 +5,33 @@ Traces from vLLM.
     traces = stepdiv.vllm.generate(llm, prompts, SamplingParams(n=4, max_tokens=512))
 """
 
-import copy
 import json
 import math
-import uuid
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from stepdiv.core.integrations.vllm_requests import KEY
 from stepdiv.core.integrations.vllm_support import (
-    HOW_TO_START,
+    NO_PROCESSOR,
+    NO_ROW,
     check_config,
     check_version,
-    hub_name,
+    complete,
+    first_answer,
+    keyed,
+    worker_settings,
 )
+from stepdiv.core.integrations.vllm_watcher import Watcher
 from stepdiv.core.scoring.chat import Prompt, encode_prompt
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.config import SFC_MEMORY_MB
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.distributions import warn_of_limit
 from stepdiv.core.tracking.rules import parse_rule, parse_span
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+
+if TYPE_CHECKING:
+    from stepdiv.core.integrations.cutting import ConfidenceCut
 
 __all__ = ["engine_arguments", "generate"]
 
@@ -47,7 +53,8 @@ def engine_arguments(
 
     Args:
         max_rows: The most requests to follow at once. By default 1.25 × `max_num_seqs`, up to 320.
-        **options: Those of `Tracker`. They travel to vLLM's worker as JSON.
+        **options: Those of `Tracker`. They travel to vLLM's worker as JSON. By default
+            `sfc_memory_mb` has room for 64 steps a row, up to 2,000 MB.
     """
     check_version()
     if unknown := sorted(options.keys() - TrackerOptions.__optional_keys__):
@@ -75,7 +82,13 @@ def engine_arguments(
 
 
 def generate(
-    llm: Any, prompts: Sequence[Prompt], sampling_params: Any = None, *, lora_request: Any = None
+    llm: Any,
+    prompts: Sequence[Prompt],
+    sampling_params: Any = None,
+    *,
+    lora_request: Any = None,
+    on_step: OnStep | None = None,
+    cut: "ConfidenceCut | None" = None,
 ) -> list[Trace]:
     """
     Generate as `llm.generate` does, and return a trace of each sequence.
@@ -87,38 +100,60 @@ def generate(
         prompts: Each a string, taken as it is; chat messages; or token ids.
         sampling_params: A `SamplingParams`, or one for each prompt. By default, the model's.
         lora_request: The adapter for all of the prompts.
+        on_step: Called with each finished `Step`, on another thread. Its exception is raised at
+            the end, with the traces as its attribute `traces`.
+        cut: Ends a sequence within a few tokens of where its confidence falls.
     """
     engine = llm.llm_engine
     check_config(engine.vllm_config)
     if engine.has_unfinished_requests():
         raise RuntimeError("the engine has unfinished requests; wait for them, or abort them")
     requests = list(_requests(llm, prompts, sampling_params, lora_request))
+    callback = None if on_step is None else CallbackThread(on_step)
     options = engine.vllm_config.additional_config[KEY]
-    tracker = Tracker(llm.get_tokenizer(), **options)
-    rows, width = _ask(
-        llm, "stepdiv_begin", f"its sampler lacks stepdiv's processor; {HOW_TO_START}"
+    tracker = Tracker(
+        llm.get_tokenizer(), **options, on_step=callback and SharedCallback(callback, 0)
     )
-    names = {name: hub_name(getattr(llm.model_config, name)) for name in ("model", "tokenizer")}
-    tracker.settings.update(names, logits="raw", width=width)
-    by_key, traces = {request.key: request for request in requests}, {}
+    rows, width, sfc_memory_mb = first_answer(llm.collective_rpc("stepdiv_begin"), NO_PROCESSOR)
+    tracker.settings.update(worker_settings(llm.model_config, width))
+    by_key, traces = {request.key: request for request in requests}, dict[str, Trace]()
+    watcher = Watcher(llm, tracker, list(by_key), cut) if on_step or cut else None
+
+    def finish(keys: list[str], packed: list[Any]) -> None:
+        made = tracker.unpack(packed, prompts=[by_key[x].prompt["prompt_token_ids"] for x in keys])
+        for key, own, trace in zip(keys, packed, made, strict=True):
+            traces[key], trace.sample = trace, by_key[key].sample
+            if watcher:
+                watcher.end(key, own[0])
+
     try:
-        for outputs in _run(engine, requests, rows, lora_request):
-            ended = [by_key[output.request_id] for output in outputs]
-            ids = [request.prompt["prompt_token_ids"] for request in ended]
-            unpacked = tracker.unpack(_collect(llm, outputs), prompts=ids)
-            for request, output, trace in zip(ended, outputs, unpacked, strict=True):
-                traces[request.key] = _completed(trace, request, output.outputs[0])
+        for outputs, fallen in _run(engine, requests, rows, lora_request, watcher):
+            if fallen:
+                answers = llm.collective_rpc(
+                    "stepdiv_collect", args=([(x, -1, 0) for x in fallen],)
+                )
+                finish(fallen, first_answer(answers, NO_ROW))
+            if outputs:
+                finish([output.request_id for output in outputs], _collect(llm, outputs))
+            for output in outputs:
+                key, (own,) = output.request_id, output.outputs
+                complete(traces[key], by_key[key].params, [*own.token_ids], own.finish_reason)
     except BaseException:
         if engine.has_unfinished_requests():
             engine.abort_request(list(by_key))
         raise
+    for key in watcher.fallen if watcher else ():
+        traces[key].finish_reason = "confidence"
     if any(trace.sfc_missing for trace in traces.values()):
-        warn_of_limit(options.get("sfc_memory_mb", SFC_MEMORY_MB), stacklevel=3)
-    return [traces[request.key] for request in requests]
+        warn_of_limit(sfc_memory_mb, stacklevel=3)
+    ordered = [traces[request.key] for request in requests]
+    if callback:
+        callback.wait()
+        callback.raise_error("they are this exception's `traces`", traces=ordered)
+    return ordered
 
 
 def _requests(llm: Any, prompts: Any, params: Any, lora_request: Any) -> Iterator[_Request]:
-    """vLLM's own samples of a prompt would share a key, so each is a request to itself."""
     from vllm.exceptions import VLLMValidationError
     from vllm.inputs import tokens_input
     from vllm.sampling_params import RequestOutputKind
@@ -139,33 +174,35 @@ def _requests(llm: Any, prompts: Any, params: Any, lora_request: Any) -> Iterato
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"prompt {i}: {error}" if len(prompts) > 1 else str(error)) from None
         for sample in range(shared.n):
-            own, key = copy.copy(shared), uuid.uuid4().hex
-            own.n, own.output_kind = 1, RequestOutputKind.FINAL_ONLY
-            own.seed = None if shared.seed is None else shared.seed + sample
-            own.extra_args = {**(shared.extra_args or {}), KEY: key}
+            key, own = keyed(shared, sample)
+            own.output_kind = RequestOutputKind.FINAL_ONLY
             yield _Request(key, prompt, own, sample)
 
 
 def _run(
-    engine: Any, requests: list[_Request], rows: int, lora_request: Any
-) -> Iterator[list[Any]]:
+    engine: Any, requests: list[_Request], rows: int, lora_request: Any, watcher: Watcher | None
+) -> Iterator[tuple[list[Any], list[str]]]:
     """
-    Keeps at most `rows` requests in the engine, and yields the outputs of those that have ended.
+    Keeps at most `rows` requests in the engine. Yields the outputs of those that have ended, and
+    the keys of those that were cut.
 
-    Collecting them waits for the device, so they come in groups of a fifth of the rows.
+    Collecting them waits for the device, so outputs come in groups of a fifth of the rows.
     """
-    waiting, running = deque(requests), 0
+    waiting, running = deque(requests), set[str]()
     ended: list[Any] = []
     while waiting or running:
-        while waiting and running + len(ended) < rows:
+        while waiting and len(running) + len(ended) < rows:
             key, prompt, params, _ = waiting.popleft()
             engine.add_request(key, prompt, params, lora_request=lora_request)
-            running += 1
-        outputs = [output for output in engine.step() if output.finished]
-        running -= len(outputs)
-        ended += outputs
-        if ended and (len(ended) >= rows // 5 or not running):
-            yield ended
+            running.add(key)
+        ended += [output for output in engine.step() if output.finished]
+        running.difference_update(output.request_id for output in ended)
+        if fallen := watcher.poll(running) if watcher else []:
+            engine.abort_request(fallen)
+            running.difference_update(fallen)
+            yield [], fallen
+        if ended and (watcher or len(ended) >= rows // 5 or not running):
+            yield ended, []
             ended = []
 
 
@@ -174,31 +211,4 @@ def _collect(llm: Any, outputs: list[Any]) -> list[Any]:
     if not all(ids for _, ids in drawn):
         raise RuntimeError("vLLM ended a request with no token; its log says why")
     ended = [(key, len(ids), ids[-1]) for key, ids in drawn]
-    return _ask(llm, "stepdiv_collect", "its sampler never showed a request", ended)
-
-
-def _ask(llm: Any, method: str, otherwise: str, *arguments: Any) -> Any:
-    """The first answer from the workers. Under tensor parallelism, all give the same."""
-    for answer in llm.collective_rpc(method, args=arguments):
-        if answer is not None:
-            return answer
-    raise RuntimeError(f"stepdiv cannot follow this engine: {otherwise}")
-
-
-def _completed(trace: Trace, request: _Request, completion: Any) -> Trace:
-    """The trace, checked against what vLLM returned, and with what only that can say."""
-    seen, returned = trace.token_ids.tolist(), list(completion.token_ids)
-    reason = completion.finish_reason
-    # vLLM notices a stop string late if the token that completes it ends inside a character.
-    if len(seen) < len(returned) and any(s in trace.text for s in request.params.stop or ()):
-        returned, reason = returned[: len(seen)], "stop"
-    if seen != returned:
-        raise RuntimeError(
-            f"vLLM returned {len(returned)} tokens that differ from the {len(seen)} that it showed "
-            "stepdiv; generate without stepdiv, and pass the text to stepdiv.score"
-        )
-    trace.finish_reason = reason if reason in ("stop", "length") else "criterion"
-    trace.sample = request.sample
-    if request.params.structured_outputs is not None:
-        trace.settings["logits"] = "processed"  # a grammar's mask comes before every processor
-    return trace
+    return first_answer(llm.collective_rpc("stepdiv_collect", args=(ended,)), NO_ROW)

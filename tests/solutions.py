@@ -52,3 +52,21 @@ def oddities():
     tracker = stepdiv.Tracker(toy.tokenizer(), **classes)
     tracker.update(torch.zeros(1, 300), [-100])
     return [*tracker.finish(), *(toy.track(toy.encode(text), **classes) for text in ("a", "ab 1"))]
+
+
+def logged(problems, samples=1, seed=0):
+    """Lines of a log. A wrong answer's digits are less likely, and wrong answers seldom agree."""
+    random, lines = np.random.default_rng(seed), []
+    for problem in range(problems):
+        ease = random.uniform(0.2, 0.95)
+        for sample in range(samples):
+            right = random.random() < ease
+            answer = problem + 10 + (0 if right else int(random.integers(1, 9)))
+            tokens = ["Add", " them", ".\n", "So", " it", " is", f" {answer}"]
+            logprobs = -random.exponential(0.3, len(tokens))
+            logprobs[-1] = -np.exp(random.normal(-2 if right else 0, 0.9))
+            line = {"id": f"p{problem}", "sample": sample, "question": f"{problem} + 10?"}
+            lines.append(
+                line | {"answer": problem + 10, "tokens": tokens, "logprobs": logprobs.tolist()}
+            )
+    return lines

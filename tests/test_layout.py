@@ -105,7 +105,11 @@ class Module:
     @cached_property
     def defines(self):
         """Its functions, classes, variables and the attributes that it gives `self`."""
-        found = {n.name for n in self.nodes if isinstance(n, ast.FunctionDef | ast.ClassDef)}
+        found = {
+            n.name
+            for n in self.nodes
+            if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+        }
         for node in self.nodes:
             if isinstance(getattr(node, "ctx", None), ast.Store):
                 found.add(ast.unparse(node).removeprefix("self."))

@@ -1,9 +1,23 @@
 """
-Adapters that feed a tracker from the libraries that run models.
+Adapters that make traces from the libraries and the servers that run models.
 
 Those for transformers take seconds to import, so `stepdiv` exports them lazily.
 """
 
-from stepdiv.core.integrations.vllm_support import check_config
+from stepdiv.core.integrations.completions import as_json, prompt_text, trace_of
+from stepdiv.core.integrations.replies import Choice, read_choices
+from stepdiv.core.integrations.vllm_async import TracedEngine
+from stepdiv.core.integrations.vllm_server import Middleware
+from stepdiv.core.integrations.vllm_support import check_config, worker_settings
 
-__all__ = ["check_config"]
+__all__ = [
+    "Choice",
+    "Middleware",
+    "TracedEngine",
+    "as_json",
+    "check_config",
+    "prompt_text",
+    "read_choices",
+    "trace_of",
+    "worker_settings",
+]

@@ -29,8 +29,8 @@ class ConfidenceCut(StoppingCriteria):
         with stepdiv.record(model, tokenizer, confidence_k=20) as recording:
             model.generate(**inputs, stopping_criteria=[cut])
 
-    `generate` shows a criterion no logits, so it works only inside `record`. It keeps no state,
-    and can serve any number of calls.
+    `generate` shows a criterion no logits, so it works only inside `record`, or as the `cut` of
+    `stepdiv.vllm.generate`. It keeps no state, and can serve any number of calls.
     """
 
     def __init__(self, threshold: float, *, window: int = 2048) -> None:
@@ -81,6 +81,13 @@ class ConfidenceCut(StoppingCriteria):
     def __repr__(self) -> str:
         return f"ConfidenceCut({self.threshold!r}, window={self.window})"
 
+    def _check_tracker(self, settings: dict[str, Any], whose: str, maker: str) -> None:
+        self._check_settings(settings, whose)
+        if not settings["confidence_k"]:
+            raise ValueError(
+                f"a ConfidenceCut needs top_k_confidence: pass confidence_k=20 to {maker}"
+            )
+
     def _check_settings(self, settings: dict[str, Any], whose: str) -> None:
         for name, value in self._warm_up_settings.items():
             if settings.get(name) != value:
@@ -94,11 +101,7 @@ class Windows:
     """A cut's state in one `generate` call. All of it stays on the logits' device."""
 
     def __init__(self, cut: ConfidenceCut, settings: dict[str, Any], logits: Tensor) -> None:
-        cut._check_settings(settings, "this recording")
-        if not settings["confidence_k"]:
-            raise ValueError(
-                "a ConfidenceCut needs top_k_confidence: pass confidence_k=20 to record"
-            )
+        cut._check_tracker(settings, "this recording", "record")
         self._limit = round(min(max(cut.threshold, 0), _HIGHEST) * cut.window * _UNIT)
         self._recent = logits.new_zeros((cut.window, len(logits)), dtype=torch.int64)
         self._sums, self._unbroken = logits.new_zeros((2, len(logits)), dtype=torch.int64)

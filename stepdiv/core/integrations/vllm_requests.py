@@ -6,7 +6,8 @@ So a traced request carries a key, and keeps one row of the tracker until that k
 """
 
 import functools
-from collections import defaultdict
+import math
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from stepdiv.core.ops import checks
 from stepdiv.core.ops.layout import PADDING
+from stepdiv.core.tracking.config import SFC_MEMORY_MB
 from stepdiv.core.tracking.pool import upload
 from stepdiv.core.tracking.stops import START, STOPPED, StopStrings
 from stepdiv.core.tracking.tracker import Tracker
@@ -23,6 +25,7 @@ KEY = "stepdiv"
 """Names a request's key in `extra_args`, and the options in the engine's `additional_config`."""
 
 _USUAL_BATCH = 256
+_STEPS_A_ROW = 64
 
 
 @dataclass
@@ -39,12 +42,19 @@ def default_rows(max_num_seqs: int) -> int:
     return min(max_num_seqs, _USUAL_BATCH) * 5 // 4
 
 
+def default_sfc_memory_mb(rows: int, width: int, options: dict[str, Any]) -> float:
+    sums = 1 + len(options.get("token_classes") or ())
+    return min(SFC_MEMORY_MB, max(50, math.ceil(rows * _STEPS_A_ROW * sums * 4 * width / 1e6)))
+
+
 class Requests:
     def __init__(self, tokenizer: Any, options: dict[str, Any], states: Any) -> None:
         """`states` is vLLM's `LogitsProcRequestState`. All device memory is reserved here."""
         options = {"max_rows": default_rows(states.max_num_reqs), **options, "eos_token_id": []}
         self.rows = checks.whole_number(options["max_rows"], "max_rows", least=1)
         self.width = options["width"] = options.get("width") or states.vocab_size
+        usual = default_sfc_memory_mb(self.rows, self.width, options)
+        self.sfc_memory_mb = options.setdefault("sfc_memory_mb", usual)
         self._states, self._device = states, states.device
         self._tracker = Tracker(tokenizer, **options)
         self._tracker.reserve(torch.zeros(1, states.vocab_size, device=self._device))
@@ -55,14 +65,19 @@ class Requests:
         self._free = list(range(self.rows))
         self._by_key: dict[str, _Request] = {}
         self._key_in_slot: dict[int, str] = {}
+        self._refused = deque[str](maxlen=4 * self.rows)
+        """Keys that were given up, or found no row. Following one later would miss its start."""
 
     def add(self, slot: int, params: Any) -> bool:
         """Whether this request, which is new or back from preemption, is traced."""
         self._key_in_slot.pop(slot, None)
         key = (params.extra_args or {}).get(KEY)
-        if not isinstance(key, str) or not (key in self._by_key or self._free):
+        if not isinstance(key, str) or key in self._refused:
             return False
         if key not in self._by_key:
+            if not self._free:
+                self._refused.append(key)
+                return False
             strings = tuple(params.stop or ())
             stops = self._stops(strings, params.skip_special_tokens) if strings else None
             self._by_key[key] = _Request(self._free.pop(), stops, params.min_tokens)
@@ -91,7 +106,7 @@ class Requests:
         """
         Given each request's key, length and last token, its packed numbers. Its row becomes free.
 
-        None on a worker that does not sample.
+        None on a worker that does not sample. The length of one that was aborted is −1.
         """
         if not all(key in self._by_key for key, _, _ in ended):
             return None
@@ -105,10 +120,26 @@ class Requests:
         self._release([key for key, _, _ in ended])
         return packed
 
+    def peek(self, known: list[tuple[str, int]]) -> list[bytes]:
+        """Given each request's key and how many of its records were fetched, those after them."""
+        open_ = {key: (self._by_key[key].row, n) for key, n in known if key in self._by_key}
+        found = dict(zip(open_, self._tracker.peek_packed(dict(open_.values())), strict=True))
+        return [found.get(key, b"") for key, _ in known]
+
+    def discard(self, keys: list[str]) -> None:
+        """Forget requests that were aborted, which the worker may not have seen yet."""
+        self._refused += keys
+        keys = [key for key in keys if key in self._by_key]
+        self._tracker.discard([self._by_key[key].row for key in keys])
+        self._release(keys)
+
     def clear(self) -> None:
         """Forget the requests of a run that was interrupted."""
-        self._tracker.discard([request.row for request in self._by_key.values()])
-        self._release(list(self._by_key))
+        self.discard(list(self._by_key))
+
+    @property
+    def in_use(self) -> int:
+        return len(self._by_key)
 
     def _release(self, keys: list[str]) -> None:
         rows = [self._by_key.pop(key).row for key in keys]

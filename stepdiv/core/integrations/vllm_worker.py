@@ -33,8 +33,8 @@ class Extension:
     model_runner: Any
     _stepdiv_requests: Requests | None = None
 
-    def stepdiv_begin(self) -> tuple[int, int] | None:
-        """How many requests can be followed at once, and the width of their logits."""
+    def stepdiv_begin(self) -> tuple[int, int, float] | None:
+        """How many requests can be followed at once, their logits' width, and SFC's memory."""
         # vLLM puts a user's processors after its penalties and biases. The first sees raw logits.
         processors = getattr(getattr(self.model_runner, "sampler", None), "logits_processors", [])
         processors.sort(key=lambda each: not isinstance(each, Processor))
@@ -42,7 +42,17 @@ class Extension:
             return None
         requests = self._stepdiv_requests = processors[0].requests
         requests.clear()
-        return requests.rows, requests.width
+        return requests.rows, requests.width, requests.sfc_memory_mb
 
     def stepdiv_collect(self, ended: list[tuple[str, int, int]]) -> list[Any] | None:
         return None if self._stepdiv_requests is None else self._stepdiv_requests.collect(ended)
+
+    def stepdiv_peek(self, known: list[tuple[str, int]]) -> list[bytes] | None:
+        return None if self._stepdiv_requests is None else self._stepdiv_requests.peek(known)
+
+    def stepdiv_discard(self, keys: list[str]) -> int | None:
+        """How many requests are still followed."""
+        if self._stepdiv_requests is None:
+            return None
+        self._stepdiv_requests.discard(keys)
+        return self._stepdiv_requests.in_use

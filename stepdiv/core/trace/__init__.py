@@ -18,24 +18,28 @@ from stepdiv.core.trace.display import (
     shown_columns,
     spelled_out,
     step_confidences,
+    uncertainty,
 )
-from stepdiv.core.trace.markers import after_thinking
+from stepdiv.core.trace.markers import KNOWN, after_thinking, find_thinking
 from stepdiv.core.trace.numerals import CURRENCIES, NUMBER, NUMBER_WORDS, as_number, plain
 from stepdiv.core.trace.packing import Arrays
 from stepdiv.core.trace.pieces import pieces_of
+from stepdiv.core.trace.spans import Span, offsets, overlapping
 from stepdiv.core.trace.statements import boxed
 from stepdiv.core.trace.storage import as_traces, load, save
-from stepdiv.core.trace.trace import CUT_OFF, Columns, Trace, holds_digit, usable
+from stepdiv.core.trace.trace import CUT_OFF, Columns, Trace, has_logits, holds_digit, usable
 from stepdiv.core.trace.windows import window_means
 
 __all__ = [
     "CURRENCIES",
     "CUT_OFF",
+    "KNOWN",
     "NUMBER",
     "NUMBER_WORDS",
     "STEP_CONFIDENCE",
     "Arrays",
     "Columns",
+    "Span",
     "Trace",
     "after_thinking",
     "as_number",
@@ -46,10 +50,14 @@ __all__ = [
     "final_expression",
     "final_option",
     "final_words",
+    "find_thinking",
     "folder",
+    "has_logits",
     "holds_digit",
     "load",
     "number",
+    "offsets",
+    "overlapping",
     "palette",
     "phrases",
     "pieces_of",
@@ -62,6 +70,7 @@ __all__ = [
     "spelled_out",
     "stated_words",
     "step_confidences",
+    "uncertainty",
     "usable",
     "window_means",
 ]

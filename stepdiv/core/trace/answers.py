@@ -155,6 +155,8 @@ def _stated_value(statement: Statement) -> str | None:
         found = _value_in(statement.text, True) if prose or "$" in statement.text else None
         return found or _mathematics(statement.text)
     lines = statement.text.strip().splitlines()
+    if lines[0].removesuffix(".").isdecimal() and lines[0].isascii():  # as most are
+        return lines[0].removesuffix(".")
     if lines[1:] and re.match(r"[\s*#]*(?:\d+[.)] +\D|Step \d)", lines[0]):
         return None  # a heading, with the working under it
     clause = _clause(statement)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +14,8 @@ SHOWN = {
     "self_certainty": "certainty",
     "csd/js": "JS next",
     "sfc/js": "JS last",
+    "top_k_entropy": "top-k H",
+    "csd/top_k/js": "top-k JS",
 }
 """The columns of `Trace.to_dict` that are printed, and their headings."""
 
@@ -47,15 +49,25 @@ def shown_columns(trace: "Trace") -> "Columns":
     extra = [name for name in trace.settings.get("extra_stats", ()) if name in columns]
     headings = {name: name if heading in extra else heading for name, heading in SHOWN.items()}
     shown = {heading: columns[name] for name, heading in headings.items() if name in columns}
+    if "entropy" not in columns and "logprob" in columns:
+        shown = {"logprob": columns["logprob"]} | shown
     shown |= {name: columns[name] for name in extra}
     own = step_confidences(trace)
     return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
 
 
+def uncertainty(table: "Columns") -> tuple[str, Any]:
+    """The best measure that these tokens or steps have: its name in words, and its values."""
+    for name, words in (("entropy", "entropy"), ("top_k_entropy", "top-k entropy")):
+        if name in table:
+            return words, table[name]
+    return "surprisal", -np.asarray(table.get("logprob", ()))
+
+
 def shakiest_step(trace: "Trace") -> int | None:
-    """The first broken step, or else that of the highest entropy. None with under two steps."""
-    entropy = trace.steps.get("entropy", ())
-    return int(np.argmax(entropy)) if len(entropy) > 1 else None
+    """The first broken or unknown step, or else the most uncertain. None with under two."""
+    values = uncertainty(trace.steps)[1]
+    return int(np.argmax(values)) if len(values) > 1 else None
 
 
 def number(value: float) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepdiv.core.trace.spans import offsets
 from stepdiv.core.trace.storage import as_traces
 from stepdiv.core.trace.trace import Columns, Trace
 
@@ -25,7 +26,9 @@ def _unknown(table: Columns, length: int) -> Columns:
 
 
 def _make(trace: Trace) -> dict[str, Any]:
-    return trace.settings | {"columns": {*trace.tokens, *trace.steps, *trace.csd, *trace.sfc}}
+    return trace.settings | {
+        "columns": {"offset", *trace.tokens, *trace.steps, *trace.csd, *trace.sfc}
+    }
 
 
 def join(traces: Iterable[Trace]) -> Trace:
@@ -45,14 +48,16 @@ def join(traces: Iterable[Trace]) -> Trace:
             raise ValueError(f"traces 0 and {i} cannot be joined: they differ in {different[0]}")
     parts = [trace for trace in given if trace.n_steps] or given[:1]
     tokens, steps, csd = [], [], []
-    n_tokens = n_steps = n_turns = 0
+    n_tokens = n_steps = n_turns = size = 0
     for part in parts:
-        tokens.append(part.tokens | {"step": part.tokens["step"] + n_steps})
+        tokens.append(
+            part.tokens | {"step": part.tokens["step"] + n_steps, "offset": offsets(part) + size}
+        )
         starts, turns = part.steps["start"] + n_tokens, part.steps["turn"] + n_turns
         steps.append(part.steps | {"start": starts, "turn": turns})
         csd += [part.csd, _unknown(part.csd, 1)]
         n_tokens, n_steps = n_tokens + part.n_tokens, n_steps + part.n_steps
-        n_turns = turns.max(initial=0) + 1
+        n_turns, size = turns.max(initial=0) + 1, size + len(part.text)
     last, text = parts[-1], "".join(part.text for part in parts)
     return dataclasses.replace(
         given[-1],

@@ -1,5 +1,6 @@
 """The markers that reasoning models put around their thinking, and finding them in text."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,25 +48,42 @@ class Thinking(NamedTuple):
     """Each from the start of an opening marker to the end of its closing one, or of the text."""
     answer_start: int
     unfinished: bool
+    markers: list[tuple[int, int, str]]
+    """Where each starts and ends, and which field of `Markers` it is."""
+
+
+@functools.lru_cache(32)
+def _finder(forms: tuple[Markers, ...]) -> tuple[dict[str, str], re.Pattern[str]]:
+    roles = {marker: role for form in forms for role, marker in form._asdict().items() if marker}
+    return roles, re.compile("|".join(map(re.escape, sorted(roles, key=len, reverse=True))))
+
+
+def opened_by(prompt: str, forms: Sequence[Markers] = KNOWN) -> Markers | None:
+    """The markers of the thinking that a prompt has begun. It may also only speak of them."""
+    if find_thinking(prompt, forms).unfinished:
+        for form in sorted(forms, key=lambda form: -prompt.rfind(form.opening))[:1]:
+            before, _, after = prompt.rpartition(form.opening)
+            if not after.strip() or re.search(r"(?:^|[\n>\]]|assistant:? ?)\Z", before, re.I):
+                return form
+    return None
 
 
 def find_thinking(text: str, forms: Sequence[Markers] = KNOWN, opened: bool = False) -> Thinking:
     """`opened` says that the prompt began the thinking. So does a first marker that closes it."""
-    roles = {marker: role for form in forms for role, marker in form._asdict().items() if marker}
-    pattern = "|".join(map(re.escape, sorted(roles, key=len, reverse=True)))
+    roles, pattern = _finder(tuple(forms))
+    markers = [(*match.span(), roles[match[0]]) for match in pattern.finditer(text)]
     spans: list[tuple[int, int]] = []
     start, answer_start = 0 if opened else None, 0
-    for match in re.finditer(pattern, text):
-        role = roles[match[0]]
+    for first, end, role in markers:
         if role == "opening":
-            start = match.start() if start is None else start
+            start = first if start is None else start
             continue
         if start is not None or (role == "closing" and not answer_start):
-            spans.append((start or 0, match.end()))
-        start, answer_start = None, match.end()
+            spans.append((start or 0, end))
+        start, answer_start = None, end
     if start is None:
-        return Thinking(spans, answer_start, False)
-    return Thinking([*spans, (start, len(text))], len(text), True)
+        return Thinking(spans, answer_start, False, markers)
+    return Thinking([*spans, (start, len(text))], len(text), True, markers)
 
 
 def after_thinking(text: str) -> str:

@@ -26,22 +26,25 @@ def _shade(entropy: float) -> str:
     return f"background:{SHADE}{round(255 * opacity):02x}"
 
 
-def _span(text: str, entropy: float, included: bool) -> str:
+def _span(text: str, entropy: float, included: bool, name: str) -> str:
     if not included:
         style, title = "opacity:.55", "excluded"
     elif math.isnan(entropy):
-        style, title = f"text-decoration:underline wavy {PENS['wrong'].colour}", "broken"
+        style, title = (
+            f"text-decoration:underline wavy {PENS['wrong'].colour}",
+            "broken" if name == "entropy" else "unknown",
+        )
     else:
-        style, title = _shade(entropy), f"entropy {entropy:.2f}"
+        style, title = _shade(entropy), f"{name} {entropy:.2f}"
     return f'<span style="{style}" title="{title}">{escape(text) or "∎"}</span>'
 
 
 def _shaded_steps(trace: "Trace") -> tuple[dict[int, str], int]:
     """Each shown step's text, and the number of tokens left out."""
-    pieces = pieces_of(trace)
+    pieces, name = pieces_of(trace), display.uncertainty(trace.tokens)[0]
     steps: dict[int, str] = defaultdict(str)
     for i, step in enumerate(pieces.step[:MOST_PIECES]):
-        steps[step] += _span(pieces.text[i], pieces.entropy[i], pieces.included[i])
+        steps[step] += _span(pieces.text[i], pieces.entropy[i], pieces.included[i], name)
     return steps, sum(pieces.tokens[MOST_PIECES:])
 
 
@@ -55,7 +58,7 @@ def _number_cell(values: np.ndarray, step: int) -> str:
 
 
 def _row(step: int, text: str, columns: "Columns", shakiest: bool) -> str:
-    mark = '<b title="the step of highest entropy">▶</b> ' * shakiest
+    mark = '<b title="the most uncertain step">▶</b> ' * shakiest
     numbers = "".join(_number_cell(values, step) for values in columns.values())
     return (
         f'<tr><td style="{_NUMBER}">{mark}{step}</td>{numbers}'
@@ -72,7 +75,8 @@ def as_html(trace: "Trace") -> str:
     )
     rows = "".join(_row(i, text, columns, i == shakiest) for i, text in steps.items())
     key = " ".join(f'<span style="{_shade(x)}">&nbsp;{x}&nbsp;</span>' for x in range(5))
-    footer = f"Token entropy in nats: {key}. ▶ marks the step where its mean is highest."
+    name = display.uncertainty(trace.tokens)[0]
+    footer = f"Token {name} in nats: {key}. ▶ marks the step where its mean is highest."
     if left_out:
         footer += f" {left_out} more tokens are not shown; print(trace) lists every step."
     table = f"<table><tr>{headings}<th></th></tr>{rows}</table><small>{footer}</small>"

@@ -37,6 +37,7 @@ QUANTITY = re.compile(
 )
 """A whole number as it stands in `plain` text, with its scale or per cent sign; or a time."""
 
+_MAY_CHANGE = re.compile(r"[\\^{]|  |- \d")
 _DECORATION = re.compile(rf"\\?[{CURRENCIES}%]| per ?cent$|\^\{{?\\circ\}}?|°|\.$")
 
 
@@ -46,6 +47,8 @@ def _fraction(match: re.Match[str]) -> str:
 
 def plain(text: str) -> str:
     """With numbers in ASCII and out of LaTeX, and without the powers of units."""
+    if text.isascii() and not _MAY_CHANGE.search(text):
+        return text
     text = re.sub("[！-～]", lambda m: chr(ord(m[0]) - 0xFEE0) if m[0] != "，" else ", ", text)
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!)(?=\d)", ",", re.sub("[¼-¾⅐-⅞]", _fraction, text))
     text = re.sub(r"(?<=\d)(?:\\,|\\ |[\xa0\u2009\u202f])(?=\d{3})", " ", text)
@@ -68,6 +71,8 @@ def _of_words(text: str) -> int:
 
 def as_number(text: str) -> Fraction | None:
     """The value of "1,000", "$18", "3,5", "080", "1 3/4" or "2 million"; None for anything more."""
+    if len(text) < 300 and text.isdecimal():
+        return Fraction(int(text))
     bare = _DECORATION.sub("", plain(text).strip()).strip().removeprefix("+")
     if IN_WORDS.fullmatch(bare):
         return Fraction(_of_words(bare))

@@ -11,6 +11,7 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ _PLAIN_FIELDS = (
     *("text", "prompt", "finish_reason", "sfc_missing"),
     *("group", "sample", "answer", "answer_start", "label", "settings", "meta"),
 )
+_PLAIN_TYPES = {str, int, float, bool, type(None)}
 _IDS = ("token_ids", "prompt_ids")
 
 
@@ -39,7 +41,10 @@ def as_json(value: Any, where: str) -> Any:
         for key in value:
             if not isinstance(key, str):
                 raise TypeError(f"{where} has the key {key!r}; only string keys can be saved")
-        return {key: as_json(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {
+            key: x if type(x) in _PLAIN_TYPES else as_json(x, f"{where}[{key!r}]")
+            for key, x in value.items()
+        }
     raise TypeError(
         f"{where} is a {type(value).__name__}, which cannot be saved; "
         "use strings, numbers, booleans, None, lists and dicts"
@@ -71,7 +76,7 @@ def pack(traces: Sequence[Trace]) -> Arrays:
         layout: list[tuple[str, str, str, tuple[int, ...]]] = []
         contents: list[Any] = []
         for table, name, values in _columns(trace):
-            if isinstance(values, list) and all(isinstance(value, str) for value in values):
+            if isinstance(values, list) and all(map(isinstance, values, repeat(str))):
                 layout.append((table, name, "str", ()))
                 contents.append(values)
                 continue
@@ -84,7 +89,10 @@ def pack(traces: Sequence[Trace]) -> Arrays:
             layout.append((table, name, _dtype_name(array.dtype), array.shape[1:]))
             pieces[layout[-1]].append(array.ravel())
             contents.append(len(array))
-        entry = {key: as_json(getattr(trace, key), f"traces[{i}].{key}") for key in _PLAIN_FIELDS}
+        entry = {key: getattr(trace, key) for key in _PLAIN_FIELDS}
+        for key, value in entry.items():
+            if type(value) not in _PLAIN_TYPES:
+                entry[key] = as_json(value, f"traces[{i}].{key}")
         entry["layout"] = layouts.setdefault(tuple(layout), len(layouts))
         entries.append(entry | {"columns": contents})
     index = json.dumps({"layouts": list(layouts), "traces": entries}, separators=(",", ":"))

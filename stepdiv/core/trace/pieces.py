@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stepdiv.core.trace.display import spelled_out
+from stepdiv.core.trace.display import spelled_out, uncertainty
 
 if TYPE_CHECKING:
     from stepdiv.core.trace.trace import Trace
@@ -19,7 +19,7 @@ class Pieces(NamedTuple):
     step: list[int]
     tokens: list[int]
     entropy: list[float]
-    """The highest among the piece's tokens."""
+    """The highest `uncertainty` among the piece's tokens."""
     logprob: list[float]
     """The sum over them."""
     included: list[bool]
@@ -53,7 +53,7 @@ def pieces_of(trace: "Trace") -> Pieces:
         [spelled_out("".join(texts[a:b])) for a, b in itertools.pairwise(bounds)],
         tokens["step"][starts].tolist(),
         np.diff(bounds).tolist(),
-        np.maximum.reduceat(tokens["entropy"], starts).tolist(),
+        np.maximum.reduceat(uncertainty(tokens)[1], starts).tolist(),
         np.add.reduceat(tokens["logprob"], starts).tolist(),
         np.logical_or.reduceat(tokens["included"], starts).tolist(),
     )

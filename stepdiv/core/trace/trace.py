@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from stepdiv._extras import optional
 from stepdiv.core.trace import display, notebook
 from stepdiv.core.trace.markers import after_thinking
+from stepdiv.core.trace.spans import Span, fields_of, span_of
 
 if TYPE_CHECKING:
     import pandas
@@ -35,12 +36,13 @@ class Trace:
 
     Attributes:
         text: The generated text, without special tokens.
-        token_ids: [T], the end-of-sequence token included.
+        token_ids: [T], the end-of-sequence token included. −1 where a server's reply has no ids.
         prompt: The text of `prompt_ids`.
         prompt_ids: The prompt without padding; empty where the host does not show it.
         finish_reason: "stop" after an end token or a stop string, "length" when cut off,
             "confidence" after a `ConfidenceCut`, "criterion" after any other, and None if unknown.
-        tokens: Columns of length T: the fields of `TokenStats`, "text", "step" and "included".
+        tokens: Columns of length T: the fields of `TokenStats`, "text", "offset" (where it
+            starts in `text`), "step" and "included".
         steps: Columns of length S: the means of the included tokens' statistics, "text",
             "start" (the first token), "length" (in tokens), "turn" and "thinking".
         csd: Columns of length S − 1, one for each field of `Divergences`: step i against i + 1.
@@ -93,6 +95,18 @@ class Trace:
         """Whether some token's logits held a NaN or +inf, or were all masked."""
         return bool(np.isnan(self.tokens.get("entropy", ())).any())
 
+    def span(self, start: int, end: int) -> Span:
+        """How sure the model was of `text[start:end]`."""
+        return span_of(self, start, end)
+
+    def fields(self) -> dict[str, Span]:
+        """
+        The span of each value in a JSON answer or tool call, by a path such as "items[0].name".
+
+        Several documents are numbered like an array's items. With none that is whole, it is empty.
+        """
+        return fields_of(self)
+
     def to_dict(self, by: Literal["step", "token"] = "step") -> Columns:
         """
         A table, as columns of equal length, with a row for each step or each token.
@@ -130,6 +144,11 @@ class Trace:
 def usable(trace: Trace) -> bool:
     """Whether it has a token that its model chose, and none that is broken."""
     return bool(np.any(trace.tokens.get("included", ()))) and not trace.broken
+
+
+def has_logits(trace: Trace) -> bool:
+    """False for one that was made from a server's log-probabilities."""
+    return trace.settings.get("source") != "logprobs"
 
 
 def holds_digit(trace: Trace) -> NDArray[np.bool_]:

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.ops.layout import MEASURES
+from stepdiv.core.trace.answers import final_answer
+from stepdiv.core.trace.markers import find_thinking
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import Table
@@ -66,6 +68,20 @@ def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) 
         return (np.bincount(step, weighted) / np.bincount(step, weights)).astype(np.float32)
 
 
+def text_columns(
+    texts: list[str], step: NDArray[np.int64], included: NDArray[np.bool_]
+) -> tuple[Columns, Columns]:
+    """The columns of a trace's tokens and steps that hold no statistic."""
+    sizes, lengths = np.fromiter(map(len, texts), np.int64, len(texts)), np.bincount(step)
+    starts = lengths.cumsum() - lengths
+    pairs = zip(starts.tolist(), lengths.tolist(), strict=True)
+    steps = {"text": ["".join(texts[a : a + n]) for a, n in pairs], "start": starts}
+    return (
+        {"text": texts, "step": step, "included": included, "offset": sizes.cumsum() - sizes},
+        steps | {"length": lengths, "turn": np.zeros(len(lengths), np.int64)},
+    )
+
+
 def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
     return {
         prefix + measure: values[:, c, m].copy()
@@ -81,14 +97,8 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
     step = np.minimum(records["step"], len(csd)).astype(np.int64)
     texts = token_texts(config.tokenizer, vocabulary, ids.tolist())
     names = config.stats
-    tokens: Columns = {"text": texts, "step": step, "included": included}
+    tokens, steps = text_columns(texts, step, included)
     tokens |= stat_columns(records, config)
-
-    lengths = np.bincount(step)
-    starts = np.cumsum(lengths) - lengths
-    step_texts = ["".join(texts[a : a + n]) for a, n in zip(starts, lengths, strict=True)]
-    steps: Columns = {"text": step_texts, "start": starts, "length": lengths}
-    steps["turn"] = np.zeros(len(lengths), np.int64)
     steps |= {name: step_means(tokens[name], included, step) for name in names}
     prefixes = [""]
     for label, _, table in config.classes:
@@ -114,5 +124,7 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
         settings=copy.deepcopy(config.settings),
     )
     spelled = vocabulary.spell_out(ids.tolist(), texts)
-    mark_thinking(trace, spelled, forms, bool(left_open(prompt_ids.tolist(), vocabulary, forms)))
+    opened = bool(left_open(prompt_ids.tolist(), vocabulary, forms))
+    mark_thinking(trace, spelled, find_thinking("".join(spelled), forms, opened))
+    trace.answer = final_answer(trace.answer_text)
     return trace

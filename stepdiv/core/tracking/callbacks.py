@@ -67,10 +67,11 @@ class CallbackThread:
         """Return once every step that was sent has been handled."""
         self._thread.submit(int).result()
 
-    def raise_error(self, advice: str) -> None:
+    def raise_error(self, advice: str, **kept: Any) -> None:
         """Raise the callback's first exception since this was last called, if it had one."""
         if (error := self._error) is not None:
             self._error = None
+            vars(error).update(kept)
             error.add_note(f"This was raised by on_step. No trace is lost: {advice}.")
             raise error
 

@@ -34,8 +34,7 @@ def compiled(pattern: str | re.Pattern[str], what: str) -> re.Pattern[str]:
         raise ValueError(f"{what} is not a regular expression: {error}") from None
 
 
-def _matching(name: str, given: str | re.Pattern[str], vocabulary: Vocabulary) -> TokenClass:
-    pattern = compiled(given, f"token class {name!r}")
+def _matching(name: str, pattern: re.Pattern[str], vocabulary: Vocabulary) -> TokenClass:
     if pattern not in vocabulary.derived:
         matches = [bool(piece and pattern.search(piece)) for piece in vocabulary.pieces]
         vocabulary.derived[pattern] = np.array(matches, np.float32)
@@ -52,7 +51,8 @@ def _weighted(name: str, values: Any) -> TokenClass:
     return TokenClass(name, f"weights {zlib.crc32(weights.data):08x}", weights)
 
 
-def parse_classes(classes: TokenClasses, vocabulary: Vocabulary) -> list[TokenClass]:
+def _rules(classes: TokenClasses) -> dict[str, Any]:
+    """Each class's compiled pattern, or its weights."""
     if not isinstance(classes, Mapping):
         names = [classes] if isinstance(classes, str) else classes
         if unknown := [name for name in names if name not in BUILT_IN]:
@@ -61,7 +61,7 @@ def parse_classes(classes: TokenClasses, vocabulary: Vocabulary) -> list[TokenCl
                 "or pass a dict of names and patterns"
             )
         classes = {name: name for name in names}
-    parsed = []
+    parsed = {}
     for name, rule in classes.items():
         if not isinstance(name, str) or not name or "/" in name:
             raise ValueError(f"a token class needs a name without a slash, got {name!r}")
@@ -71,7 +71,21 @@ def parse_classes(classes: TokenClasses, vocabulary: Vocabulary) -> list[TokenCl
             )
         if isinstance(rule, str | re.Pattern):
             pattern = BUILT_IN.get(rule, rule) if isinstance(rule, str) else rule
-            parsed.append(_matching(name, pattern, vocabulary))
-        else:
-            parsed.append(_weighted(name, rule))
+            rule = compiled(pattern, f"token class {name!r}")
+        parsed[name] = rule
     return parsed
+
+
+def class_patterns(classes: TokenClasses) -> dict[str, re.Pattern[str]]:
+    """For tokens that come as text."""
+    rules = _rules(classes)
+    if weighted := [name for name, rule in rules.items() if not isinstance(rule, re.Pattern)]:
+        raise ValueError(f"token class {weighted[0]!r} has weights by id; a reply needs a pattern")
+    return rules
+
+
+def parse_classes(classes: TokenClasses, vocabulary: Vocabulary) -> list[TokenClass]:
+    return [
+        _matching(name, rule, vocabulary) if isinstance(rule, re.Pattern) else _weighted(name, rule)
+        for name, rule in _rules(classes).items()
+    ]

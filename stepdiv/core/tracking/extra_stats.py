@@ -15,7 +15,7 @@ ExtraStats = Mapping[str, Callable[[Tensor], Tensor]]
 _TAKEN = {
     *(record_type().names or ()),
     *(field.name for field in dataclasses.fields(Step)),
-    *("included", "thinking", "token_id", "turn", "weight"),
+    *("included", "offset", "thinking", "token_id", "turn", "weight"),
 }
 
 

@@ -33,6 +33,8 @@ _LIKE_A_PATTERN = re.compile(
 class _State(enum.Enum):
     """A rule's other states are the part of a delimiter seen so far, or a count of tokens."""
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and runs for every token
+
     BARE = "the step has no letter or digit yet"
     NUMBER = "it has only digits, which a point would make a list number"
     CLOSED = "the next visible token starts a step"

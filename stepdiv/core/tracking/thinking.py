@@ -9,8 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace.answers import final_answer
-from stepdiv.core.trace.markers import KNOWN, TAG, THINK, Markers, after_thinking, find_thinking
+from stepdiv.core.trace.markers import (
+    KNOWN,
+    TAG,
+    THINK,
+    Markers,
+    Thinking,
+    after_thinking,
+    find_thinking,
+    opened_by,
+)
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.rules import bytewise, has_letter, unfinished
 from stepdiv.core.tracking.vocabulary import Vocabulary, template_of, token_texts, vocabulary_of
@@ -95,6 +103,16 @@ class ThinkingRule:
         return (phase, seen), event
 
 
+def given_markers(thinking: Sequence[str]) -> Markers:
+    pair = [] if isinstance(thinking, str) else [*thinking]
+    if [bool(isinstance(x, str) and x.strip()) for x in pair] != [True] * 2 or pair[0] == pair[1]:
+        raise ValueError(
+            'thinking must be two different markers, such as ("<think>", "</think>"); '
+            f"got {thinking!r}"
+        )
+    return next((form for form in KNOWN if [*form[:2]] == pair), Markers(*pair))
+
+
 def parse_thinking(
     thinking: Sequence[str] | None, vocabulary: Vocabulary, template: Any = None
 ) -> ThinkingRule:
@@ -105,17 +123,8 @@ def parse_thinking(
             for form in KNOWN
             if all(x in vocabulary.names or x in str(template) for x in TAG.findall("".join(form)))
         ]
-    elif (
-        isinstance(thinking, str)
-        or [bool(isinstance(marker, str) and marker.strip()) for marker in thinking] != [True] * 2
-        or thinking[0] == thinking[1]
-    ):
-        raise ValueError(
-            'thinking must be two different markers, such as ("<think>", "</think>"); '
-            f"got {thinking!r}"
-        )
     else:
-        forms = [next((x for x in KNOWN if [*x[:2]] == [*thinking]), Markers(*thinking))]
+        forms = [given_markers(thinking)]
     expected, forms = bool(forms), list(dict.fromkeys([*forms, THINK]))
     text = "\0".join(marker for form in forms for marker in form[:2])
     added = [name for name in vocabulary.names if name.strip() and name in text]
@@ -134,14 +143,7 @@ def left_open(prompt: Sequence[int], vocabulary: Vocabulary, forms: Sequence[Mar
         ends_turn = spelled and not vocabulary.piece(token)
         if ends_turn and not any(spelled in form.opening for form in forms):
             break
-    text = "".join(reversed(last_turn))
-    if (found := find_thinking(text, forms)).unfinished:
-        for form in forms:
-            before, marker, after = text.rpartition(form.opening)
-            alone = not after.strip() or re.search(r"(?:^|[\n>\]]|assistant:? ?)\Z", before, re.I)
-            if marker and alone and len(before) >= found.spans[-1][0]:
-                return form
-    return None
+    return opened_by("".join(reversed(last_turn)), forms)
 
 
 def thinking_of(tokenizer: Any, prompts: Iterable[Sequence[int]]) -> tuple[str, str] | None:
@@ -178,24 +180,21 @@ def says_something(text: str, forms: Sequence[Markers]) -> bool:
     return has_letter(text.removesuffix(begun or ""))
 
 
-def mark_thinking(
-    trace: Trace, spelled: Sequence[str], forms: Sequence[Markers], opened: bool
-) -> None:
+def mark_thinking(trace: Trace, spelled: Sequence[str], found: Thinking) -> None:
     """
-    Fill in `steps["thinking"]`, `answer_start` and `answer`.
+    Fill in `steps["thinking"]` and `answer_start`.
 
-    `spelled` are the tokens' texts, with the special ones' too.
+    `spelled` are the tokens' texts, with the special ones' too, in which the thinking was `found`.
     """
-    found = find_thinking("".join(spelled), forms, opened)
-    ends = np.cumsum([*map(len, spelled)], dtype=np.int64)
-    inside = np.zeros(len(ends), bool)
-    for start, end in found.spans:
-        inside[ends.searchsorted(start, "right") : ends.searchsorted(end) + 1] = True
-    texts, step = trace.tokens["text"], trace.tokens["step"]
-    # A marker that spells nothing, or that a template wrote, lies in the step before its own.
-    said = inside & trace.tokens["included"] & np.array([bool(x.strip()) for x in texts], bool)
-    thinking = np.bincount(step, said, trace.n_steps) > 0
-    thinking[:1] |= inside[:1]
+    texts, thinking = trace.tokens["text"], np.zeros(trace.n_steps, bool)
+    if found.spans:
+        ends = np.cumsum([*map(len, spelled)], dtype=np.int64)
+        inside = np.zeros(len(ends), bool)
+        for start, end in found.spans:
+            inside[ends.searchsorted(start, "right") : ends.searchsorted(end) + 1] = True
+        # A marker that spells nothing, or that a template wrote, lies in the step before its own.
+        said = inside & trace.tokens["included"] & np.array([bool(x.strip()) for x in texts], bool)
+        thinking[trace.tokens["step"][said]] = True
+        thinking[:1] |= inside[:1]
     trace.steps["thinking"] = thinking
-    trace.answer_start = _in_text(found.answer_start, spelled, texts)
-    trace.answer = final_answer(trace.answer_text)
+    trace.answer_start = found.answer_start and _in_text(found.answer_start, spelled, texts)

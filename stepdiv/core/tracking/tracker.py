@@ -1,7 +1,7 @@
 """The tracker: what any decoding loop feeds, and what every host adapts."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from stepdiv.core.ops import checks
 from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP, PADDING
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking import extra_stats
-from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins
+from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins, stat_columns
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.classes import TokenClasses
 from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
@@ -124,6 +124,7 @@ class Tracker:
         self._callback = CallbackThread(on_step) if on_step is not None and own_thread else None
         self._send = on_step if self._callback is None else self._callback.send
         self._device: DeviceTracker | None = None
+        self._remote: LiveSteps | None = None
         self._open: set[int] = set()
         self._observed: set[int] = set()
         """The slots whose logits wait for `commit`. −1 stands for any that a GPU's `rows` named."""
@@ -250,6 +251,25 @@ class Tracker:
         """The rest of `finish`, on what a tracker with the same options has packed."""
         _check_prompts(prompts, len(packed))
         return self._assemble([RawTrace.unpacked(each, self._config) for each in packed], prompts)
+
+    def peek_packed(self, known: Mapping[int, int]) -> list[bytes]:
+        """Open slots' records, after as many as are known of each. This waits for the device."""
+        if self._device is None:
+            return [b""] * len(known)
+        self._settle(self._device, _host_slots(known))
+        return [self._device.log.peek(slot)[n:].tobytes() for slot, n in known.items()]
+
+    def follow_packed(self, row: int, packed: bytes, *, last: bool = False) -> Columns:
+        """Give `on_step` the steps in what another tracker peeked at, and return its statistics."""
+        records = np.frombuffer(packed, self._config.record).copy()
+        records["slot"] = row
+        if self._send is not None:
+            self._remote = self._remote or LiveSteps(self._config, self._send)
+            words = records.view(np.int32).reshape(len(records), len(records.dtype))
+            self._remote.follow(torch.from_numpy(words), row + 1)
+            self._remote.end([row] * last)
+            self._remote.forget([row] * last)
+        return stat_columns(records, self._config)
 
     def discard(self, rows: Slots = None) -> None:
         """Free these slots, or all, and make no traces. This waits for the device."""

@@ -12,7 +12,7 @@ from stepdiv.toolkit.classifiers.features import TraceFeatures
 from stepdiv.toolkit.classifiers.hidden_probe import apply_probe, fit_probe
 from stepdiv.toolkit.classifiers.labels import folds, labels_of, problem_numbers, weighted
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.provenance import kind_of, provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
 
 # Many weak features would dilute the few strong ones. Scaling a standardised feature up lowers
@@ -78,7 +78,9 @@ class CorrectnessClassifier(TraceClassifier):
             names.append("hidden/probe")
         self.provenance_ = provenance_of(traces, self.signals_)
         if self.features_ is not None:
-            self.features_.provenance_ = {}  # or a difference would be warned of twice
+            self.features_.provenance_ = kind_of(
+                traces[0]
+            )  # or a difference would be warned of twice
 
         self.model_ = fitting.fit_calibrated(
             self.model,

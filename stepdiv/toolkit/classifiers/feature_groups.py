@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.ops import MEASURES
-from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, has_logits, holds_digit
 from stepdiv.toolkit.classifiers.signals import WHOLE_CONFIDENCE, step_column
 
 Features = dict[str, float]
@@ -44,6 +44,8 @@ def _of_tokens(trace: Trace, among: Any, prefix: str = "", **ways: tuple[str, ..
     chosen = trace.tokens["included"] & among
     features: Features = {}
     for name, own in ways.items():
+        if name not in trace.tokens and not has_logits(trace):
+            continue
         features |= _summarise(prefix + name, trace.tokens[name][chosen], *own)
     return features
 
@@ -60,6 +62,26 @@ def _tokens(trace: Trace) -> Features:
     return _of_tokens(
         trace, True, entropy=("mean", "log_sum"), logprob=("mean",), self_certainty=("mean",)
     )
+
+
+def _surprisal(trace: Trace) -> Features:
+    logprob, digits = trace.tokens["logprob"], holds_digit(trace)
+    return {
+        **_of_tokens(trace, True, logprob=("log_sum", "log_max")),
+        **_of_tokens(trace, digits, "digit_", logprob=("log_max", "mean")),
+        **_summarise("step", trace.steps["logprob"], "min", "last"),
+        "share_unknown": float(np.isnan(logprob).mean()) if len(logprob) else math.nan,
+    }
+
+
+def _top_k(trace: Trace) -> Features:
+    features = _summarise("step_entropy", trace.steps["top_k_entropy"], "max", "last")
+    ways = {"top_k_entropy": ("mean", "log_sum"), "top_k_confidence": ("mean",)}
+    features |= _of_tokens(trace, True, **ways)
+    features |= _of_tokens(
+        trace, holds_digit(trace), "digit_", top_k_entropy=("log_sum", "log_max")
+    )
+    return features | _summarise("csd_js", trace.csd["top_k/js"], "mean")
 
 
 def _steps(trace: Trace) -> Features:
@@ -162,11 +184,17 @@ USUAL: dict[str, Callable[[Trace], Features]] = {
     "answer": _answer,
     "answer_drift": _answer_drift,
 }
-GROUPS = USUAL | {
-    f"{table}/{measure}": functools.partial(_one_measure, table, measure)
-    for table in ("csd", "sfc")
-    for measure in MEASURES
-}
+WITHOUT_LOGITS = {name: USUAL[name] for name in ("length", "tokens", "numbers", "results")}
+WITHOUT_LOGITS |= {"surprisal": _surprisal, "top_k": _top_k}
+GROUPS = (
+    USUAL
+    | WITHOUT_LOGITS
+    | {
+        f"{table}/{measure}": functools.partial(_one_measure, table, measure)
+        for table in ("csd", "sfc")
+        for measure in MEASURES
+    }
+)
 
 
 def group_named(name: str) -> Callable[[Trace], Features]:

@@ -9,16 +9,28 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import Trace, as_traces
-from stepdiv.toolkit.classifiers.feature_groups import GROUPS, USUAL, Features, group_named
+from stepdiv.core.trace import Trace, as_traces, has_logits
+from stepdiv.toolkit.classifiers.feature_groups import (
+    GROUPS,
+    USUAL,
+    WITHOUT_LOGITS,
+    Features,
+    group_named,
+)
 from stepdiv.toolkit.classifiers.fitting import medians
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.provenance import (
+    check_kind,
+    kind_of,
+    provenance_of,
+    warn_of_difference,
+)
 from stepdiv.toolkit.classifiers.signals import added_columns, signals_in
 from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 _MADE_WITH = {
     "sfc": "sfc=True",
+    "top_k": "top_logprobs in the request, and from_completion",
     "focused": 'token_classes=["numbers"]',
     "answer": "answer_probe=True (--answer-probe)",
     "answer_drift": "answer_probe=True (--answer-probe)",
@@ -59,7 +71,8 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         groups: Of "length", "tokens", "steps", "numbers", "results", "csd", "sfc", "focused",
             "answer" and "answer_drift"; one divergence alone, such as "csd/js"; or any step column,
             such as "confidence/p_true" or "varentropy". By default, those of the first ten, the
-            confidences and the extra statistics that all the traces in `fit` hold.
+            confidences and the extra statistics that all the traces in `fit` hold. Traces without
+            logits get "surprisal" and "top_k" in place of those that need logits.
 
     Attributes:
         groups_: The groups in use.
@@ -80,8 +93,9 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         if named is not None and not len(named):
             raise ValueError(f"{_KNOWN}; got {self.groups!r}")
         added = [f"steps/{name}" if name in GROUPS else name for name in added_columns(traces)]
-        found = {}
-        for group in (*USUAL, *added) if named is None else named:
+        check_kind(kind_of(traces[0]), traces, "trace 0")
+        found, usual = {}, USUAL if has_logits(traces[0]) else WITHOUT_LOGITS
+        for group in (*usual, *added) if named is None else named:
             try:
                 found[group] = _of_group(traces, group)
             except MissingSignal:
@@ -101,6 +115,7 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
     def transform(self, X: Iterable[Trace]) -> Floats:
         check_is_fitted(self)
         traces = as_traces(X, "X")
+        check_kind(self.provenance_, traces)
         x = self._matrix([_of_group(traces, group) for group in self.groups_])
         warn_of_difference(self.provenance_, traces)
         return np.where(np.isnan(x), self.fill_, x)

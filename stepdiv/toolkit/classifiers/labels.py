@@ -80,7 +80,7 @@ def problem_numbers(traces: Sequence[Trace]) -> Indices:
     """Traces share a problem if they share a group or, having none, a prompt."""
     seen: dict[Any, int] = {}
     keys = (
-        ("group", t.group) if t.group is not None else t.prompt_ids.tobytes() or i
+        ("group", t.group) if t.group is not None else t.prompt_ids.tobytes() or t.prompt or i
         for i, t in enumerate(traces)
     )
     return np.array([seen.setdefault(key, len(seen)) for key in keys], np.intp)

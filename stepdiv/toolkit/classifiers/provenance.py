@@ -15,7 +15,34 @@ _OF_ONE_SIGNAL = {"answer_probe": "answer", "hidden_layer": "hidden", "token_cla
 _OF_NO_FEATURE = ("confidence_k", "extra_stats", IS_PROBABILITY)
 
 
+def kind_of(trace: Trace) -> Provenance:
+    """What its numbers come from: all the logits, or a server's top k log-probabilities."""
+    return {name: [trace.settings[name]] for name in ("source", "top_k") if name in trace.settings}
+
+
+def _in_words(provenance: Provenance) -> str:
+    if provenance.get("source") != ["logprobs"]:
+        return "exact, from the logits"
+    (k,) = provenance.get("top_k", [0])
+    return (
+        f"from the top {k} log-probabilities" if k else "from its tokens' log-probabilities alone"
+    )
+
+
+def check_kind(
+    fitted: Provenance, traces: Sequence[Trace], whose: str = "each trace of the fit"
+) -> None:
+    wanted = _in_words(fitted)
+    for i, trace in enumerate(traces):
+        if (own := _in_words(kind_of(trace))) != wanted:
+            raise ValueError(
+                f"trace {i} is {own}, and {whose} is {wanted}; their numbers do not mean the same, "
+                "so fit a classifier for each kind"
+            )
+
+
 def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance:
+    check_kind(kind_of(traces[0]) if traces else {}, traces, "trace 0")
     names = {
         name for trace in traces for name in trace.settings if not name.startswith(_OF_NO_FEATURE)
     }
@@ -31,7 +58,10 @@ def provenance_of(traces: Sequence[Trace], signals: Sequence[str]) -> Provenance
 
 
 def difference(fitted: Provenance, traces: Sequence[Trace]) -> str | None:
-    unversioned = {"steps_version": fitted.get("steps_version", [None])} if fitted else {}
+    check_kind(fitted, traces)
+    unversioned = (
+        {"steps_version": fitted.get("steps_version", [None])} if "steps" in fitted else {}
+    )
     for i, trace in enumerate(traces):
         for name, values in (fitted | unversioned).items():
             if (value := trace.settings.get(name)) not in values:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import Columns, Trace, as_traces, holds_digit
+from stepdiv.core.trace import Columns, Trace, as_traces, has_logits, holds_digit, uncertainty
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.classifiers.provenance import provenance_of, warn_of_difference
+from stepdiv.toolkit.classifiers.provenance import check_kind, provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.signals import added_columns, signals_in, step_column
 from stepdiv.toolkit.classifiers.trace_classifier import TraceClassifier
+from stepdiv.toolkit.data.table_rows import column_key
 
 USUAL = (
     *("entropy", "self_certainty", "logprob", "log_length", "log_position"),
@@ -17,6 +18,8 @@ USUAL = (
     *("digits/log_count", "digits/log_entropy_sum", "digits/min_logprob"),
     "digits/min_self_certainty",
     *("answer/logprob", "answer/logprob_before", "answer/entropy", "csd_before/answer/js"),
+    *("log_surprisal_sum", "digits/log_surprisal_sum", "top_k_entropy", "csd/top_k/js"),
+    *("log_top_k_entropy_sum", "digits/log_top_k_entropy_sum"),
 )
 """The columns that are used, of those that the traces have, unless others are named."""
 
@@ -30,9 +33,12 @@ def _derived(trace: Trace) -> Columns:
         columns[f"{prefix}log_count" if prefix else "log_length"] = np.log1p(
             np.bincount(step, None, size)
         )
-        total = np.bincount(step, tokens["entropy"][chosen], size)
-        columns[f"{prefix}log_entropy_sum"] = np.log(0.1 + total)
-        for name in ("logprob", "self_certainty"):
+        measure, values = uncertainty(tokens)
+        total = np.bincount(
+            step, values[chosen] if has_logits(trace) else np.nan_to_num(values[chosen]), size
+        )
+        columns[f"{prefix}log_{column_key(measure)}_sum"] = np.log(0.1 + total)
+        for name in ("logprob", "self_certainty")[: 1 + has_logits(trace)]:
             lowest = columns[f"{prefix}min_{name}"] = np.full(size, np.nan)
             np.fmin.at(lowest, step, tokens[name][chosen])
     for name, values in trace.csd.items():
@@ -77,6 +83,7 @@ class StepwiseClassifier(TraceClassifier):
     def _matrices(self, X: Iterable[Trace]) -> list[Floats]:
         check_is_fitted(self)
         traces = as_traces(X, "X")
+        check_kind(self.provenance_, traces)
         matrices = [_matrix(i, trace, self.features_) for i, trace in enumerate(traces)]
         warn_of_difference(self.provenance_, traces)
         return matrices

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace import Trace, as_traces, final_answer, usable, window_means
+from stepdiv.core.trace import Trace, as_traces, final_answer, has_logits, usable, window_means
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.data.equivalence import same_answer
@@ -32,8 +32,13 @@ class Vote:
 
 def _chosen(trace: Trace, column: str) -> Floats:
     if column not in trace.tokens:
-        raise ValueError(f"the traces lack {column}; make them with confidence_k=20")
-    return trace.tokens[column][trace.tokens["included"]]
+        advice = "make them with confidence_k=20"
+        if not has_logits(trace):
+            needs = "top_logprobs in the request" if column == "top_k_confidence" else "logits"
+            advice = f"it needs {needs}, so choose another method"
+        raise ValueError(f"the traces lack {column}; {advice}")
+    values = trace.tokens[column][trace.tokens["included"]]
+    return values[~np.isnan(values)]
 
 
 def _answer(trace: Trace) -> str | None:
@@ -94,7 +99,9 @@ def vote(
         raise ValueError(f"keep must be in (0, 1] and power at least 0, got {keep} and {power}")
     if (method == "classifier") != hasattr(estimator, "predict_proba"):
         raise ValueError('method="classifier" and a fitted estimator= go together')
-    if problem_numbers([t for t in listed if t.group is not None or len(t.prompt_ids)]).any():
+    if problem_numbers(
+        [t for t in listed if t.group is not None or len(t.prompt_ids) or t.prompt]
+    ).any():
         raise ValueError("the traces answer different problems; vote on each trace.group apart")
     voters = [(trace, answer) for trace in listed if (answer := _answer(trace)) is not None]
     if not voters:

@@ -1,5 +1,6 @@
 """The commands, and how their errors are shown."""
 
+import gc
 import sys
 import warnings
 
@@ -10,7 +11,9 @@ from stepdiv.toolkit.cli import (
     demo,
     doctor,
     estimate,
+    import_command,
     run_commands,
+    serve,
     study_commands,
     trace_commands,
 )
@@ -36,12 +39,17 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+app.command("import")(import_command.import_log)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    serve.serve
+)
 app.add_typer(study_commands.app, name="study")
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
+    gc.freeze()  # or every collection goes through all that torch has imported
     try:
         app(prog_name="stepdiv")
     except (ValueError, OSError, ImportError) as error:

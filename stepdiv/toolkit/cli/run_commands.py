@@ -22,19 +22,39 @@ from stepdiv.toolkit.cli.terminal import Json, note, print_json, progress
 from stepdiv.toolkit.data.problems import read_problems
 from stepdiv.toolkit.runner.ranks import connected
 from stepdiv.toolkit.runner.run_config import BATCH_SIZES, RunConfig, Sampling
-from stepdiv.toolkit.runner.run_loop import RunLoop
+from stepdiv.toolkit.runner.run_loop import RunLoop, Summary
 
-_input, _prompt, _signal, _sampling = (
+_input, _prompt, _signal, _sampling, _server = (
     functools.partial(Option, rich_help_panel=panel)
-    for panel in ("Input", "Prompt", "Signals", "Sampling")
+    for panel in ("Input", "Prompt", "Signals", "Sampling", "Server")
 )
 Model = Annotated[str, Option(help="The language model, by its name on the Hub or its folder.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
 Limit = Annotated[int | None, _input(help="Take only the file's first rows.", min=1)]
 Column = Annotated[str | None, _input(help="The column's name, if it is not a usual one.")]
+OwnGrader = Annotated[
+    str | None, _input(help="MODULE:FUNCTION, from a response and a reference to true or false.")
+]
+Steps = Annotated[
+    str, _signal(help='line, paragraph, sentence, a number of tokens, or ["delimiter", …].')
+]
+TokenClass = Annotated[
+    list[str] | None,
+    _signal(help="numbers (the default), operators, options, words, none, or NAME=PATTERN."),
+]
+Exclude = Annotated[
+    tuple[str, str] | None, _signal(help="Two markers around text that is not the model's.")
+]
+Thinking = Annotated[
+    tuple[str, str] | None, _signal(help="Two markers around thinking, if they are unusual.")
+]
+ConfidenceK = Annotated[int, _signal(help="The k of top_k_confidence.", min=0)]
+SfcMemory = Annotated[
+    float, _signal(help="The most to hold for comparing each step with the last (SFC).", min=0)
+]
 
 
-def _json_or_text(text: str) -> Any:
+def json_or_text(text: str) -> Any:
     try:
         return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     except json.JSONDecodeError:
@@ -44,7 +64,7 @@ def _json_or_text(text: str) -> Any:
 def _keywords(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     if wrong := [pair for pair in pairs or () if not re.match(r"\w+=", pair)]:
         raise ValueError(f"{flag} takes KEY=VALUE, got {wrong[0]!r}")
-    return {key: _json_or_text(value) for key, value in (p.split("=", 1) for p in pairs or ())}
+    return {key: json_or_text(value) for key, value in (p.split("=", 1) for p in pairs or ())}
 
 
 def imported(flag: str, name: str | None) -> Any:
@@ -63,7 +83,7 @@ def imported(flag: str, name: str | None) -> Any:
     return function
 
 
-def _token_classes(given: list[str] | None) -> dict[str, str]:
+def token_classes(given: list[str] | None) -> dict[str, str]:
     pairs = [each.partition("=") for each in given or ["numbers"] if each != "none"]
     if wrong := [name for name, equals, _ in pairs if not equals and name not in BUILT_IN]:
         raise ValueError(f"--token-class takes {list(BUILT_IN)} or NAME=PATTERN, got {wrong[0]!r}")
@@ -90,32 +110,18 @@ class RunOptions:
     answer_column: Column = None
     id_column: Column = None
     options_column: Column = None
-    grader: Annotated[
-        str | None,
-        _input(help="MODULE:FUNCTION, from a response and a reference to true or false."),
-    ] = None
+    grader: OwnGrader = None
     system: Annotated[str | None, _prompt(help="A system message.")] = None
     instruction: Annotated[str | None, _prompt(help="Text to put after each question.")] = None
     template_arg: Annotated[
         list[str] | None, _prompt(help="KEY=VALUE for the chat template: enable_thinking=false.")
     ] = None
-    steps: Annotated[
-        str, _signal(help='line, paragraph, sentence, a number of tokens, or ["delimiter", …].')
-    ] = "line"
-    token_class: Annotated[
-        list[str] | None,
-        _signal(help="numbers (the default), operators, options, words, none, or NAME=PATTERN."),
-    ] = None
-    exclude: Annotated[
-        tuple[str, str] | None, _signal(help="Two markers around text that is not the model's.")
-    ] = None
-    thinking: Annotated[
-        tuple[str, str] | None, _signal(help="Two markers around thinking, if they are unusual.")
-    ] = None
-    confidence_k: Annotated[int, _signal(help="The k of top_k_confidence.", min=0)] = 0
-    sfc_memory_mb: Annotated[
-        float, _signal(help="The most to hold for comparing each step with the last (SFC).", min=0)
-    ] = 2000
+    steps: Steps = "line"
+    token_class: TokenClass = None
+    exclude: Exclude = None
+    thinking: Thinking = None
+    confidence_k: ConfidenceK = 0
+    sfc_memory_mb: SfcMemory = 2000
     answer_probe: Annotated[
         bool, _signal("--answer-probe", help="Ask for the answer after each step.")
     ] = False
@@ -124,14 +130,14 @@ class RunOptions:
     ] = False
 
     def config(self) -> RunConfig:
-        parse_rule(steps := _json_or_text(self.steps))
+        parse_rule(steps := json_or_text(self.steps))
         return RunConfig(
             self.model,
             device=self.device,
             dtype=self.dtype,
             tracking={
                 "steps": steps,
-                "token_classes": _token_classes(self.token_class),
+                "token_classes": token_classes(self.token_class),
                 "exclude": self.exclude,
                 "thinking": self.thinking,
                 "confidence_k": self.confidence_k,
@@ -176,11 +182,16 @@ def _run(
             if ranks.rank == 0:
                 note(f"stopped; the same command goes on from the batches saved in {output}")
             raise
-    if summary and options.json:
+    if summary:
+        print_summary(output, summary, options.json)
+
+
+def print_summary(output: Path, summary: Summary, json: bool) -> None:
+    counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
+    counts += f", {summary.undecided} that the grader could not judge" * bool(summary.undecided)
+    if json:
         print_json({"run": str(output), **asdict(summary)})
-    elif summary:
-        counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
-        counts += f", {summary.undecided} that the grader could not judge" * bool(summary.undecided)
+    else:
         typer.echo(printable(f"{output}: {summary.traces} traces; {counts}"))
 
 
@@ -188,7 +199,9 @@ def _run(
 def generate(
     options: RunOptions,
     max_new_tokens: Annotated[int, Option(min=1, help="Where a response is cut off.")] = 512,
-    batch_size: Annotated[int | None, Option(min=1, help="By default 16, or 256 in vLLM.")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="By default 16, 256 in vLLM, 64 for a server.")
+    ] = None,
     samples: Annotated[int, _sampling(help="Responses a problem; over 1, sampled.", min=1)] = 1,
     temperature: Annotated[float | None, _sampling(help="0 is greedy, the default.", min=0)] = None,
     top_p: Annotated[float | None, _sampling(help="Nucleus sampling.", min=0, max=1)] = None,
@@ -196,8 +209,14 @@ def generate(
     seed: Annotated[int, _sampling(help="The same seed and batches give the same samples.")] = 0,
     engine: Annotated[str, Option(help="transformers or vllm.")] = "transformers",
     engine_arg: Annotated[
-        list[str] | None, Option(help="KEY=VALUE for vLLM's LLM, such as max_model_len=4096.")
+        list[str] | None, Option(help="KEY=VALUE for vLLM's LLM, or for each request to a server.")
     ] = None,
+    base_url: Annotated[
+        str | None, _server(help="An OpenAI-compatible server. Its key: OPENAI_API_KEY.")
+    ] = None,
+    top_logprobs: Annotated[int, _server(help="How many to ask for.", min=0, max=20)] = 20,
+    concurrency: Annotated[int, _server(help="How many requests are open at once.", min=1)] = 8,
+    retries: Annotated[int, _server(help="After a timeout, rate limit or fault.", min=0)] = 3,
 ) -> None:
     """Solve each problem with a model, grade the answers, and save the traces."""
     if temperature == 0 and samples > 1:
@@ -206,8 +225,20 @@ def generate(
     if temperature != 0 and (samples > 1 or {temperature, top_p, top_k} != {None}):
         sampling = Sampling(max_new_tokens, True, temperature, top_p, top_k)
     own = _keywords("--engine-arg", engine_arg)
-    config = replace(options.config(), engine=engine, arguments=own, sampling=sampling, seed=seed)
-    _run(options, config, batch_size or BATCH_SIZES[engine], samples)
+    engine = "server" if base_url and engine == "transformers" else engine
+    config = replace(
+        options.config(),
+        engine=engine,
+        arguments=own,
+        sampling=sampling,
+        seed=seed,
+        base_url=base_url,
+        top_logprobs=top_logprobs,
+        concurrency=concurrency,
+        retries=retries,
+    )
+    usual = max(BATCH_SIZES[engine], 4 * concurrency if base_url else 0)
+    _run(options, config, batch_size or usual, samples)
 
 
 @with_option_groups

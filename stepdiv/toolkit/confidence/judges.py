@@ -7,6 +7,7 @@ from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.confidence.estimator import Estimator, as_model
 from stepdiv.toolkit.confidence.verbalized import UNREADABLE, parse_confidence
 from stepdiv.toolkit.models.case import Case, chat, quoted, user
+from stepdiv.toolkit.models.endpoint import Endpoint
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, map_results
 from stepdiv.toolkit.models.local import LocalModel
 
@@ -21,6 +22,9 @@ def _first_choice(model: LanguageModel, prompts: list[Prompt], *choices: str) ->
 def _verbalized(model: LanguageModel, prompts: list[Prompt], reasoning_tokens: int) -> list[Any]:
     """A reply that reasons and gives no number is cued."""
     cued = [prompt._replace(cue="Confidence:") for prompt in prompts]
+    if isinstance(model, Endpoint):
+        replies = model.write_whole(prompts if reasoning_tokens else cued, reasoning_tokens or 64)
+        return map_results(parse_confidence, replies)
     room = 8 if isinstance(model, LocalModel) else 64
     if not reasoning_tokens:
         return map_results(parse_confidence, model.write(cued, room))

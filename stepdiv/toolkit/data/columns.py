@@ -67,7 +67,12 @@ class Columns:
         decimal_commas: Whether the answers in a spreadsheet are written like 1,5.
     """
 
-    def __init__(self, rows: list[Row], named: Mapping[str, str | None] | None) -> None:
+    def __init__(
+        self,
+        rows: list[Row],
+        named: Mapping[str, str | None] | None,
+        needs: str | None = "question",
+    ) -> None:
         """`named` are the columns that the user chose; None if the command has no such options."""
         self._can_name, named, self._key = named is not None, named or {}, cache(column_key)
         dotted = [column_key(name) for name in named.values() if name and "." in name]
@@ -83,8 +88,8 @@ class Columns:
             if found := [column_key(name)] if name else self._usual(role, unclaimed):
                 self.keys[role] = found[0]
                 self.rivals += found[1:] * (role == "answer")
-        if "question" not in self.keys:
-            raise self.missing("question")
+        if needs and needs not in self.keys:
+            raise self.missing(needs)
         self.first_error = (
             self.keys.get("response") == "steps"
             and "label" in unclaimed
@@ -92,7 +97,9 @@ class Columns:
         )
         if self.first_error and self.keys.get("correct") == "label":
             del self.keys["correct"]
-        self.body = next((x for x in [_BODIES.get(self.keys["question"])] if x in unclaimed), None)
+        self.body = next(
+            (x for x in [_BODIES.get(self.keys.get("question", ""))] if x in unclaimed), None
+        )
         self.option_keys = [] if "options" in self.keys else self._lettered_keys(unclaimed)
         self.decimal_commas = has_decimal_commas(self.values(self.keys.get("answer")))
 
@@ -146,6 +153,8 @@ class Columns:
 
     def take(self, values: dict[str, Any], key: str | None) -> Any:
         """Removes the column's value from `values`. None if there is none."""
+        if key is None:
+            return None
         names = [name for name in values if self._key(name) == key]
         if len(names) > 1:
             raise ValueError(f"its columns {names} differ only in letter case or spacing")

@@ -48,6 +48,7 @@ def _words(text: str) -> list[str]:
     return words[1:] if words[1:] and words[0] in _ARTICLES else words
 
 
+@lru_cache(4096)
 def kind_of(answer: str) -> str:
     """How it is compared: as a "number", "date", "time", "symbols", "words" or a "formula"."""
     answer = _bare(answer)
@@ -92,6 +93,8 @@ def _same_words(answer: str, reference: str) -> bool | None:
 
 def matches(answer: str, reference: str) -> bool | None:
     """The reference decides how they are compared. None where it cannot be told."""
+    if answer.isdecimal() and reference.isdecimal() and len(answer + reference) < 300:
+        return int(answer) == int(reference)
     answer, reference, kind = _bare(answer), _bare(reference), kind_of(reference)
     a, b = ("".join(text.split()) for text in (answer, reference))
     if kind == "symbols":

@@ -104,10 +104,15 @@ def as_label(value: Any) -> bool | None:
     return _LABELS[word]
 
 
+def listed(value: Any) -> Any:
+    """The list that a table's cell spells out in JSON; any other value as it is."""
+    return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+
+
 def as_labels(value: Any) -> list[Any]:
     """One for each response. A table's cell may spell the list out."""
-    if isinstance(value, str) and (listed := re.fullmatch(r"\s*\[(.*)\]\s*", value)):
-        return re.findall(r"[\w.]+", listed[1])
+    if isinstance(value, str) and (inner := re.fullmatch(r"\s*\[(.*)\]\s*", value)):
+        return re.findall(r"[\w.]+", inner[1])
     return value if isinstance(value, list) else [value]
 
 

@@ -41,6 +41,8 @@ def reference_from(value: object) -> str | None:
     text = str(value).strip()
     if value is None or text.casefold() in ("", "n/a", "#n/a", "nan", "null", "-", "?", "tbd"):
         return None
+    if text.isdecimal():
+        return text
     if re.fullmatch(r"[+-]?\d+(\.\d+)?[eE][+-]?\d{1,3}", text):
         return format(Decimal(text), "f")
     if marked := re.search(r"(?:####|\nA:)\s*(.+)\Z", text):
@@ -120,7 +122,19 @@ class Grader:
 
     def extract(self, response: str) -> str | None:
         """The user's own grader may be slow or paid for, so this never calls it."""
-        return (Grader(None, self.options) if self.own else self)(response).answer
+        if self.own:
+            return Grader(None, self.options)(response).answer
+        if (
+            self.accepted
+            and not self.options
+            and {*map(kind_of, self.accepted)} <= {"number", "formula"}
+        ):
+            return final_expression(response)
+        return self(response).answer
+
+    def given(self, response: str, label: bool | None) -> Grade:
+        """A label that came with the response is taken as it is."""
+        return self(response) if label is None else Grade(self.extract(response), label)
 
     def _option_by_text(self, text: str) -> str | None:
         texts = {letter: own for letter, own in self.options.items() if own.strip()}

@@ -13,6 +13,8 @@ from stepdiv.toolkit.data.table_rows import Row
 
 
 def take_options(rest: dict[str, Any], columns: Columns) -> tuple[dict[str, str], dict[str, str]]:
+    if not (columns.option_keys or "options" in columns.keys):
+        return {}, {}
     if not columns.option_keys:
         return fields.as_options(columns.take(rest, columns.keys.get("options")))
     cells = {key[-1]: columns.take(rest, key) for key in columns.option_keys}
@@ -37,7 +39,7 @@ def check_references(columns: Columns) -> None:
     key = columns.keys.get("answer")
     for rival in columns.rivals:
         for row in columns.rows:
-            if _differ(row, columns, key, rival):
+            if differ(row, columns, key, rival):
                 raise columns.ambiguous(rival, row.place)
     counts_from: dict[int, str] = {}
     for row in columns.rows if columns.option_keys or "options" in columns.keys else ():
@@ -54,7 +56,7 @@ def check_references(columns: Columns) -> None:
         )
 
 
-def _differ(row: Row, columns: Columns, *keys: str | None) -> bool:
+def differ(row: Row, columns: Columns, *keys: str | None) -> bool:
     try:
         taken, other = (grader_of(row, columns, key).accepted for key in keys)
     except (TypeError, ValueError):

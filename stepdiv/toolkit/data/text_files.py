@@ -1,8 +1,10 @@
 """Reads CSV, JSON and JSON Lines."""
 
 import csv
+import gzip
 import io
 import json
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import chain, tee
@@ -106,6 +108,18 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Row]:
             yield _parsed(f"line {number}", line)
         while line and not line.endswith("\n"):
             line = next(lines, "")
+
+
+def read_log(path: Path) -> Iterator[Row]:
+    """JSON Lines of any size, in which a line that is not UTF-8 costs only itself."""
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as data:
+        encoding = json.detect_encoding(data.peek(4))  # type: ignore[attr-defined]
+        text = io.TextIOWrapper(data, encoding, "surrogateescape")  # type: ignore[arg-type]
+        for number, line in enumerate(text, 1):
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                yield Row(f"line {number}", {}, "it is not UTF-8")
+            elif line.strip():
+                yield _parsed(f"line {number}", line)
 
 
 def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:

@@ -15,10 +15,11 @@ from stepdiv.core.ops import whole_number
 from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers import fitting, labels
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.rankings import Signal
 from stepdiv.toolkit.classifiers.step_classifier import StepClassifier, first_error_f1
 from stepdiv.toolkit.evaluation import answer_metrics as metrics
 from stepdiv.toolkit.evaluation.bootstrap import bootstrap
-from stepdiv.toolkit.evaluation.scores import Confidence, Signal
+from stepdiv.toolkit.evaluation.scores import Confidence
 
 
 @dataclass(frozen=True)

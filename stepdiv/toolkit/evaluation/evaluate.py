@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.ops import MEASURES
-from stepdiv.core.trace import Trace, as_traces
+from stepdiv.core.trace import Trace, as_traces, has_logits, uncertainty
 from stepdiv.toolkit.classifiers.labels import labelled
+from stepdiv.toolkit.classifiers.rankings import BASELINES, single_signals, stored_signals
 from stepdiv.toolkit.classifiers.registry import RESPONSE_CLASSIFIERS, make_classifier
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation, FirstErrorMetrics, Metrics
 from stepdiv.toolkit.evaluation.result_tables import Table
-from stepdiv.toolkit.evaluation.scores import BASELINES, SINGLE_SIGNALS, Confidence, stored_signals
+from stepdiv.toolkit.evaluation.scores import Confidence
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,13 +86,16 @@ def _first_errors(
         if repeats[0].first_error
     }
     # The baselines flag half of the solutions, which needs no label.
-    shakiest = [np.nanargmax(trace.steps["entropy"]) for trace in traces]
-    for name, signal, step in (
-        ("the step of highest entropy", "worst step's entropy", shakiest),
-        ("step 1 of the longer solutions", "length", 1),
+    measure, doubts = uncertainty(traces[0].steps)[0], [uncertainty(t.steps)[1] for t in traces]
+    for name, values, step in (
+        (
+            f"the step of highest {measure}",
+            [-np.nanmax(x) for x in doubts],
+            [*map(np.nanargmax, doubts)],
+        ),
+        ("step 1 of the longer solutions", scores["length"][0].values, 1),
     ):
-        values = scores[signal][0].values
-        guesses[name] = np.where(values < np.median(values), step, -1)[None]
+        guesses[name] = np.where(np.array(values) < np.median(values), step, -1)[None]
     return {name: validation.first_error_metrics(each) for name, each in guesses.items()}
 
 
@@ -148,7 +152,7 @@ def evaluate(
     used = labelled(as_traces(traces))
     validation = CrossValidation(used, folds, repeats, seed)
     parts = {column: _parts(used, column) for column in _listed(by)}
-    signals = SINGLE_SIGNALS | stored_signals(used)
+    signals = single_signals(used) | stored_signals(used)
     if isinstance(classifiers, Mapping):
         named, chosen = [], dict(classifiers)
         if features or chosen.keys() & signals.keys():
@@ -160,7 +164,8 @@ def evaluate(
             for name in named or ["logistic"] + ["steps"] * (not features)
         }
     tables = (["csd", "sfc"] if all(t.sfc for t in used) else ["csd"]) if divergence_table else []
-    columns = [f"{table}/{measure}" for table in tables for measure in MEASURES]
+    of = "" if has_logits(used[0]) else "top_k/"
+    columns = [f"{table}/{of}{measure}" for table in tables for measure in MEASURES]
     kinds = named or RESPONSE_CLASSIFIERS
     jobs: dict[Any, Any] = {
         (x, kind): make_classifier(kind, [x]) for x in columns for kind in kinds
@@ -183,7 +188,10 @@ def evaluate(
         among(np.ones(len(used), bool), scores),
         first_error=_first_errors(validation, scores),
         by={
-            column: {value: among(rows, [*BASELINES, *chosen]) for value, rows in own.items()}
+            column: {
+                value: among(rows, [*(x for x in BASELINES if x in signals), *chosen])
+                for value, rows in own.items()
+            }
             for column, own in parts.items()
         },
         divergences={

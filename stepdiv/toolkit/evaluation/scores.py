@@ -1,20 +1,16 @@
 """A confidence in each trace's answer: from a single signal, or from a fitted classifier."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace import STEP_CONFIDENCE, Trace, holds_digit, step_confidences
+from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.gate import Gate
 from stepdiv.toolkit.classifiers.learners import Floats
-from stepdiv.toolkit.classifiers.signals import WHOLE_CONFIDENCE, step_column
 from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
-
-Signal = Callable[[Trace], float]
 
 
 @dataclass
@@ -39,40 +35,6 @@ class Confidence:
     accepted: NDArray[np.bool_] | None = None
     steps: dict[int, Floats] = field(default_factory=dict)
     first_error: dict[int, int] = field(default_factory=dict)
-
-
-def _counted(trace: Trace, name: str) -> Floats:
-    return trace.tokens[name][trace.tokens["included"]]
-
-
-BASELINES: dict[str, Signal] = {
-    "length": lambda t: -t.tokens["included"].sum(),
-    "mean log-probability": lambda t: _counted(t, "logprob").mean(),
-    "mean entropy": lambda t: -_counted(t, "entropy").mean(),
-}
-SINGLE_SIGNALS = BASELINES | {
-    "worst step's entropy": lambda t: -np.nanmax(t.steps["entropy"]),
-    "mean self-certainty": lambda t: _counted(t, "self_certainty").mean(),
-    "worst step's self-certainty": lambda t: np.nanmin(t.steps["self_certainty"]),
-    "entropy summed over digits": lambda t: (
-        -(t.tokens["entropy"] @ (holds_digit(t) & t.tokens["included"]))
-    ),
-}
-
-
-def _lowest(column: str, trace: Trace) -> float:
-    return step_column(trace, column).min() if trace.n_steps and column in trace.steps else np.nan
-
-
-def stored_signals(traces: Sequence[Trace]) -> dict[str, Signal]:
-    """The worst step and the whole, of each confidence that some trace holds. They may be NaN."""
-    wholes = {name for t in traces for name in t.steps if name.startswith(WHOLE_CONFIDENCE)}
-    columns = {
-        f"{column.removeprefix(STEP_CONFIDENCE)}, worst step": column
-        for trace in traces
-        for column in step_confidences(trace)
-    } | {f"{column.removeprefix(WHOLE_CONFIDENCE)}, whole": column for column in wholes}
-    return {name: functools.partial(_lowest, columns[name]) for name in sorted(columns)}
 
 
 def predictions(classifier: Any, traces: Sequence[Trace], which: Sequence[int]) -> Confidence:

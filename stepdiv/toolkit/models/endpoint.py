@@ -1,28 +1,26 @@
 """A model behind an OpenAI-compatible server."""
 
 import base64
+import functools
 import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import numpy as np
 
-from stepdiv._extras import optional
+from stepdiv.core.integrations import Choice, read_choices
 from stepdiv.core.ops import whole_number
+from stepdiv.core.trace import after_thinking, find_thinking
 from stepdiv.toolkit.models.case import assistant, user
+from stepdiv.toolkit.models.client import NO_LOGPROBS, NOT_A_COMPLETION, Client
 from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
 
 _GO_ON = "Go on from there to the final answer."
-_NOT_A_COMPLETION = Missing("the server's reply is not a chat completion")
-# With these no request can succeed, so there is no sense in sending the rest.
-_FATAL = {
-    401: "the server does not accept the API key; set OPENAI_API_KEY",
-    403: "the API key may not use this model",
-    404: "the server has no such model or path; its address usually ends in /v1",
-}
+_CUT_OFF = Missing("the reply was cut off before it had answered")
+_ROOM_TO_THINK = 8192  # tokens
 
 
 def _image_part(image: Any) -> dict[str, Any]:
@@ -42,23 +40,48 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     return messages
 
 
-def _text(choice: Any) -> str | Missing:
-    text = choice.message.content or ""
+def _was_thinking(reply: Mapping[str, Any], choice: Choice) -> bool:
+    """Whether a reply that was cut off had spent tokens on thinking, shown or not."""
+    details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
+    shown = choice.reasoning or after_thinking(choice.content) != choice.content
+    return bool(details.get("reasoning_tokens") or shown or not choice.content.strip())
+
+
+def _text(whole: bool, choice: Choice) -> str | Missing:
+    text = choice.content
     if choice.finish_reason == "length":
+        # What is cut off may be musing, as in "a confidence of 0 would mean".
+        if whole and not re.match(r"\s*[^\n]{0,25}\d[^\n]{0,5}\n", after_thinking(text)):
+            return _CUT_OFF
         text = re.sub(r"\d[\d.,]*\Z", "", text)  # "9" may have been on its way to "95"
+        text = after_thinking(text).strip().partition("\n")[0] if whole else text
     return text if text.strip() else Missing("the reply is empty")
 
 
-def _shares(choice: Any, choices: list[str]) -> list[float] | Missing:
+def _as_text(token: Any) -> str:
+    return token.decode(errors="replace") if isinstance(token, bytes) else token
+
+
+def _first_words(choice: Choice) -> int | None:
+    """The place of the first token that says something after the thinking."""
+    texts = [*map(_as_text, choice.tokens)]
+    start = find_thinking(whole := "".join(texts)).answer_start
+    if choice.reasoning and not start:
+        start = whole.rfind(choice.content.strip()) if choice.content.strip() else len(whole)
+    ends = np.cumsum([*map(len, texts)])
+    return next((i for i, x in enumerate(texts) if ends[i] > start and x.strip(" \n*")), None)
+
+
+def _shares(choices: list[str], choice: Choice) -> list[float] | Missing:
     """From the likeliest first tokens. One counts for the choice that it is, or alone begins."""
-    if not (choice.logprobs and choice.logprobs.content):
-        return Missing("the server returns no log-probabilities")
+    if (first := _first_words(choice)) is None:
+        return NO_LOGPROBS if choice.content.strip() and not choice.tokens else _CUT_OFF
     totals, names = np.zeros(len(choices)), [each.casefold() for each in choices]
-    for entry in choice.logprobs.content[0].top_logprobs:
-        word = entry.token.strip(' \n*("[').casefold()
+    for token, logprob in choice.tops[first]:
+        word = _as_text(token).strip(' \n*("[').casefold()
         fitting = [word] if word in names else [x for x in names if word and x.startswith(word)]
         if len(fitting) == 1:
-            totals[names.index(fitting[0])] += np.exp(entry.logprob)
+            totals[names.index(fitting[0])] += np.exp(logprob)
     # With less, the choices may be among the tokens that the server leaves out.
     if not 0.5 <= totals.sum() < np.inf:
         return Missing("the reply is unlikely to begin with one of the choices")
@@ -69,8 +92,8 @@ class Endpoint(LanguageModel):
     """
     A model behind an OpenAI-compatible server, reached through the official client.
 
-    A request that fails after its retries gives `Missing`. A refused key or an unknown model
-    raises. Either way the finished replies are kept, and only the others are asked again.
+    A request that fails after its retries gives `Missing`. A refused key, an unknown model or
+    a spent quota raises. Finished replies are kept, and only the others are asked again.
 
     Args:
         model: Its name on the server.
@@ -80,6 +103,9 @@ class Endpoint(LanguageModel):
         retries: After a timeout, a rate limit or a server's error, with growing pauses.
         workers: How many requests are open at once.
         cache: A file that keeps every reply. Without it they are kept in memory.
+        extra_body: Further fields of each request, such as {"reasoning_effort": "low"}.
+        thinking_tokens: What is added to each reply's limit. By default nothing, until a reply is
+            cut off while it thinks: that one is asked again, and from then on 8,192 are added.
     """
 
     def __init__(
@@ -92,35 +118,32 @@ class Endpoint(LanguageModel):
         retries: int = 3,
         workers: int = 4,
         cache: str | os.PathLike[str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        thinking_tokens: int | None = None,
     ) -> None:
-        self._openai = optional("openai", "judge")
-        key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-        if not key.isascii() or not key.isprintable():
-            raise ValueError("the API key holds a character that no key has; copy it again")
-        if not (key or base_url or os.environ.get("OPENAI_BASE_URL")):
-            raise ValueError("set OPENAI_API_KEY, or give the address of a server that needs none")
-        if base_url and not base_url.startswith(("http://", "https://")):
-            raise ValueError("the server's address must begin with http:// or https://")
-        self._client = self._openai.OpenAI(
-            base_url=base_url,
-            api_key=key or "none",
-            timeout=timeout,
-            max_retries=whole_number(retries, "retries"),
-        )
+        self._client = Client(base_url, api_key, timeout, retries)
         self._workers = whole_number(workers, "workers", least=1)
-        # OpenAI's reasoning models know only the newer name, and some servers only the older.
-        hosted = self._client.base_url.host.endswith(("openai.com", "azure.com"))
-        self._length = "max_completion_tokens" if hosted else "max_tokens"
-        super().__init__(model, [model, str(self._client.base_url)], cache or ":memory:")
+        self._extra_body = dict(extra_body or {})
+        self._room = (
+            None if thinking_tokens is None else whole_number(thinking_tokens, "thinking_tokens")
+        )
+        identity = [model, self._client.base_url, *filter(None, [self._extra_body])]
+        super().__init__(model, identity, cache or ":memory:")
+
+    def write_whole(self, prompts: list[Prompt], max_new_tokens: int) -> list[Any]:
+        """As `write`, but of a reply that is cut off only a first line with a number is kept."""
+        work = functools.partial(self._write, whole=True)
+        return self._cached("_write", work, prompts, max_new_tokens, 0.0)
 
     def _choose(self, prompts: list[Prompt], choices: list[str]) -> Results:
-        options = {self._length: 1, "temperature": 1.0, "logprobs": True, "top_logprobs": 20}
-        return self._each(prompts, options, lambda choice: _shares(choice, choices))
+        options = {"max_tokens": 1, "temperature": 1.0, "logprobs": True, "top_logprobs": 20}
+        return self._each(prompts, options, functools.partial(_shares, choices))
 
-    def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
-        return self._each(
-            prompts, {self._length: max_new_tokens, "temperature": temperature}, _text
-        )
+    def _write(
+        self, prompts: list[Prompt], max_new_tokens: int, temperature: float, whole: bool = False
+    ) -> Results:
+        options = {"max_tokens": max_new_tokens, "temperature": temperature}
+        return self._each(prompts, options, functools.partial(_text, whole))
 
     def _each(
         self, prompts: list[Prompt], options: dict[str, Any], read: Callable[[Any], Any]
@@ -143,22 +166,16 @@ class Endpoint(LanguageModel):
             raise refusal
 
     def _one(self, prompt: Prompt, options: dict[str, Any], read: Callable[[Any], Any]) -> Any:
-        """A server's own words are never passed on, since they may quote the key."""
-        messages = _messages(prompt)
+        room = self._room
+        limit = {"max_tokens": options["max_tokens"] + (room or 0)}
+        reply = self._client.chat(self.name, _messages(prompt), options | limit, self._extra_body)
+        if isinstance(reply, Missing):
+            return reply
         try:
-            reply = self._client.chat.completions.create(
-                model=self.name, messages=messages, **options
-            )
-            return read(reply.choices[0])
-        except self._openai.APITimeoutError:
-            return Missing("the request timed out")
-        except self._openai.APIConnectionError:
-            return Missing("there is no connection to the server")
-        except self._openai.APIStatusError as error:
-            status = error.status_code
-        except (self._openai.APIError, AttributeError, LookupError, TypeError, ValueError):
-            return _NOT_A_COMPLETION
-        if status in _FATAL:
-            raise ValueError(f"{_FATAL[status]} (HTTP {status}, model {self.name!r})")
-        what = "the rate limit was reached" if status == 429 else "the server refused the request"
-        return Missing(f"{what} (HTTP {status})")
+            choice = read_choices(reply)[0]
+        except (LookupError, ValueError):
+            return NOT_A_COMPLETION
+        if room is None and choice.finish_reason == "length" and _was_thinking(reply, choice):
+            self._room = _ROOM_TO_THINK
+            return self._one(prompt, options, read)
+        return read(choice)

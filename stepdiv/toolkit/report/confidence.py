@@ -14,14 +14,10 @@ from stepdiv.core.trace import Trace, as_traces, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.features import MissingSignal
 from stepdiv.toolkit.classifiers.labels import fewest_problems, problem_numbers
+from stepdiv.toolkit.classifiers.rankings import single_signals, stored_signals
 from stepdiv.toolkit.classifiers.signals import is_probability
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
-from stepdiv.toolkit.evaluation.scores import (
-    SINGLE_SIGNALS,
-    Confidence,
-    predictions,
-    stored_signals,
-)
+from stepdiv.toolkit.evaluation.scores import Confidence, predictions
 
 FEWEST_PROBLEMS = 10
 """With a right answer, and with a wrong one. Under that, cross-validation gives mostly noise."""
@@ -36,7 +32,7 @@ def as_number(value: Any) -> float:
 
 
 def _of_name(traces: Sequence[Trace], name: str) -> Confidence:
-    stored = stored_signals(traces)
+    stored, plain = stored_signals(traces), single_signals(traces)
     spellings = (f"{name}, whole", f"{name}, worst step", name)
     if signal := next((x for x in spellings if x in stored), None):
         values = np.array([stored[signal](t) if usable(t) else math.nan for t in traces])
@@ -50,16 +46,14 @@ def _of_name(traces: Sequence[Trace], name: str) -> Confidence:
             "trained on any of these problems, the figures flatter it."
         )
         return Confidence(name, account, values, probability)
-    if name in SINGLE_SIGNALS:
-        values = np.array(
-            [SINGLE_SIGNALS[name](t) if usable(t) else math.nan for t in traces], float
-        )
+    if name in plain:
+        values = np.array([plain[name](t) if usable(t) else math.nan for t in traces], float)
         account = f"Confidence is a plain signal, not a probability: {name}, with higher as surer."
         return Confidence(name, account, values.clip(-1e30, 1e30))
     values = np.array([as_number(trace.meta.get(name)) for trace in traces])
     if np.isnan(values).all():
         raise ValueError(
-            f"the confidence must be one of {[*SINGLE_SIGNALS, *stored]} or a meta column of "
+            f"the confidence must be one of {[*plain, *stored]} or a meta column of "
             f"numbers, got {name!r}"
         )
     account = f"Confidence is the meta column “{name}”, taken as a score: higher is surer."

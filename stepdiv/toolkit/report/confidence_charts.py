@@ -10,9 +10,10 @@ from sklearn.metrics import roc_curve
 
 from stepdiv.core.trace import Trace, usable
 from stepdiv.toolkit.classifiers.labels import fewest_problems, problem_numbers
+from stepdiv.toolkit.classifiers.rankings import BASELINES
 from stepdiv.toolkit.evaluation import answer_metrics as metrics
 from stepdiv.toolkit.evaluation.bootstrap import Interval
-from stepdiv.toolkit.evaluation.scores import BASELINES, Confidence
+from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
 from stepdiv.toolkit.report.intervals import share_interval
 from stepdiv.toolkit.report.step_charts import LABELS

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from stepdiv._extras import optional
-from stepdiv.core.trace import Trace, as_traces
+from stepdiv.core.trace import Trace, as_traces, has_logits
 
 if TYPE_CHECKING:
     import pandas
@@ -19,7 +19,10 @@ def identity(trace: Trace) -> dict[str, Any]:
 
 
 def _mean(trace: Trace, name: str) -> Any:
-    values = np.asarray(trace.tokens[name])[trace.tokens["included"]] if trace.tokens else ()
+    values = (
+        np.asarray(trace.tokens[name])[trace.tokens["included"]] if trace.tokens else np.zeros(0)
+    )
+    values = values if has_logits(trace) else values[~np.isnan(values)]
     return np.mean(values) if len(values) else None
 
 
@@ -27,7 +30,11 @@ def trace_row(trace: Trace) -> dict[str, Any]:
     """Its facts, its meta, and the mean of every statistic that its tokens and steps share."""
     row = identity(trace) | {"finish_reason": trace.finish_reason, "broken": trace.broken}
     row |= {"tokens": trace.n_tokens, "steps": trace.n_steps}
-    row |= {name: _mean(trace, name) for name in HEADLINE_STATS} | {"text": trace.text}
+    row |= {
+        name: _mean(trace, name)
+        for name in HEADLINE_STATS
+        if has_logits(trace) or name in trace.tokens
+    } | {"text": trace.text}
     row |= {(f"meta/{key}" if key in row else key): x for key, x in trace.meta.items()}
     for name in trace.tokens:
         if name in trace.steps and name not in (*HEADLINE_STATS, "text") and "/" not in name:

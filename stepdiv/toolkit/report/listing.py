@@ -11,10 +11,12 @@ from stepdiv.core.trace import (
     CUT_OFF,
     STEP_CONFIDENCE,
     Trace,
+    has_logits,
     pieces_of,
     shakiest_step,
     spelled_out,
     step_confidences,
+    uncertainty,
     usable,
 )
 from stepdiv.toolkit.classifiers.signals import extra_stats, is_probability
@@ -85,12 +87,16 @@ def _suspect(trace: Trace, first_error: int | None) -> dict[str, Any] | None:
         return {"step": first_error, "why": why} if first_error >= 0 else None
     if (step := shakiest_step(trace)) is None:
         return None
-    broken = np.isnan(trace.steps["entropy"][step])
-    return {"step": step, "why": "its entropy is NaN" if broken else "highest mean entropy"}
+    name, values = uncertainty(trace.steps)
+    why = f"its {name} is NaN" if np.isnan(values[step]) else f"highest mean {name}"
+    return {"step": step, "why": why}
 
 
 def shown_steps(trace: Trace) -> list[str]:
     """The step columns that the page can draw."""
+    if not has_logits(trace):
+        between = [name.replace("/", "/top_k/") for name in DIVERGENCES]
+        return ["top_k_entropy", "logprob", "top_k_mass", *step_confidences(trace), *between]
     return [*HEADLINE_STATS, *extra_stats(trace), *step_confidences(trace), *DIVERGENCES]
 
 
@@ -102,6 +108,7 @@ def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any
     return {
         "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
         "pieces": pieces.text,
+        "measure": uncertainty(trace.tokens)[0],
         "entropy": _rounded(pieces.entropy, 2),
         "logprob": _rounded(pieces.logprob, 2),
         "merged": {i: count for i, count in enumerate(pieces.tokens) if count > 1},

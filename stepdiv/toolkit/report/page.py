@@ -71,7 +71,11 @@ def _made_with(traces: Sequence[Trace]) -> str:
         found = (t.settings[name] for t in traces if t.settings.get(name) is not None)
         return ", ".join(dict.fromkeys(map(str, found)))
 
-    named = [f"{name}: {values(name)}" for name in ("model", "steps", "logits") if values(name)]
+    named = [
+        f"{name}: {values(name)}"
+        for name in ("model", "steps", "logits", "source", "top_k")
+        if values(name)
+    ]
     return printable(" · ".join(named))
 
 

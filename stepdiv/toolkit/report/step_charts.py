@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepdiv.core.trace import STEP_CONFIDENCE, Trace, palette, usable
+from stepdiv.core.trace import STEP_CONFIDENCE, Trace, has_logits, palette, usable
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.signals import is_probability, step_column
@@ -41,7 +41,10 @@ def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
     """A title, and a label for the axis."""
     table, _, name = column.partition("/")
     if name and table in TABLE_NAMES:
-        return TABLE_NAMES[table], MEASURE_NAMES.get(name, name)
+        measure = name.removeprefix("top_k/")
+        return TABLE_NAMES[table], MEASURE_NAMES.get(measure, measure) + ", top k" * (
+            measure != name
+        )
     if column.startswith(STEP_CONFIDENCE):
         return f"Step confidence: {name}", "probability" if is_probability(
             traces, name
@@ -96,6 +99,10 @@ def of_one_trace(trace: Trace, columns: Sequence[str]) -> Chart:
 
 def stored_matrix(trace: Trace, measure: str) -> Floats:
     """[S, S], with NaN wherever neither CSD nor SFC gives the pair."""
+    if not has_logits(trace):
+        raise ValueError(
+            'this trace has no logits; plot.step_curves(trace, "csd/top_k/js") draws its own'
+        )
     mirror = {"kl": "reverse_kl", "reverse_kl": "kl"}.get(measure, measure)
     sign = -1 if measure == "entropy_diff" else 1
     matrix, i = np.full((trace.n_steps,) * 2, np.nan), np.arange(trace.n_steps - 1)

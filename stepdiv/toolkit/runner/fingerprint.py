@@ -31,6 +31,8 @@ def _of_folder(folder: Path) -> dict[str, str]:
 
 def checksums(config: RunConfig) -> dict[str, str]:
     """Of the files that shape a trace. A model from the hub must have been loaded."""
+    if config.base_url:
+        return {}
     if Path(config.model).is_dir():
         return _of_folder(Path(config.model))
     from huggingface_hub import try_to_load_from_cache

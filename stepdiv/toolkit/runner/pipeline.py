@@ -55,7 +55,10 @@ class Pipeline:
     def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
         tokenizer, template = self.engine.tokenizer, self.config.template
         prompts = [
-            encode_prompt(tokenizer, self._prompt(problem), template) for problem in problems
+            encode_prompt(tokenizer, self._prompt(problem), template)
+            if tokenizer is not None
+            else messages_for(problem, self.config)
+            for problem in problems
         ]
         seeds = [zlib.crc32(f"{self.config.seed} {p.group} {p.sample}".encode()) for p in problems]
         with self._sfc_to_be_recovered():
@@ -97,8 +100,11 @@ class Pipeline:
             # By itself, with no other rows' caches beside it, one trace may have all the memory.
             (trace,) = self._teacher_forced([problem], [text], sfc_memory_mb=float("inf"))
         trace.finish_reason = reason or trace.finish_reason
-        trace.group, trace.sample, trace.meta = problem.group, problem.sample, problem.meta
-        grade = problem.grader(trace.answer_text)
-        trace.answer = grade.answer
-        trace.label = grade.correct if problem.correct is None else problem.correct
+        trace.group, trace.sample, trace.meta = (
+            problem.group,
+            problem.sample,
+            problem.meta | trace.meta,
+        )
+        grade = problem.grader.given(trace.answer_text, problem.correct)
+        trace.answer, trace.label = grade.answer, grade.correct
         return trace

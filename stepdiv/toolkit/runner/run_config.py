@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from stepdiv import Trace
 from stepdiv.core.tracking import rule_settings
 
-BATCH_SIZES = {"transformers": 16, "vllm": 256}
+BATCH_SIZES = {"transformers": 16, "vllm": 256, "server": 64}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
 
 # These say where and how fast a model runs, so a run may go on with others.
@@ -33,13 +33,14 @@ class Engine(Protocol):
     """`engine_NAME.py` has a function `load(config: RunConfig) -> Engine`."""
 
     tokenizer: Any
+    """None for a server, whose prompts are messages and not token ids."""
     dtype: str
     """What the model runs in, such as "bfloat16"; never "auto"."""
     model: Any
     """The transformers model, which can score a text once more; None in any other engine."""
 
     def generate(
-        self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]
+        self, prompts: Sequence[Any], sampling: Sampling, seeds: Sequence[int]
     ) -> list[Trace]:
         """
         One trace for each prompt, in order, with its prompt and its finish reason.
@@ -69,8 +70,14 @@ class RunConfig:
     seed: int = 0
     grader: str | None = None
     """The name of the user's own."""
+    base_url: str | None = None
+    top_logprobs: int = 20
+    concurrency: int = 8
+    retries: int = 3
 
     def __post_init__(self) -> None:
+        if (self.engine == "server") != (self.base_url is not None):
+            raise ValueError("--base-url goes with --engine server, which it implies, and no other")
         if self.engine not in BATCH_SIZES:
             raise ValueError(f"--engine takes {' or '.join(BATCH_SIZES)}, got {self.engine!r}")
         if self.engine == "transformers":
@@ -93,6 +100,7 @@ class RunConfig:
                 "seed": self.seed,
             }
         own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _SPEED_ONLY}
+        own |= {"top_logprobs": self.top_logprobs} if self.base_url else {}
         tracking = dict(self.tracking)
         tracking |= rule_settings(tracking["steps"]) if "steps" in tracking else {}
         if self.engine == "transformers":  # which recovers the SFC that passed the limit

@@ -53,7 +53,9 @@ class RunLoop:
 
         with opened(path, settings, self.ranks) as run:
             if self.ranks.rank == 0:
-                if Path(self.config.model).is_dir():  # so there is no need to load it first
+                if (
+                    Path(self.config.model).is_dir() and not self.config.base_url
+                ):  # so there is no need to load it first
                     run.check_files(checksums(self.config))
                 done = find_done(path, run.saved_traces(), problems, past_limit)
                 self.note(file.columns)
@@ -94,7 +96,7 @@ class RunLoop:
         config = replace(self.config, device=self.ranks.device(self.config.device))
         if self.ranks.rank == 0:
             ranks = f" on {self.ranks.size} ranks" if self.ranks.size > 1 else ""
-            self.note(f"loading {config.model}{ranks}")
+            self.note(f"{'asking' if config.base_url else 'loading'} {config.model}{ranks}")
         engine = config.start_engine()
         model = {"dtype": engine.dtype} | checksums(config)
         self._agree("model", model)

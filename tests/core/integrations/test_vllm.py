@@ -12,6 +12,9 @@ import vllm_stand_in
 from remote import Accelerator
 from vllm_stand_in import LLM, SamplingParams, logits_of
 
+import stepdiv
+from stepdiv.core.integrations.vllm_requests import default_rows, default_sfc_memory_mb
+from stepdiv.core.trace import window_means
 from stepdiv.core.tracking import distributions
 from stepdiv.vllm import engine_arguments, generate
 
@@ -194,3 +197,31 @@ def test_an_old_or_missing_vllm_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     with pytest.raises(ImportError, match=r"\[vllm\]"):
         engine_arguments()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_steps_are_reported_and_a_cut_ends_a_request(seed):
+    llm, steps = LLM(seed=seed, **engine_arguments(confidence_k=3)), []
+    prompts, params = [f"{i}|a\nb{i}\n" for i in range(6)], SamplingParams(max_tokens=40)
+    whole = generate(llm, prompts, params)
+    cut = stepdiv.ConfidenceCut.from_traces(whole, keep=0.5, window=4)
+    traces = generate(llm, prompts, params, on_step=steps.append, cut=cut)
+    for row, (trace, uncut) in enumerate(zip(traces, whole, strict=True)):
+        assert_as_if_alone(trace, confidence_k=3)
+        own = [(x.text, x.entropy) for x in steps if x.row == row]
+        assert own == [*zip(trace.steps["text"], trace.steps["entropy"], strict=True)]
+        low = np.flatnonzero(window_means(uncut.tokens["top_k_confidence"], 4) < cut.threshold)
+        assert trace.finish_reason == ("confidence" if len(low) else "length")
+        assert 0 <= trace.n_tokens - (low[0] + 4 if len(low) else 40) <= 4
+    assert sum(t.n_tokens for t in traces) < 240
+
+
+def test_a_callbacks_fault_loses_no_trace():
+    with pytest.raises(ZeroDivisionError) as raised:
+        generate(LLM(**engine_arguments()), ["|a"], on_step=lambda step: 1 / 0)
+    assert_right(*raised.value.traces)
+
+
+def test_memory_follows_the_number_of_sequences():
+    sizes = [default_sfc_memory_mb(default_rows(n), 151_936, {}) for n in (8, 16, 256)]
+    assert sizes == [389, 778, 2000]

@@ -160,7 +160,7 @@ def test_transformers_serve_gives_what_the_model_gives_here(tmp_path):
             assert served.write(question, 8) == local.write(question, 8)
             assert "Paris" in served.write(question, 8)[0]
             # So small a model, cut off so soon, states no number.
-            with pytest.warns(UserWarning, match="states no confidence"):
+            with pytest.warns(UserWarning, match="cut off before"):
                 assert np.isnan(e.Judge(served, max_new_tokens=2).whole(cases("Add 2 and 2.")))
         finally:
             serving.kill()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv import ConfidenceCut
-from stepdiv.core.trace import Trace, window_means
+from stepdiv.core.trace import Trace, has_logits, window_means
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.labels import (
     Indices,
@@ -67,7 +67,9 @@ def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
     ways: dict[str, list[Any]] = {
         "one sample": [np.mean([(bool(t.label), t.n_tokens) for t in own], 0) for own in grouped]
     }
-    for method in ("majority", "self_certainty", "borda"):
+    for method in (
+        ("majority", "self_certainty", "borda") if has_logits(traces[0]) else ["majority"]
+    ):
         ways[method] = [_voted(own, method) for own in grouped]
     if all("top_k_confidence" in trace.tokens for trace in traces):
         ways["deepconf"] = [_voted(own, "deepconf", window=window) for own in grouped]

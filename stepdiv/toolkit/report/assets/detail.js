@@ -23,11 +23,15 @@ const shadeOf = (entropy) => ({
 /** The step columns to show, in groups that share a chart. */
 function groupsOf({ curves }) {
   const measure = $("measure").value;
-  const scalar = $("scalar").value.startsWith(CONFIDENCE) ? "entropy" : $("scalar").value;
+  const name = DATA.measures[measure];
+  const scalar = $("scalar").value.startsWith(CONFIDENCE)
+    ? Object.keys(curves)[0]
+    : $("scalar").value;
   const between = (table) => ({
     title: DATA.tables[table],
     columns: [
-      { key: `${table}/${measure}`, name: DATA.measures[measure], heading: table.toUpperCase() },
+      { key: `${table}/${measure}`, name, heading: table.toUpperCase() },
+      { key: `${table}/top_k/${measure}`, name: `${name}, top k`, heading: table.toUpperCase() },
     ],
   });
   const named = (key) => ({
@@ -72,14 +76,14 @@ function pieceOf(detail, at, excluded, closes) {
 function describePiece(event) {
   const { at } = event.target.dataset;
   if (at === undefined) return hideTip();
-  const { pieces, entropy, logprob, merged } = opened.detail;
+  const { pieces, entropy, logprob, merged, measure } = opened.detail;
   const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
   showTip(
     event,
     [
       pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
-      `entropy ${fixed(entropy[at])} · probability ${fixed(probability)}`,
-      merged[at] && `${merged[at]} tokens: their highest entropy and joint probability`,
+      `${measure} ${fixed(entropy[at])} · probability ${fixed(probability)}`,
+      merged[at] && `${merged[at]} tokens: their highest ${measure} and joint probability`,
       event.target.classList.contains("excluded") && "excluded: the model did not choose it",
     ].filter(Boolean),
   );
@@ -186,11 +190,11 @@ function factsOf(i) {
   return el("dl", { class: "facts" }, facts.filter(([, value]) => value != null).map(fact));
 }
 
-function shadeKey() {
+function shadeKey(measure) {
   const levels = Array.from({ length: DATA.darkestAt + 1 }, (_, x) =>
     el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`),
   );
-  return el("span", { class: "key" }, "token entropy, in nats ", levels);
+  return el("span", { class: "key" }, `token ${measure}, in nats `, levels);
 }
 
 function drawTrace(i, detail) {
@@ -228,7 +232,7 @@ function drawTrace(i, detail) {
             onpointermove: describePiece,
             onpointerleave: hideTip,
           },
-          el("div", { class: "step headings" }, el("span", {}, "step"), shadeKey(), headings),
+          el("div", { class: "step headings" }, el("span", {}, "step"), shadeKey(detail.measure), headings),
           rows,
         )
       : el("p", { class: "text quiet", dir: "auto" }, DATA.texts[i] || "This trace has no tokens."),

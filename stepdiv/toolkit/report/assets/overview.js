@@ -3,7 +3,10 @@
 function drawOverview() {
   if ($("overview").hidden) return;
   const measure = $("measure").value;
-  const along = [$("scalar").value, `csd/${measure}`, `sfc/${measure}`];
+  const along = [
+    $("scalar").value,
+    ...["csd", "sfc"].flatMap((table) => [`${table}/${measure}`, `${table}/top_k/${measure}`]),
+  ];
   const [first, ...rest] = DATA.splits[$("split").value].charts;
   // On a wide screen this makes two rows, with the split in the last column.
   const charts = [...along.map((name) => DATA.trajectories[name]), first, ...DATA.curves, ...rest];

@@ -1,0 +1,133 @@
+"""Makes a run from a log of replies, a shard at a time."""
+
+import secrets
+import shutil
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from stepdiv import Trace, save
+from stepdiv.core.integrations import read_choices, trace_of
+from stepdiv.core.trace import KNOWN, folder
+from stepdiv.core.tracking import class_patterns, given_markers, parse_rule
+from stepdiv.toolkit.data.grading import Grader
+from stepdiv.toolkit.data.logs import LogReader
+from stepdiv.toolkit.data.table_rows import Row
+from stepdiv.toolkit.runner.run_loop import Summary
+
+_SHARD = 100_000  # tokens
+_FAULTS_KEPT = 1000
+
+
+class _Samples:
+    """Numbers each problem's samples. A log has too many problems to count them in memory."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("")
+        self._table.execute(
+            "CREATE TABLE seen (name, sample, PRIMARY KEY (name, sample)) WITHOUT ROWID"
+        )
+
+    def take(self, group: str, wanted: int | None) -> int:
+        """The number that the line gives, unless another line has it."""
+        add = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
+        if wanted is None or not self._table.execute(add, (group, wanted)).rowcount:
+            free = "SELECT ifnull(max(sample) + 1, 0) FROM seen WHERE name = ?"
+            (wanted,) = self._table.execute(free, [group]).fetchone()
+            self._table.execute(add, (group, wanted))
+        return wanted
+
+    def close(self) -> None:
+        self._table.close()
+
+
+@dataclass
+class Importer:
+    reader: LogReader
+    tracking: dict[str, Any]
+    """The options of `from_completion`."""
+    references: Mapping[str, tuple[Grader, Any]] | None
+    note: Callable[[str], None]
+    counts: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._rule = parse_rule(self.tracking["steps"])
+        self._classes = class_patterns(self.tracking["token_classes"])
+        self._forms = (given_markers(x),) if (x := self.tracking["thinking"]) else KNOWN
+
+    def _of_line(self, row: Row, samples: _Samples) -> list[Trace]:
+        entry, traces = self.reader(row), []
+        if self.references is not None and entry.group in self.references:
+            entry.grader, question = self.references[entry.group]
+            entry.meta |= {"reference": entry.grader.reference}
+            entry.meta |= {"question": question} if question else {}
+            entry.prompt = entry.prompt or str(question or "")
+            self.counts["joined"] += 1
+        choices = read_choices(entry.reply)
+        if entry.correct is not None and len(choices) > 1:
+            raise ValueError(f"it has {len(choices)} choices and one label")
+        for choice in choices.values():
+            trace = trace_of(choice, self._rule, entry.prompt, self._classes, self._forms)
+            grade = entry.grader.given(trace.answer_text, entry.correct)
+            trace.answer, trace.label = grade.answer, grade.correct
+            trace.meta = entry.meta | trace.meta
+            traces.append(trace)
+        for trace in traces:
+            trace.group = group = entry.group or row.place
+            trace.sample = samples.take(group, entry.sample)
+            graded = "undecided" if entry.grader.reference is not None else "unlabelled"
+            self.counts[{True: "right", False: "wrong", None: graded}[trace.label]] += 1
+        return traces
+
+    def _shards(self, rows: Iterable[Row]) -> Iterator[list[Trace]]:
+        waiting, size = list[Trace](), 0
+        with closing(_Samples()) as samples:
+            for row in rows:
+                try:
+                    traces = self._of_line(row, samples)
+                except (TypeError, ValueError, RecursionError) as error:
+                    self.note(f"skipped {row.place}: {error}")
+                    self.faults += [f"{row.place}: {error}"] * (len(self.faults) < _FAULTS_KEPT)
+                    self.counts["skipped"] += 1
+                    continue
+                waiting += traces
+                if (size := size + sum(trace.n_tokens + 50 for trace in traces)) >= _SHARD:
+                    yield waiting
+                    waiting, size = [], 0
+        yield from filter(None, [waiting])
+
+    def fill(self, path: Path, rows: Iterable[Row], advance: Callable[[int], None]) -> Summary:
+        """The run appears once it is whole."""
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise ValueError(f"{path} exists already; import into a new folder")
+        draft, made = path.resolve().with_name(f".{secrets.token_hex(8)}.partial"), 0
+        draft.mkdir(parents=True)
+        try:
+            for traces in self._shards(rows):
+                save(traces, folder.new_shard(draft, made))
+                advance(made := made + len(traces))
+            if not made:
+                raise ValueError(
+                    f"no line could be used; {(self.faults or ['the file is empty'])[0]}"
+                )
+            if self.references is not None and not self.counts["joined"]:
+                raise ValueError(
+                    f"no line has an id of the references, such as {[*self.references][:3]}"
+                )
+            folder.write_manifest(draft, {"command": "import", **self.tracking})
+            draft.replace(path)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        if self.references is not None and (lacking := self.counts["unlabelled"]):
+            self.note(f"{lacking} traces have no reference, and are left unlabelled")
+        if self.counts["skipped"] > len(self.faults):
+            self.note(
+                f"{self.counts['skipped']} lines were skipped; the summary has {_FAULTS_KEPT}"
+            )
+        right, wrong, undecided = (self.counts[name] for name in ("right", "wrong", "undecided"))
+        return Summary(made, right, wrong, self.faults, undecided)

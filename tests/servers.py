@@ -1,0 +1,67 @@
+"""Replies in servers' shapes, made from logits, and a stand-in server on loopback."""
+
+import contextlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+
+
+def entries(tokens, k=3, seed=0):
+    """Chat entries for these tokens, among 12 others, and the whole distributions behind them."""
+    names = [*dict.fromkeys(tokens), *(f"other {i}" for i in range(12))]
+    random = torch.Generator().manual_seed(seed)
+    logits = 2 * torch.randn(len(tokens), len(names), generator=random, dtype=torch.float64)
+    logs = logits.log_softmax(-1)
+
+    def entry(row, at):
+        data = names[at] if isinstance(names[at], bytes) else names[at].encode()
+        return {"token": data.decode(errors="replace"), "bytes": [*data], "logprob": row[at].item()}
+
+    return [
+        entry(row, names.index(token))
+        | {"top_logprobs": [entry(row, at) for at in row.topk(k).indices]}
+        for token, row in zip(tokens, logs, strict=True)
+    ], logs
+
+
+def chat_reply(tokens, k=3, seed=0, finish_reason="stop", **message):
+    content = entries(tokens, k, seed)[0]
+    message = {"role": "assistant", "content": "".join(x["token"] for x in content)} | message
+    choice = {"index": 0, "message": message, "logprobs": {"content": content}}
+    return {"model": "m", "choices": [choice | {"finish_reason": finish_reason}]}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def stand_in(answer):
+    """`answer` gives a status and a reply for a request's body. Yields the URL and the bodies."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(
+                body := json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            )
+            status, reply = answer(body)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1", requests
+        finally:
+            server.shutdown()
