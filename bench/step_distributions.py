@@ -1,10 +1,11 @@
 """
 Scores responses with four more step distributions, none of which depends on a step's wording.
 
-    python bench/step_distributions.py MODEL FILE FOLDER [LIMIT]
+    python bench/step_distributions.py MODEL FILE FOLDER [--limit N] [--run RUN]
 
-FILE has labelled responses, as for `stepdiv score`. FOLDER gets a file for each trace, so the
-command goes on after a stop. compare_distributions.py says what the divergences are worth.
+FILE has labelled responses, as for `stepdiv score`, or the problems that RUN has solved. FOLDER
+gets a file for each trace, so the command goes on after a stop. compare_distributions.py says what
+the divergences are worth.
 
     sorted      the 20 largest probabilities in order, and the rest
     histogram   the probability mass in bins of log-probability
@@ -13,8 +14,9 @@ command goes on after a stop. compare_distributions.py says what the divergences
                 few numbers that the response mentions
 """
 
+import argparse
 import re
-import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,8 +75,8 @@ def over_candidates(forced, tokenizer, trace, letters):
     return sums.index_put_((step, candidate), logprobs, accumulate=True).softmax(-1)
 
 
-def trace_of(model, tokenizer, problem):
-    text = tokenize(tokenizer, messages_for(problem, RunConfig("")), problem.response, {})
+def trace_of(model, tokenizer, problem, prompt):
+    text = tokenize(tokenizer, prompt, problem.response, {})
     forced = teacher_force(model, [text.prompt], [text.response], keep_cache=True)
     logits, tokens = forced.split.head(forced.predicting[0]), torch.tensor(text.response)
     rule = "line" if text.steps is None else "given"
@@ -101,13 +103,23 @@ def trace_of(model, tokenizer, problem):
 
 
 if __name__ == "__main__":
-    name, file, folder, *limit = sys.argv[1:]
-    problems = read_problems(file, {}, scoring=True).problems
-    # Files are often sorted by label, so a part of one is a random part.
-    order = np.random.default_rng(0).permutation(len(problems))[: int(*limit) or None]
-    model, tokenizer = load_model(name, "cpu", "bfloat16")
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    parser = argparse.ArgumentParser()
+    for name in ("model", "file", "folder", "--run"):
+        parser.add_argument(name)
+    parser.add_argument("--limit", type=int)
+    given = parser.parse_args()
+    problems = read_problems(given.file, {}, scoring=not given.run).problems
+    texts = [(problem, messages_for(problem, RunConfig(""))) for problem in problems]
+    if given.run:
+        by_group, texts = {problem.group: problem for problem in problems}, []
+        for trace in stepdiv.load(given.run):
+            meta = {"finish_reason": trace.finish_reason}
+            problem = replace(by_group[trace.group], response=trace.token_ids, meta=meta)
+            texts.append((problem, trace.prompt_ids))
+    model, tokenizer = load_model(given.model, "cpu", "bfloat16")
+    Path(given.folder).mkdir(parents=True, exist_ok=True)
     with evaluating(model):
-        for i in order:
-            if not (path := Path(folder, f"{i:05}.safetensors")).exists():
-                stepdiv.save(trace_of(model, tokenizer, problems[i]), path)
+        # Files are often sorted by label, so a part of one is a random part.
+        for i in np.random.default_rng(0).permutation(len(texts))[: given.limit]:
+            if not (path := Path(given.folder, f"{i:05}.safetensors")).exists():
+                stepdiv.save(trace_of(model, tokenizer, *texts[i]), path)

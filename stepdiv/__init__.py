@@ -12,7 +12,7 @@ from stepdiv.core.ops.results import Divergences, TokenStats
 from stepdiv.core.ops.stats import entropy, logprobs, self_certainty, token_stats
 from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.spans import Span
-from stepdiv.core.trace.storage import load, save
+from stepdiv.core.trace.storage import load, save, scan
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import Step
 from stepdiv.core.tracking.tracker import Tracker
@@ -38,6 +38,10 @@ _LAZY = {
     "same_answer": "toolkit.data.equivalence",
     "save_estimator": "toolkit.classifiers.persistence",
     "score": "core.scoring.score",
+    "settled": "toolkit.classifiers.voting",
+    "review": "toolkit.report.review",
+    "Doubt": "toolkit.report.review",
+    "read_labels": "toolkit.data.verdicts",
     "to_pandas": "toolkit.report.export",
     "vote": "toolkit.classifiers.voting",
 }
@@ -55,11 +59,13 @@ if TYPE_CHECKING:
     from stepdiv.toolkit.classifiers.persistence import load_estimator, save_estimator
     from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
     from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
-    from stepdiv.toolkit.classifiers.voting import vote
+    from stepdiv.toolkit.classifiers.voting import settled, vote
     from stepdiv.toolkit.data.equivalence import same_answer
     from stepdiv.toolkit.data.grading import Grade, grade
+    from stepdiv.toolkit.data.verdicts import read_labels
     from stepdiv.toolkit.evaluation.evaluate import Evaluation, evaluate
     from stepdiv.toolkit.report.export import to_pandas
+    from stepdiv.toolkit.report.review import Doubt, review
 else:
 
     def __getattr__(name: str) -> Any:
@@ -77,6 +83,7 @@ __all__ = [
     "ConfidenceCut",
     "CorrectnessClassifier",
     "Divergences",
+    "Doubt",
     "Evaluation",
     "Gate",
     "Grade",
@@ -106,13 +113,17 @@ __all__ = [
     "metrics",
     "pairwise_divergences",
     "plot",
+    "read_labels",
     "record",
     "report",
+    "review",
     "same_answer",
     "save",
     "save_estimator",
+    "scan",
     "score",
     "self_certainty",
+    "settled",
     "to_pandas",
     "token_stats",
     "vllm",

@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from stepdiv import Divergences
-from stepdiv._extras import optional
-from stepdiv.core.trace import Trace, as_traces, palette, printable, shakiest_step, uncertainty
+from stepdiv.core.trace import Trace, as_traces, palette, shakiest_step, uncertainty
 from stepdiv.toolkit.classifiers.signals import added_columns
 from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
-from stepdiv.toolkit.report.chart import Chart, Series
 from stepdiv.toolkit.report.confidence import confidence_of
+from stepdiv.toolkit.report.drawing import axes_of, draw
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,51 +36,6 @@ __all__ = [
 ]
 
 
-def _axes(ax: "Axes | None") -> "Axes":
-    if ax is not None:
-        return ax
-    return optional("matplotlib.pyplot", "plot").subplots(figsize=(5, 4), layout="constrained")[1]
-
-
-def _literal(text: str) -> str:
-    """matplotlib would typeset what stands between two dollar signs."""
-    return printable(text).replace("$", r"\$")
-
-
-def _draw_series(ax: "Axes", series: Series) -> None:
-    pen, x, y = palette.PENS[series.pen], series.x, series.y
-    style: dict[str, Any] = {"color": pen.colour, "label": _literal(series.name)}
-    if series.mark == "points":
-        ax.vlines(x, series.low, series.high, color=pen.colour, alpha=0.55)
-        face = "white" if pen.dashes else pen.colour
-        ax.plot(x, y, "o", markerfacecolor=face, clip_on=False, **style)
-        return
-    if series.low is not None:
-        ax.fill_between(x, series.low, series.high, color=pen.colour, alpha=0.15, linewidth=0)
-    # A value with no known neighbour makes no line.
-    known = np.pad(np.isfinite(y), 1)
-    if (alone := known[1:-1] & ~known[:-2] & ~known[2:]).any():
-        style |= {"marker": "o", "markersize": 4, "markevery": alone.tolist()}
-    ax.plot(x, y, linestyle=(0, pen.dashes) if pen.dashes else "-", **style)
-
-
-def _draw(chart: Chart, ax: "Axes | None") -> "Axes":
-    ax = _axes(ax)
-    for series in chart.series:
-        _draw_series(ax, series)
-    ax.set_title(_literal(chart.title))
-    ax.set(xlabel=_literal(chart.x_label), ylabel=_literal(chart.y_label))
-    ax.set(xlim=chart.x_range, ylim=chart.y_range)
-    if chart.categories:
-        names = [_literal(name[:30]) for name in chart.categories]
-        crowded = max(map(len, names)) * len(names) > 36
-        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if crowded else {}
-        ax.set_xticks(range(len(names)), names, **slant)
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.legend()
-    return ax
-
-
 def _graded(traces: Iterable[Trace], confidence: Any) -> confidence_charts.Graded:
     listed = as_traces(traces)
     return confidence_charts.Graded(listed, confidence_of(listed, confidence))
@@ -91,12 +45,12 @@ def trajectories(
     traces: Iterable[Trace], column: str = "csd/js", *, ax: "Axes | None" = None
 ) -> "Axes":
     """The mean course of a step column in right and in wrong answers, with 95% bands."""
-    return _draw(step_charts.trajectories(as_traces(traces), column), ax)
+    return draw(step_charts.trajectories(as_traces(traces), column), ax)
 
 
 def roc(traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     """The ROC curve and its area with a 95% interval, beside those of length."""
-    return _draw(confidence_charts.roc(_graded(traces, confidence)), ax)
+    return draw(confidence_charts.roc(_graded(traces, confidence)), ax)
 
 
 def reliability(
@@ -107,14 +61,14 @@ def reliability(
     found = confidence_of(listed, confidence)
     if isinstance(confidence, list | tuple) or hasattr(confidence, "shape"):
         found = dataclasses.replace(found, is_probability=True)
-    return _draw(confidence_charts.reliability(confidence_charts.Graded(listed, found)), ax)
+    return draw(confidence_charts.reliability(confidence_charts.Graded(listed, found)), ax)
 
 
 def risk_coverage(
     traces: Iterable[Trace], confidence: Any = None, *, ax: "Axes | None" = None
 ) -> "Axes":
     """The share wrong among the most confident answers, against the share accepted."""
-    return _draw(confidence_charts.risk_coverage(_graded(traces, confidence)), ax)
+    return draw(confidence_charts.risk_coverage(_graded(traces, confidence)), ax)
 
 
 def histogram(
@@ -122,7 +76,7 @@ def histogram(
 ) -> "Axes":
     """How the confidence is spread, for each label."""
     listed = as_traces(traces)
-    return _draw(confidence_charts.histogram(listed, confidence_of(listed, confidence)), ax)
+    return draw(confidence_charts.histogram(listed, confidence_of(listed, confidence)), ax)
 
 
 def by_difficulty(
@@ -143,9 +97,9 @@ def by_difficulty(
     listed = as_traces(traces)
     split, found = split_charts.split_by(listed, by), confidence_of(listed, confidence)
     if show == "confidence":
-        return _draw(split_charts.mean_confidence(listed, found, split), ax)
+        return draw(split_charts.mean_confidence(listed, found, split), ax)
     figure = split_charts.auroc if show == "auroc" else split_charts.accuracy
-    return _draw(figure(confidence_charts.Graded(listed, found), split), ax)
+    return draw(figure(confidence_charts.Graded(listed, found), split), ax)
 
 
 def step_curves(
@@ -164,7 +118,7 @@ def step_curves(
     usual = ["entropy", "csd/js", "sfc/js"]
     usual = usual if "entropy" in trace.steps else ["logprob", "top_k_entropy", "csd/top_k/js"]
     usual += added_columns([trace])
-    ax = _draw(step_charts.of_one_trace(trace, named or usual), ax)
+    ax = draw(step_charts.of_one_trace(trace, named or usual), ax)
     if (step := shakiest_step(trace)) is not None:
         ax.axvline(
             step,
@@ -213,7 +167,7 @@ def divergence_matrix(
         raise ValueError(
             f"measure must be one of {list(step_charts.MEASURE_NAMES)}, got {measure!r}"
         )
-    values, ax = _matrix_of(source, measure, model), _axes(ax)
+    values, ax = _matrix_of(source, measure, model), axes_of(ax)
     colours: dict[str, Any] = {"cmap": "cividis", "vmin": 0}
     if measure == "entropy_diff":
         reach = np.max(abs(values), initial=1e-6, where=np.isfinite(values))

@@ -1,17 +1,25 @@
 """Runs the manual's Python examples, page by page, and checks what they make."""
 
 import functools
+import json
 import re
+import runpy
+import shlex
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import pytest
 import tiny
 import torch
 import toy
+from commands import run
+from servers import stand_in
 from sklearn.metrics import roc_auc_score
-from solutions import labels, solutions
+from solutions import labels, logged, solutions
 from transformers import AutoModelForCausalLM
 
 import stepdiv
@@ -19,6 +27,11 @@ import stepdiv
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+
+
+def labelled_trace(line):
+    (trace,) = stepdiv.from_completion(line)
+    return replace(trace, group=line["id"], label=trace.answer == str(line["answer"]))
 
 
 def close(found, expected):
@@ -83,6 +96,7 @@ def test_examples_give_the_right_results(page, whole, tmp_path, monkeypatch, cap
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
     monkeypatch.chdir(tmp_path)
     stepdiv.save(solutions(240), "run")
+    stepdiv.save(map(labelled_trace, logged(100, 4)), "samples")
     torch.manual_seed(0)
     names, checked = {}, {}
     for block in EXAMPLES[page]:
@@ -115,3 +129,61 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_api_reference_is_current():
+    made = runpy.run_path(ROOT / "docs" / "make_api.py")["page"]()
+    assert made == (ROOT / "docs" / "api.md").read_text("utf-8"), "run: python docs/make_api.py"
+    assert all(
+        f"### {name}\n" in made for name in stepdiv.__all__ if callable(getattr(stepdiv, name))
+    )
+
+
+def test_the_commands_from_a_log_to_fewer_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    lines, later = logged(150, 4), iter(logged(1, 200, seed=5))
+    Path("log.jsonl").write_text("\n".join(json.dumps(line | {"answer": None}) for line in lines))
+    Path("new.csv").write_text("\n".join(["question", *(f"{i}?" for i in range(15))]))
+
+    def right(table):
+        return table["answer"] == table["group"].str[1:].astype(int) + 10
+
+    def answer(body):
+        line = next(later)
+        content = [
+            {"token": x, "logprob": y}
+            for x, y in zip(line["tokens"], line["logprobs"], strict=True)
+        ]
+        return 200, {"choices": [{"logprobs": {"content": content}, "finish_reason": "stop"}]}
+
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "no-labels.md").read_text(), re.S)
+    with stand_in(answer) as (url, _):
+        for line in (
+            "".join(blocks)
+            .replace("\\\n", "")
+            .replace("http://localhost:8000/v1", url)
+            .splitlines()
+        ):
+            if line.startswith("# Fill in"):
+                table = pandas.read_csv("sample.csv")
+                table.assign(verdict=right(table)).to_csv("sample.csv")
+            else:
+                run(*shlex.split(line)[1:])
+    for name in ("review.csv", "better.csv"):
+        table = pandas.read_csv(name)
+        assert len(table) == 30 and right(table).mean() < 0.2
+    table = pandas.read_csv("probabilities.csv")
+    assert stepdiv.metrics.ece(right(table), table["probability"]) < 0.1
+    samples = Counter(trace.group for trace in stepdiv.load("new-run"))
+    assert len(samples) == 15 and 15 < samples.total() < 60
+
+
+@pytest.mark.slow
+def test_semantic_entropy():
+    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "no-labels.md").read_text(), re.S)
+    texts = ["The sky looks blue.", "Blue is the colour of the sky.", "The sky looks green."]
+    samples = [stepdiv.from_completion({"tokens": [x], "logprobs": [-1]})[0] for x in texts]
+    exec(example, names := {"stepdiv": stepdiv, "samples": samples})
+    assert [*stepdiv.vote(samples, same=names["same"]).shares.values()] == pytest.approx(
+        [2 / 3, 1 / 3]
+    )

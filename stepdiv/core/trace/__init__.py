@@ -2,6 +2,7 @@
 
 from stepdiv.core.trace import container, folder, palette
 from stepdiv.core.trace.answers import (
+    answer_span,
     final_answer,
     final_expression,
     final_option,
@@ -26,7 +27,7 @@ from stepdiv.core.trace.packing import Arrays
 from stepdiv.core.trace.pieces import pieces_of
 from stepdiv.core.trace.spans import Span, offsets, overlapping
 from stepdiv.core.trace.statements import boxed
-from stepdiv.core.trace.storage import as_traces, load, save
+from stepdiv.core.trace.storage import as_traces, in_batches, load, save, scan
 from stepdiv.core.trace.trace import CUT_OFF, Columns, Trace, has_logits, holds_digit, usable
 from stepdiv.core.trace.windows import window_means
 
@@ -42,6 +43,7 @@ __all__ = [
     "Span",
     "Trace",
     "after_thinking",
+    "answer_span",
     "as_number",
     "as_traces",
     "boxed",
@@ -54,6 +56,7 @@ __all__ = [
     "folder",
     "has_logits",
     "holds_digit",
+    "in_batches",
     "load",
     "number",
     "offsets",
@@ -65,6 +68,7 @@ __all__ = [
     "printable",
     "replacing",
     "save",
+    "scan",
     "shakiest_step",
     "shown_columns",
     "spelled_out",

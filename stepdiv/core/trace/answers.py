@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from stepdiv.core.trace.numerals import CURRENCIES, IN_WORDS, QUANTITY, as_number, plain
-from stepdiv.core.trace.statements import Statement, read_response
+from stepdiv.core.trace.statements import Statement, all_statements, read_response
 
 # The full stop of an initial, as in "J. K. Rowling" or "St. Louis", ends nothing.
 _SENTENCE_END = (
@@ -31,6 +31,7 @@ _ASIDE = re.compile(
     re.IGNORECASE,
 )
 _COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| named)?:? |: |是")
+_TAIL = 300  # characters
 _MARKUP = " \t\r\n*_`"
 
 
@@ -240,6 +241,18 @@ def final_option(text: str, letters: Collection[str]) -> str | None:
 def stated_words(text: str) -> str | None:
     statements = read_response(text)[1]
     return next(filter(None, (_unwrapped(_clause(each)) for each in statements)), None)
+
+
+def answer_span(text: str) -> tuple[int, int] | None:
+    """Where the answer is stated, near the end of a text. A few words alone are all answer."""
+    start = max(0, len(text) - _TAIL)
+    for statement in reversed(all_statements(text[start:])):
+        if (clause := _clause(statement)) and (
+            at := text.find(clause, start + statement.start)
+        ) >= 0:
+            return at, at + len(clause)
+    few_words = not start and 0 < len(text.split()) <= 8 and not any(map(str.isdecimal, text))
+    return (0, len(text)) if few_words else None
 
 
 def phrases(text: str) -> list[str]:

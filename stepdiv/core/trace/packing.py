@@ -116,15 +116,17 @@ def unpack(arrays: Arrays) -> list[Trace]:
     traces = []
     for entry in index["traces"]:
         trace = Trace(**{key: entry[key] for key in _PLAIN_FIELDS if key in entry})
+        tables = {"": vars(trace)} | {table: getattr(trace, table) for table in TABLES}
         for column, values in zip(layouts[entry["layout"]], entry["columns"], strict=True):
             table, name, dtype, row_shape, array, width = column
             if dtype != "str":
-                if values < 0:
-                    raise ValueError(f"{array} has a negative length")
                 start = used[array]
-                used[array] += values * width
-                values = arrays[array][start : used[array]].reshape(values, *row_shape)
-            (getattr(trace, table) if table else vars(trace))[name] = values
+                used[array] = stop = start + values * width
+                flat = arrays[array][start:stop]
+                if values < 0 or len(flat) != stop - start:
+                    raise ValueError(f"{array} has no {values} more rows")
+                values = flat.reshape(values, *row_shape) if row_shape else flat
+            tables[table][name] = values
         traces.append(trace)
     if any(used[name] != array.size for name, array in arrays.items() if name != "index"):
         raise ValueError("its index does not account for its arrays")

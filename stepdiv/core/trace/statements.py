@@ -31,6 +31,8 @@ _CUE = re.compile(
     r")(?:[ \t*_:：]|,? (?:therefore|thus|then|simply|indeed|clearly)\b,?|\}(?=\s*[\\\d]))*",
     re.MULTILINE,
 )
+# In ASCII, every statement has one of these, and they are found many times sooner.
+_MAY_STATE = re.compile("answer|box|####|a:|option|choice|res[pu]|letter|antwo|rispo|jawab")
 _UNCOMMITTED = re.compile(
     r"\b(?:if|whether|unless|suppose|assume)\b[^.,:\n]{0,30}\Z", re.IGNORECASE
 )
@@ -85,7 +87,9 @@ def _announced(text: str) -> Iterator[Statement]:
             yield Statement(cue.start(), rest, False)
 
 
-def _all_statements(text: str) -> list[Statement]:
+def all_statements(text: str) -> list[Statement]:
+    if not _MAY_STATE.search(text.lower()) and text.isascii():
+        return []
     tagged = [
         Statement(match.start(), content.strip(), True)
         for match in list(_TAGGED.finditer(text))[-_MOST:]
@@ -101,9 +105,9 @@ def read_response(text: str) -> tuple[str, list[Statement]]:
     That leaves out the thinking, and the further questions that a base model makes up and answers.
     """
     text = after_thinking(text)
-    statements = _all_statements(text)
+    statements = all_statements(text)
     following = _NEXT_QUESTION.search(text)
     if following and statements and statements[0].start < following.start():
         text = text[: following.start()]
-        statements = _all_statements(text)
+        statements = all_statements(text)
     return text, statements[::-1]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Columns = dict[str, Any]
 """Columns of equal length by name: numpy arrays of one or more dimensions, or lists of strings."""
 
+_NAN = np.full(1, np.nan, np.float32)
 _DIGIT = re.compile(r"\d")
 
 TABLES = ("tokens", "steps", "csd", "sfc")
@@ -117,12 +118,11 @@ class Trace:
         if by == "token":
             columns = {"token_id": self.token_ids, **self.tokens}
         elif by == "step":
-            columns = {"step": np.arange(self.n_steps), **self.steps}
+            columns = {"step": np.arange(size := self.n_steps), **self.steps}
             for table in ("csd", "sfc"):
                 for name, values in getattr(self, table).items():
                     if np.ndim(values) == 1:
-                        padded = np.append(values, np.float32("nan"))
-                        columns[f"{table}/{name}"] = padded[: self.n_steps]
+                        columns[f"{table}/{name}"] = np.concatenate((values, _NAN))[:size]
         else:
             raise ValueError(f'by must be "step" or "token", got {by!r}')
         return {name: values for name, values in columns.items() if getattr(values, "ndim", 1) == 1}

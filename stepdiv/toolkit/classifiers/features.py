@@ -1,6 +1,6 @@
 """Traces as a matrix of named columns."""
 
-import sys
+import array
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import Trace, as_traces, has_logits
+from stepdiv.core.trace import Trace, has_logits, in_batches
 from stepdiv.toolkit.classifiers.feature_groups import (
     GROUPS,
     USUAL,
     WITHOUT_LOGITS,
-    Features,
     group_named,
 )
 from stepdiv.toolkit.classifiers.fitting import medians
@@ -24,8 +23,10 @@ from stepdiv.toolkit.classifiers.provenance import (
     kind_of,
     provenance_of,
     warn_of_difference,
+    with_distinct_settings,
 )
 from stepdiv.toolkit.classifiers.signals import added_columns, signals_in
+from stepdiv.toolkit.classifiers.trace_batch import Features, LacksColumn, TraceBatch
 from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 _MADE_WITH = {
@@ -50,14 +51,17 @@ class MissingSignal(ValueError):
         return ValueError, self.args
 
 
-def _of_group(traces: Sequence[Trace], group: str) -> list[Features]:
-    rows, features = [], group_named(group)
-    for i, trace in enumerate(traces):
-        try:
-            rows.append({sys.intern(f"{group}/{k}"): x for k, x in features(trace).items()})
-        except KeyError as column:
-            raise MissingSignal(i, group, column) from None
-    return rows
+def _of_group(batch: TraceBatch, group: str, before: int) -> Features:
+    """`before` traces came before the batch."""
+    try:
+        return {f"{group}/{name}": x for name, x in group_named(group)(batch).items()}
+    except LacksColumn as error:
+        raise MissingSignal(before + error.args[0], group, error.args[1]) from None
+
+
+def _filled(x: Floats, fill: Floats) -> Floats:
+    np.copyto(x, fill, where=np.isnan(x))
+    return x
 
 
 class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
@@ -68,11 +72,12 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
     that column's median in `fit`. No feature reads a trace's label or meta.
 
     Args:
-        groups: Of "length", "tokens", "steps", "numbers", "results", "csd", "sfc", "focused",
-            "answer" and "answer_drift"; one divergence alone, such as "csd/js"; or any step column,
-            such as "confidence/p_true" or "varentropy". By default, those of the first ten, the
-            confidences and the extra statistics that all the traces in `fit` hold. Traces without
-            logits get "surprisal" and "top_k" in place of those that need logits.
+        groups: Of "length", "tokens", "steps", "numbers", "results", "answer_span", "options",
+            "csd", "sfc", "focused", "answer" and "answer_drift"; one divergence alone, such as
+            "csd/js"; or any step column, such as "confidence/p_true" or "varentropy". By default,
+            those of the first twelve, the confidences and the extra statistics that all the traces
+            in `fit` hold. Traces without logits get "surprisal" and "top_k" in place of the groups
+            that need them.
 
     Attributes:
         groups_: The groups in use.
@@ -86,49 +91,61 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         return self
 
     def fit_transform(self, X: Iterable[Trace], y: Any = None) -> Floats:
-        traces = as_traces(X, "X")
-        if not traces:
-            raise ValueError("X must hold at least one trace")
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         if named is not None and not len(named):
             raise ValueError(f"{_KNOWN}; got {self.groups!r}")
-        added = [f"steps/{name}" if name in GROUPS else name for name in added_columns(traces)]
-        check_kind(kind_of(traces[0]), traces, "trace 0")
-        found, usual = {}, USUAL if has_logits(traces[0]) else WITHOUT_LOGITS
-        for group in (*usual, *added) if named is None else named:
-            try:
-                found[group] = _of_group(traces, group)
-            except MissingSignal:
-                if named is not None or group not in _MADE_WITH:
-                    raise
-        self.groups_ = list(found)
-        self.names_ = [
-            name for rows in found.values() for name in rows[0] if all(name in row for row in rows)
-        ]
-        self.signals_ = [group.removesuffix("_drift") for group in found if group in GROUPS]
-        self.signals_ += signals_in(self.groups_)
-        self.provenance_ = provenance_of(traces, self.signals_)
-        x = self._matrix(found.values())
-        self.fill_ = medians(x)
-        return np.where(np.isnan(x), self.fill_, x)
+        groups, size, settings = list(named or ()), 0, list[Trace]()
+        columns: dict[str, array.array[float]] = {}
+        for traces in in_batches(X, "X"):
+            settings = with_distinct_settings([*settings, *traces])
+            check_kind(kind_of(settings[0]), traces, "trace 0", size)
+            if named is None:
+                added = [f"steps/{x}" if x in GROUPS else x for x in added_columns(traces)]
+                usual = [*(USUAL if has_logits(traces[0]) else WITHOUT_LOGITS), *added]
+                groups = [group for group in usual if group in groups or not size]
+            batch, found = TraceBatch(traces), Features()
+            for group in list(groups):
+                try:
+                    found |= _of_group(batch, group, size)
+                except MissingSignal:
+                    if named is not None or group not in _MADE_WITH:
+                        raise
+                    groups.remove(group)
+            columns = {
+                x: columns.get(x, array.array("d")) for x in found if x in columns or not size
+            }
+            for name, column in columns.items():
+                column.frombytes(np.asarray(found[name], np.float64).tobytes())
+            size += len(traces)
+        if not size:
+            raise ValueError("X must hold at least one trace")
+        self.groups_, self.names_ = groups, list(columns)
+        self.signals_ = [group.removesuffix("_drift") for group in groups if group in GROUPS]
+        self.signals_ += signals_in(groups)
+        self.provenance_ = provenance_of(settings, self.signals_)
+        # Each column is freed as it is copied, so the table is never in memory twice.
+        x, self.fill_ = np.empty((size, len(columns)), order="F"), np.empty(len(columns))
+        for i, name in enumerate(self.names_):
+            x[:, i] = columns.pop(name)
+            self.fill_[i : i + 1] = medians(x[:, i : i + 1])
+            _filled(x[:, i], self.fill_[i])
+        return x
 
     def transform(self, X: Iterable[Trace]) -> Floats:
         check_is_fitted(self)
-        traces = as_traces(X, "X")
-        check_kind(self.provenance_, traces)
-        x = self._matrix([_of_group(traces, group) for group in self.groups_])
-        warn_of_difference(self.provenance_, traces)
-        return np.where(np.isnan(x), self.fill_, x)
+        parts, size = [np.zeros((0, len(self.names_)))], 0
+        for traces in in_batches(X, "X"):
+            check_kind(self.provenance_, traces, before=size)
+            batch, found = TraceBatch(traces), Features()
+            for group in self.groups_:
+                found |= _of_group(batch, group, size)
+            if lacking := [name for name in self.names_ if name not in found]:
+                raise MissingSignal(size, lacking[0].rpartition("/")[0], f"for {lacking[0]}")
+            warn_of_difference(self.provenance_, traces)
+            parts.append(_filled(np.column_stack([found[x] for x in self.names_]), self.fill_))
+            size += len(traces)
+        return np.concatenate(parts)
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[np.object_]:
         check_is_fitted(self)
         return np.array(self.names_, object)
-
-    def _matrix(self, groups: Iterable[list[Features]]) -> Floats:
-        rows: list[list[float]] = []
-        for parts in zip(*groups, strict=True):
-            features = {name: x for part in parts for name, x in part.items()}
-            if lacking := [name for name in self.names_ if name not in features]:
-                raise MissingSignal(len(rows), lacking[0].rpartition("/")[0], f"for {lacking[0]}")
-            rows.append([features[name] for name in self.names_])
-        return np.array(rows, np.float64).reshape(-1, len(self.names_))

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.optimize import minimize
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 from stepdiv.toolkit.classifiers.labels import Indices, Splits, out_of_fold
 from stepdiv.toolkit.classifiers.learners import KINDS, Fitted, Floats
+
+_PRIOR_SPREADS = np.array([0.3, 1.0])
 
 
 def medians(x: Floats) -> Floats:
@@ -49,6 +52,21 @@ def fit_calibration(
     if slope < 0.05:  # no better than chance: stay near the base rate
         return [0.05 / spread, float(logit(np.average(y, 0, weights)) - 0.05 * mean / spread)]
     return [float(slope / spread), float(model.intercept_[0])]
+
+
+def fit_correction(log_odds: Floats, y: NDArray[np.bool_]) -> list[float]:
+    """
+    A slope and an intercept for log-odds that are roughly right, from few labels.
+
+    Fifty labels say little of the slope, so a prior holds it near 1.
+    """
+
+    def loss(change: Floats) -> float:
+        corrected = np.exp(change[0]) * log_odds + change[1]
+        return log_loss(corrected, y, np.ones(len(y))) + ((change / _PRIOR_SPREADS) ** 2).sum() / 2
+
+    log_slope, intercept = minimize(loss, np.zeros(2)).x
+    return [float(np.exp(log_slope)), float(intercept)]
 
 
 def calibrated(calibration: Sequence[float], scores: Floats) -> Floats:

@@ -1,8 +1,10 @@
 """Accepts answers, with a bound on how many of them are wrong."""
 
 import math
+import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +12,15 @@ from numpy.typing import NDArray
 from scipy.stats import beta
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import CUT_OFF, Trace, as_traces, usable
+from stepdiv.core.trace import CUT_OFF, Trace, as_traces, in_batches, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
-from stepdiv.toolkit.classifiers.labels import labels_of, problem_numbers
-from stepdiv.toolkit.classifiers.provenance import difference, provenance_of
+from stepdiv.toolkit.classifiers.drift import profile_of, warn_of_drift
+from stepdiv.toolkit.classifiers.labels import as_labels, problem_key
+from stepdiv.toolkit.classifiers.provenance import difference, provenance_of, with_distinct_settings
+from stepdiv.toolkit.classifiers.rankings import plain_scores
 from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
 
 
@@ -30,7 +35,11 @@ def fewest_needed(risk: float, doubt: float) -> int:
 
 
 def choose_threshold(
-    scores: NDArray[np.float64], right: NDArray[np.bool_], risk: float, confidence: float
+    scores: NDArray[np.float64],
+    right: NDArray[np.bool_],
+    risk: float,
+    confidence: float,
+    lowest: float = 0.0,
 ) -> tuple[float, float]:
     """
     The lowest threshold that is certified, and its bound; inf and NaN if there is none.
@@ -44,7 +53,7 @@ def choose_threshold(
         sizes.append(fewer)
     for size in sizes if len(ranked) else ():
         # Given the next score down, the answers above it are a plain sample of those to come.
-        threshold = np.nextafter(ranked[size], math.inf) if size < len(ranked) else 0.0
+        threshold = np.nextafter(ranked[size], math.inf) if size < len(ranked) else lowest
         accepted = scores >= threshold
         bound = error_bound((accepted & ~right).sum(), accepted.sum(), doubt / len(sizes))
         if bound <= risk:
@@ -52,8 +61,19 @@ def choose_threshold(
     return math.inf, math.nan
 
 
-def _whole(trace: Trace) -> bool:
+def _noting(traces: Iterable[Trace], settings: list[Trace]) -> Iterator[Trace]:
+    for batch in in_batches(traces, "X"):
+        settings[:] = with_distinct_settings([*settings, *batch])
+        yield from batch
+
+
+def is_whole(trace: Trace) -> bool:
     return usable(trace) and trace.finish_reason not in CUT_OFF
+
+
+def check_bound(gate: "Gate", traces: Sequence[Trace]) -> None:
+    if found := difference(gate.provenance_, traces):
+        raise ValueError(f"{found}, so the gate's bound does not hold for it")
 
 
 class Gate(TakesTraces, BaseEstimator):
@@ -64,9 +84,14 @@ class Gate(TakesTraces, BaseEstimator):
     `fit` trains the classifier on some of the problems, and sets the threshold on the others, one
     trace each. A broken, empty or cut-off trace is never accepted.
 
+    The bound needs real labels, on a random sample of problems. With a classifier of agreement,
+    the unlabelled problems train it and the labelled ones set the threshold.
+
     Args:
         estimator: A classifier with `fit` and `predict_proba` on traces; by default a
-            `CorrectnessClassifier`.
+            `CorrectnessClassifier`. Or a plain score, higher where surer: a function of a trace, or
+            the name of a signal, a stored confidence or a meta column. Nothing is then trained,
+            and every problem sets the threshold.
         risk: The largest share of accepted answers that may be wrong.
         confidence: How sure that bound is.
         held_out: The share of the problems that set the threshold. Use 1 with a
@@ -75,7 +100,7 @@ class Gate(TakesTraces, BaseEstimator):
 
     Attributes:
         estimator_: The fitted classifier.
-        threshold_: The least probability that is accepted; inf if nothing is.
+        threshold_: The least probability or score that is accepted; inf if nothing is.
         bound_: The certified error rate, at most `risk`; NaN if nothing is accepted.
         coverage_: The share of the held-out problems that were accepted.
     """
@@ -107,56 +132,109 @@ class Gate(TakesTraces, BaseEstimator):
                 raise ValueError(f"{name} must be between 0 and 1, got {getattr(self, name)}")
         if not 0 < self.held_out <= 1:
             raise ValueError(f"held_out must be above 0 and at most 1, got {self.held_out}")
-        traces = as_traces(X, "X")
-        right, problems = labels_of(traces, y, self.held_out < 1), problem_numbers(traces)
+        traces = as_traces(X, "X") if isinstance(X, Iterator | Sequence | str) else X
+        settings: list[Trace] = []
+        outline = [(problem_key(t, i), t.label) for i, t in enumerate(_noting(traces, settings))]
+        numbers = {key: n for n, key in enumerate(dict.fromkeys(key for key, _ in outline))}
+        problems = np.array([numbers[key] for key, _ in outline], np.intp)
+        known, right = self._labels([label for _, label in outline], y)
         random = check_random_state(self.random_state)
-        count = problems.max() + 1
-        held = random.permutation(count)[problems] < self.held_out * count
-        shuffled = random.permutation(np.flatnonzero(held))
-        held_traces = shuffled[np.unique(problems[shuffled], return_index=True)[1]]
+        held = random.permutation(len(numbers))[problems] < self.held_out * len(numbers)
+        if self._is_plain or not known.all():
+            held = np.isin(problems, problems[known])
+        shuffled = random.permutation(np.flatnonzero(held & known))
+        judged = np.sort(shuffled[np.unique(problems[shuffled], return_index=True)[1]])
 
-        estimator = CorrectnessClassifier() if self.estimator is None else clone(self.estimator)
-        starved = self.held_out < 1 and len(set(right[~held])) < 2
-        train = np.arange(len(traces)) if starved else np.flatnonzero(~held)
-        self.estimator_ = estimator.fit([traces[i] for i in train], right[train])
+        by_labels = not (self._is_plain or self._by_agreement)
+        starved = by_labels and self.held_out < 1 and len(set(right[~held])) < 2
+        train = ~held | starved | (self._by_agreement and bool(held.all()))
+        if self._is_plain:
+            self.estimator_ = self.estimator
+        else:
+            estimator = CorrectnessClassifier() if self.estimator is None else clone(self.estimator)
+            some = compress(traces, train)
+            self.estimator_ = estimator.fit(
+                [*some] if isinstance(traces, list) else some, right[train]
+            )
         signals = getattr(self.estimator_, "signals_", ["answer", "hidden", "focused"])
-        self.provenance_ = provenance_of(traces, signals)
+        self.provenance_ = provenance_of(settings, signals)
 
-        scores = self._scores([traces[i] for i in held_traces])
+        whole, parts, self.profile_ = 0, [np.zeros(0)], {}
+        for batch in in_batches(compress(traces, np.isin(np.arange(len(held)), judged))):
+            whole += sum(map(is_whole, batch))
+            parts.append(self._scores(batch))
+            self.profile_ = self.profile_ or profile_of(batch)
+        scores = np.concatenate(parts)
         if starved:  # the classifier has seen these problems, so they certify nothing
             scores[:] = -math.inf
+        lowest = -sys.float_info.max if self._is_plain else 0.0
         self.threshold_, self.bound_ = choose_threshold(
-            scores, right[held_traces], self.risk, self.confidence
+            scores, right[judged], self.risk, self.confidence, lowest
         )
         self.coverage_ = float((scores >= self.threshold_).mean())
         if self.threshold_ == math.inf:
-            warnings.warn(
-                f"The gate accepts nothing: {len(scores)} held-out problems are too few, or too "
-                f"hard to tell apart, to certify risk={self.risk} with confidence="
-                f"{self.confidence}. At least {fewest_needed(self.risk, 1 - self.confidence)} of "
-                "them would have to be accepted and right. Add problems or raise the risk.",
-                UserWarning,
-                stacklevel=2,
-            )
+            warnings.warn(self._why_nothing(len(scores), whole), UserWarning, stacklevel=2)
         return self
 
+    @property
+    def _is_plain(self) -> bool:
+        return isinstance(self.estimator, str) or (
+            callable(self.estimator) and not hasattr(self.estimator, "fit")
+        )
+
+    @property
+    def _by_agreement(self) -> bool:
+        return getattr(self.estimator, "labels", None) == "agreement"
+
+    def _labels(
+        self, own: list[bool | None], y: Any
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+        """Which traces have a label, and the labels."""
+        given = own if y is None else y
+        known = np.array([label is not None for label in given], bool)
+        if len(known) and not known.any():
+            raise ValueError(
+                "a gate's bound needs real labels, and no trace has one. Agreement cannot give it, "
+                "since a model may agree with itself on a wrong answer; label a random sample, "
+                "which `stepdiv review --random` lists"
+            )
+        if self._is_plain or self._by_agreement:
+            given = [False if label is None else label for label in given]
+        both = self.held_out < 1 and not (self._is_plain or self._by_agreement)
+        return known, as_labels(given, len(own), "trace labels" if y is None else "y", both)
+
+    def _why_nothing(self, size: int, whole: int) -> str:
+        needed = fewest_needed(self.risk, 1 - self.confidence)
+        if whole < min(needed, size) and (size >= needed or not whole):
+            return (
+                f"The gate accepts nothing: {size - whole} of the {size} held-out answers are cut "
+                "off, empty or broken, and it never accepts those. Let the model write more tokens."
+            )
+        return (
+            f"The gate accepts nothing: {size} held-out problems are too few, or too hard to tell "
+            f"apart, to certify risk={self.risk} with confidence={self.confidence}. At least "
+            f"{needed} of them would have to be accepted and right. Add problems or raise the risk."
+        )
+
     def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
-        """True for each trace whose answer is accepted."""
+        """True for each trace whose answer is accepted. It warns if they have drifted."""
         check_is_fitted(self)
         traces = as_traces(X, "X")
-        if found := difference(self.provenance_, traces):
-            raise ValueError(f"{found}, so the gate's bound does not hold for it")
+        check_bound(self, traces)
+        warn_of_drift(getattr(self, "profile_", {}), traces)
         return self._scores(traces) >= self.threshold_
 
+    @available_if(lambda gate: not gate._is_plain)
     def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
-        """The classifier's probabilities of wrong and right."""
+        """The classifier's probabilities of wrong and right. A plain score gives none."""
         check_is_fitted(self)
         return self.estimator_.predict_proba(X)
 
     def _scores(self, traces: Sequence[Trace]) -> NDArray[np.float64]:
-        whole = np.array([_whole(trace) for trace in traces], bool)
-        scores = np.full(len(traces), -math.inf)
-        if whole.any():
-            usable = [trace for trace, keep in zip(traces, whole, strict=True) if keep]
-            scores[whole] = self.estimator_.predict_proba(usable)[:, 1]
+        whole = np.array([is_whole(trace) for trace in traces], bool)
+        scores, some = np.full(len(traces), -math.inf), [*compress(traces, whole)]
+        if some and self._is_plain:
+            scores[whole] = np.nan_to_num(plain_scores(self.estimator_, some), nan=-math.inf)
+        elif some:
+            scores[whole] = self.estimator_.predict_proba(some)[:, 1]
         return scores

@@ -2,7 +2,7 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,25 +43,58 @@ def labels_of(traces: Sequence[Trace], y: Any, both_classes: bool = True) -> NDA
     return as_labels(y, len(traces), "y", both_classes)
 
 
-def labelled(traces: Sequence[Trace]) -> list[Trace]:
-    """Those that can be learnt from, with a warning if that is not all."""
-    if all(trace.label is None for trace in traces):
-        raise ValueError("no trace has a label; their file needs an answer or correct column")
-    kept = [trace for trace in traces if trace.label is not None and usable(trace)]
-    if count := len(traces) - len(kept):
-        warnings.warn(f"left out {count} traces that are unlabelled, empty or broken", stacklevel=3)
-    return kept
+NO_LABELS = (
+    "no trace has a label; their file needs an answer or correct column. Without labels, fit on "
+    'several samples a problem with labels="agreement" (--labels agreement)'
+)
+
+
+class Learnable:
+    """The traces that can be learnt from, read anew in each loop. The first warns of the others."""
+
+    def __init__(self, traces: Iterable[Trace], need_labels: bool = True) -> None:
+        self._traces, self._need_labels = traces, need_labels
+        self.count: int | None = None
+
+    def __iter__(self) -> Iterator[Trace]:
+        kept = left_out = labels = 0
+        for trace in self._traces:
+            labels += trace.label is not None
+            if usable(trace) and not (self._need_labels and trace.label is None):
+                kept += 1
+                yield trace
+            else:
+                left_out += 1
+        if self._need_labels and not labels:
+            raise ValueError(NO_LABELS)
+        if left_out and self.count is None:
+            what = "unlabelled, " * self._need_labels + "empty or broken"
+            warnings.warn(f"left out {left_out} traces that are {what}", stacklevel=4)
+        self.count = kept
+
+
+def labelled(traces: Iterable[Trace]) -> list[Trace]:
+    return list(Learnable(traces))
+
+
+def as_weights(sample_weight: Any, size: int | None = None) -> NDArray[np.float64]:
+    weights = check_array(
+        sample_weight, dtype=np.float64, ensure_2d=False, input_name="sample_weight"
+    )
+    size = len(weights) if size is None else size
+    if weights.shape != (size,) or weights.min() < 0 or not weights.any():
+        raise ValueError(
+            f"sample_weight must be {size} numbers, none negative and not all zero; got "
+            f"shape {list(weights.shape)}, from {weights.min()} to {weights.max()}"
+        )
+    return weights
 
 
 def weighted(sample_weight: Any, right: NDArray[np.bool_], *lists: Sequence[Any]) -> list[Any]:
     """The weights, the labels and the lists, less the entries whose weight is 0."""
-    given = np.ones(len(right)) if sample_weight is None else sample_weight
-    weights = check_array(given, dtype=np.float64, ensure_2d=False, input_name="sample_weight")
-    if weights.shape != right.shape or weights.min() < 0 or not weights.any():
-        raise ValueError(
-            f"sample_weight must be {len(right)} numbers, none negative and not all zero; got "
-            f"shape {list(weights.shape)}, from {weights.min()} to {weights.max()}"
-        )
+    weights = as_weights(
+        np.ones(len(right)) if sample_weight is None else sample_weight, len(right)
+    )
     kept = np.flatnonzero(weights)
     right = as_labels(right[kept], len(kept), "the labels whose sample_weight is not 0")
     return [weights[kept], right, *([each[i] for i in kept] for each in lists)]
@@ -76,13 +109,16 @@ def known_steps(given: Any, size: int, i: int) -> NDArray[np.bool_]:
     return np.ones(size, bool) if given == -1 else np.arange(int(given) + 1) < int(given)
 
 
-def problem_numbers(traces: Sequence[Trace]) -> Indices:
+def problem_key(trace: Trace, place: int) -> Any:
     """Traces share a problem if they share a group or, having none, a prompt."""
+    if trace.group is not None:
+        return "group", trace.group
+    return trace.prompt_ids.tobytes() or trace.prompt or place
+
+
+def problem_numbers(traces: Iterable[Trace]) -> Indices:
     seen: dict[Any, int] = {}
-    keys = (
-        ("group", t.group) if t.group is not None else t.prompt_ids.tobytes() or t.prompt or i
-        for i, t in enumerate(traces)
-    )
+    keys = (problem_key(trace, i) for i, trace in enumerate(traces))
     return np.array([seen.setdefault(key, len(seen)) for key in keys], np.intp)
 
 

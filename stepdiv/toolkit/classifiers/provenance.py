@@ -1,7 +1,7 @@
 """Whether traces were made the way that those a model was fitted on were."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stepdiv.core.trace import STEP_CONFIDENCE, Trace
@@ -13,6 +13,19 @@ Provenance = dict[str, list[Any]]
 # These add a signal and change no other, so they matter only to a model that uses the signal.
 _OF_ONE_SIGNAL = {"answer_probe": "answer", "hidden_layer": "hidden", "token_classes": "focused"}
 _OF_NO_FEATURE = ("confidence_k", "extra_stats", IS_PROBABILITY)
+
+
+def _distinct(traces: Sequence[Trace], before: int = 0) -> Iterator[tuple[int, Trace]]:
+    """Those whose settings are not the last one's, with their places."""
+    for i, trace in enumerate(traces):
+        if not i or trace.settings != traces[i - 1].settings:
+            yield before + i, trace
+
+
+def with_distinct_settings(traces: Sequence[Trace]) -> list[Trace]:
+    """Empty traces that have the same provenance as these."""
+    settings = {repr(trace.settings): trace.settings for _, trace in _distinct(traces)}
+    return [Trace(settings=each) for each in settings.values()]
 
 
 def kind_of(trace: Trace) -> Provenance:
@@ -30,10 +43,13 @@ def _in_words(provenance: Provenance) -> str:
 
 
 def check_kind(
-    fitted: Provenance, traces: Sequence[Trace], whose: str = "each trace of the fit"
+    fitted: Provenance,
+    traces: Sequence[Trace],
+    whose: str = "each trace of the fit",
+    before: int = 0,
 ) -> None:
     wanted = _in_words(fitted)
-    for i, trace in enumerate(traces):
+    for i, trace in _distinct(traces, before):
         if (own := _in_words(kind_of(trace))) != wanted:
             raise ValueError(
                 f"trace {i} is {own}, and {whose} is {wanted}; their numbers do not mean the same, "
@@ -62,7 +78,7 @@ def difference(fitted: Provenance, traces: Sequence[Trace]) -> str | None:
     unversioned = (
         {"steps_version": fitted.get("steps_version", [None])} if "steps" in fitted else {}
     )
-    for i, trace in enumerate(traces):
+    for i, trace in _distinct(traces):
         for name, values in (fitted | unversioned).items():
             if (value := trace.settings.get(name)) not in values:
                 return (

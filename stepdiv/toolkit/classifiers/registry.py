@@ -11,10 +11,14 @@ from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
 RESPONSE_CLASSIFIERS = (*KINDS, *CELLS)
 
 
-def make_classifier(name: str, features: Sequence[str] | None = None) -> Any:
+def make_classifier(
+    name: str, features: Sequence[str] | None = None, labels: str | None = None
+) -> Any:
     """`features` are groups for the first four, and step columns for the others."""
     if name in KINDS:
-        return CorrectnessClassifier(name, groups=features)
+        return CorrectnessClassifier(name, groups=features, labels=labels)
+    if labels:
+        raise ValueError(f"--labels {labels} takes one of the classifiers {list(KINDS)}")
     if name in CELLS:
         return SequenceClassifier(name, features=features)
     if name == "steps":

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import Trace, as_traces
+from stepdiv.toolkit.classifiers.drift import warn_of_drift
 from stepdiv.toolkit.classifiers.labels import labels_of
 
 
@@ -37,7 +39,11 @@ class TraceClassifier(TakesTraces, ClassifierMixin, BaseEstimator):
         return np.column_stack([1 - right, right])
 
     def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
-        return self.decision_function(X) > 0
+        check_is_fitted(self)
+        traces = as_traces(X, "X")
+        right = self.decision_function(traces) > 0
+        warn_of_drift(getattr(self, "profile_", {}), traces)
+        return right
 
     def score(self, X: Iterable[Trace], y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy, against `y` or the traces' labels."""

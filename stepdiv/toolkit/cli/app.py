@@ -1,6 +1,7 @@
 """The commands, and how their errors are shown."""
 
 import gc
+import re
 import sys
 import warnings
 
@@ -31,6 +32,7 @@ for command in (
     run_commands.score,
     trace_commands.show,
     trace_commands.export,
+    trace_commands.review,
     trace_commands.report,
     estimate.estimate,
     classifier_commands.fit,
@@ -48,7 +50,15 @@ app.add_typer(study_commands.app, name="study")
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    warnings.showwarning = lambda message, *where, **more: note(f"warning: {message}")
+    said: set[str] = set()
+
+    def show(message: Warning | str, *where: object, **more: object) -> None:
+        # A command that works a batch at a time meets the same thing in each, with other figures.
+        if (kind := re.sub(r"[-\d.]+", "", str(message))) not in said:
+            said.add(kind)
+            note(f"warning: {message}")
+
+    warnings.showwarning = show
     gc.freeze()  # or every collection goes through all that torch has imported
     try:
         app(prog_name="stepdiv")

@@ -1,17 +1,26 @@
 """`stepdiv fit`, `stepdiv predict` and `stepdiv evaluate`."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option, echo
 
 import stepdiv
-from stepdiv.core.trace import printable
+from stepdiv.core.trace import Trace, in_batches, printable
 from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.terminal import Json, note, print_json, print_table, progress, working
-from stepdiv.toolkit.cli.trace_commands import CLASSIFIER_FILE, RunPath, write_csv
-from stepdiv.toolkit.report.export import identity, trace_row
+from stepdiv.toolkit.cli.trace_commands import (
+    CLASSIFIER_FILE,
+    RunPath,
+    Verdicts,
+    score_name,
+    traces_in,
+)
+from stepdiv.toolkit.report.table_files import as_part, write_table
 
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
@@ -29,21 +38,48 @@ def fit(
         float | None, Option(help="Fit a gate: the most that may be wrong among what it accepts.")
     ] = None,
     confidence: Annotated[float, Option(help="How sure the gate's bound is.")] = 0.95,
+    labels: Annotated[
+        str | None,
+        Option(
+            help='"agreement" to learn from samples with no labels, or a filled-in review list.'
+        ),
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(help="With --labels agreement: a filled-in random review list, to set the scale."),
+    ] = None,
+    score: Annotated[
+        str | None, Option(help="With --risk: gate this signal or meta column, and fit nothing.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
-    from stepdiv.toolkit.classifiers.labels import labelled
+    from stepdiv.toolkit.classifiers.labels import Learnable
     from stepdiv.toolkit.classifiers.registry import make_classifier
 
-    check_output(output, run)
-    traces, estimator = labelled(stepdiv.load(run)), make_classifier(classifier, features)
-    if risk is not None:
-        estimator = stepdiv.Gate(estimator, risk, confidence)
+    by_agreement = labels == "agreement"
+    check_output(output, run, labels, calibrate)
+    if calibrate and not by_agreement:
+        raise ValueError("--calibrate goes with --labels agreement; other fits are calibrated")
+    if score and risk is None:
+        raise ValueError("--score makes a gate, so it needs --risk")
+    verdicts = calibrate if by_agreement else labels
+    traces = Learnable(traces_in(run, verdicts), need_labels=not by_agreement)
+    estimator: Any = score or make_classifier(
+        classifier, features, "agreement" if by_agreement else None
+    )
     with working("fitting"):
-        estimator.fit(traces)
+        if risk is None:
+            estimator.fit(traces)
+        else:
+            estimator = stepdiv.Gate(estimator, risk, confidence).fit(traces)
+        if calibrate and risk is None:
+            estimator.calibrate(stepdiv.read_labels(stepdiv.scan(run), calibrate))
     stepdiv.save_estimator(estimator, output)
-    result: dict[str, Any] = {"model": str(output), "traces": len(traces)}
-    line = f"{output}: fitted on {len(traces)} traces"
+    result: dict[str, Any] = {"model": str(output), "traces": traces.count}
+    line = f"{output}: fitted on {traces.count} traces"
+    if score_name(estimator) == "agreement":
+        line += "; it predicts agreement, so it misses a mistake that the model makes every time"
     if risk is not None:
         result |= {x: getattr(estimator, f"{x}_") for x in ("threshold", "bound", "coverage")}
         line += f"; the gate accepts {estimator.coverage_:.0%} of the held-out problems"
@@ -57,7 +93,8 @@ def predict(
     run: RunPath,
     file: Annotated[Path, Option(*CLASSIFIER_FILE, help="What `stepdiv fit` wrote.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a .csv table, or .safetensors traces.")
+        Path | None,
+        Option("--output", "-o", help="A .csv or .parquet table, or .safetensors traces."),
     ] = None,
     accepted_only: Annotated[
         bool, Option("--accepted-only", help="Keep only what the gate accepts.")
@@ -65,39 +102,54 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give each trace's probability of being right, and whether a gate accepts it."""
-    from stepdiv.toolkit.evaluation.scores import predictions
+    from stepdiv.toolkit.report.export import identity, trace_rows
 
     check_output(output, file, run)
     if file.is_dir():
         raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
-    classifier, traces = stepdiv.load_estimator(file), stepdiv.load(run)
+    classifier, counts, rows, saved = stepdiv.load_estimator(file), Counter[str](), [], []
     if accepted_only and not isinstance(classifier, stepdiv.Gate):
         raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
+
+    def batches() -> Iterator[list[tuple[Trace, dict[str, Any]]]]:
+        for traces in in_batches(stepdiv.scan(run)):
+            pairs = list(zip(traces, _predicted(classifier, traces), strict=True))
+            counts.update(traces=len(pairs), accepted=sum(x.get("accepted", 0) for _, x in pairs))
+            kept = [pair for pair in pairs if not accepted_only or pair[1]["accepted"]]
+            rows.extend(identity(trace) | own for trace, own in kept if json or not output)
+            yield kept
+
+    def table(kept: list[tuple[Trace, dict[str, Any]]]) -> dict[str, Any]:
+        facts = zip(kept, trace_rows([trace for trace, _ in kept]), strict=True)
+        return as_part([identity(trace) | own | row | own for (trace, own), row in facts])
+
     with working("predicting"):
-        found = predictions(classifier, traces, range(len(traces)))
-    columns = {} if found.accepted is None else {"accepted": found.accepted.tolist()}
-    columns["probability"] = found.values.tolist()
-    if found.first_error:
-        columns["predicted_first_error"] = list(found.first_error.values())
-    kept = [
-        (trace, {name: values[i] for name, values in columns.items()})
-        for i, trace in enumerate(traces)
-        if not accepted_only or columns["accepted"][i]
-    ]
+        if output and output.suffix != ".safetensors":
+            note(f"wrote {write_table(map(table, batches()), output)} rows to {output}")
+        else:
+            for trace, own in chain.from_iterable(batches()):
+                trace.meta |= own
+                saved += [trace] * bool(output)
     if output and output.suffix == ".safetensors":
-        for trace, predicted in kept:
-            trace.meta |= predicted
-        stepdiv.save([trace for trace, _ in kept], output)
-        note(f"wrote {len(kept)} traces to {output}")
-    elif output:
-        write_csv([identity(t) | own | trace_row(t) | own for t, own in kept], output)
-    rows = [identity(trace) | predicted for trace, predicted in kept]
+        stepdiv.save(saved, output)
+        note(f"wrote {len(saved)} traces to {output}")
     if json:
         print_json(rows)
-    elif rows and not output:
+    elif rows:
         print_table(list(rows[0]), [list(row.values()) for row in rows])
-    if "accepted" in columns:
-        note(f"accepted {sum(columns['accepted'])} of {len(traces)}")
+    if isinstance(classifier, stepdiv.Gate):
+        note(f"accepted {counts['accepted']} of {counts['traces']}")
+
+
+def _predicted(classifier: Any, traces: list[Trace]) -> list[dict[str, Any]]:
+    from stepdiv.toolkit.evaluation.scores import predictions
+
+    found = predictions(classifier, traces, range(len(traces)))
+    columns = {} if found.accepted is None else {"accepted": found.accepted.tolist()}
+    columns[score_name(classifier)] = found.values.tolist()
+    if found.first_error:
+        columns["predicted_first_error"] = list(found.first_error.values())
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def evaluate(
@@ -114,10 +166,11 @@ def evaluate(
     divergence_table: Annotated[
         bool, Option("--divergence-table", help="Add CSD and SFC, by measure, by classifier.")
     ] = False,
+    labels: Verdicts = None,
     json: Json = False,
 ) -> None:
     """Cross-validate classifiers, beside length and the other single signals."""
-    traces = stepdiv.load(run)
+    traces = list(traces_in(run, labels))
     with progress() as bar:
         task = bar.add_task("cross-validating", total=None)
         found = stepdiv.evaluate(

@@ -15,6 +15,7 @@ import torch
 import typer
 from typer import Argument, Option
 
+import stepdiv
 from stepdiv.core.trace import printable
 from stepdiv.core.tracking import BUILT_IN, parse_rule
 from stepdiv.toolkit.cli.option_groups import with_option_groups
@@ -31,6 +32,7 @@ _input, _prompt, _signal, _sampling, _server = (
 Model = Annotated[str, Option(help="The language model, by its name on the Hub or its folder.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
 Limit = Annotated[int | None, _input(help="Take only the file's first rows.", min=1)]
+Split = Annotated[str | None, _input(help="A data set's split (test), or a sheet.")]
 Column = Annotated[str | None, _input(help="The column's name, if it is not a usual one.")]
 OwnGrader = Annotated[
     str | None, _input(help="MODULE:FUNCTION, from a response and a reference to true or false.")
@@ -105,7 +107,7 @@ class RunOptions:
     )
     json: Json = False
     limit: Limit = None
-    split: Annotated[str | None, _input(help="A data set's split (test), or a sheet.")] = None
+    split: Split = None
     question_column: Column = None
     answer_column: Column = None
     id_column: Column = None
@@ -152,7 +154,12 @@ class RunOptions:
 
 
 def _run(
-    options: RunOptions, config: RunConfig, batch_size: int, samples: int = 1, **columns: str | None
+    options: RunOptions,
+    config: RunConfig,
+    batch_size: int,
+    samples: int = 1,
+    settling: Any = None,
+    **columns: str | None,
 ) -> None:
     """Fill the folder, and say how it goes. Of several ranks, the first speaks for all."""
     columns |= {"question": options.question_column, "answer": options.answer_column}
@@ -175,7 +182,7 @@ def _run(
             if ranks.rank == 0 and not bar.live.is_started:
                 shown.enter_context(bar)
 
-        loop = RunLoop(config, batch_size, ranks, note, advance)
+        loop = RunLoop(config, batch_size, ranks, note, advance, settling, samples)
         try:
             summary = loop.fill(output, read, options.limit)
         except KeyboardInterrupt:
@@ -207,6 +214,13 @@ def generate(
     top_p: Annotated[float | None, _sampling(help="Nucleus sampling.", min=0, max=1)] = None,
     top_k: Annotated[int | None, _sampling(help="Sample among the k likeliest.", min=1)] = None,
     seed: Annotated[int, _sampling(help="The same seed and batches give the same samples.")] = 0,
+    until_settled: Annotated[
+        float | None,
+        _sampling(help="Stop drawing a problem's --samples at this confidence, such as 0.9."),
+    ] = None,
+    classifier_file: Annotated[
+        Path | None, _sampling(help="What `stepdiv fit` wrote, to weigh the samples with.")
+    ] = None,
     engine: Annotated[str, Option(help="transformers or vllm.")] = "transformers",
     engine_arg: Annotated[
         list[str] | None, Option(help="KEY=VALUE for vLLM's LLM, or for each request to a server.")
@@ -238,7 +252,16 @@ def generate(
         retries=retries,
     )
     usual = max(BATCH_SIZES[engine], 4 * concurrency if base_url else 0)
-    _run(options, config, batch_size or usual, samples)
+    settling = None
+    if until_settled is not None or classifier_file:
+        from stepdiv.toolkit.runner.settling import Settling
+
+        if samples < 2 or until_settled is None:
+            raise ValueError("--until-settled needs --samples, and --classifier-file needs both")
+        settling = Settling(
+            until_settled, classifier_file and stepdiv.load_estimator(classifier_file)
+        )
+    _run(options, config, batch_size or usual, samples, settling)
 
 
 @with_option_groups

@@ -1,30 +1,33 @@
-"""`stepdiv show`, `stepdiv export` and `stepdiv report`."""
+"""`stepdiv show`, `stepdiv export`, `stepdiv review` and `stepdiv report`."""
 
-import csv
 import enum
-import io
-import json as json_module
-import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 import stepdiv
-from stepdiv.core.trace import CUT_OFF, Trace, load, printable, replacing
+from stepdiv.core.trace import CUT_OFF, Trace, in_batches, number, printable, scan
 from stepdiv.toolkit.cli.outputs import check_output
 from stepdiv.toolkit.cli.terminal import Json, note, out, print_json, print_steps, working
-from stepdiv.toolkit.report.export import identity, rows_of
+from stepdiv.toolkit.data.verdicts import WithVerdicts
+from stepdiv.toolkit.report.table_files import as_part, write_table
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
 CLASSIFIER_FILE = ("--classifier-file", "--model")
 
-# What a spreadsheet would run. East Asian ones take the full-width signs too.
-_FORMULA = re.compile(r"[\s\x00-\x1f\ufeff]*[=+@＝＋＠－-]")
-_NUMBER = re.compile(r"[+-](\d+(,\d{3})*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+ClassifierFile = Annotated[
+    Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
+]
+Verdicts = Annotated[
+    Path | None, Option("--labels", help="A review list, whose verdicts become the labels.")
+]
+
+
+def traces_in(run: Path, verdicts: Path | str | None = None) -> Iterable[Trace]:
+    """They are read a shard at a time, in each loop over them."""
+    return WithVerdicts(scan(run), verdicts) if verdicts else scan(run)
 
 
 class Level(enum.StrEnum):
@@ -48,60 +51,94 @@ def show(
     run: RunPath,
     problem: Annotated[str | None, Option(help="Only this problem.")] = None,
     limit: Annotated[int, Option(min=1, help="The most traces to show.")] = 10,
+    doubtful: Annotated[bool, Option("--doubtful", help="Show the most doubtful first.")] = False,
     json: Json = False,
 ) -> None:
     """Print traces step by step."""
-    traces = [trace for trace in load(run) if problem in (None, str(trace.group))]
+    from stepdiv.toolkit.report.export import identity
+
+    traces, total = list[Trace](), 0
+    for batch in in_batches(t for t in scan(run) if problem in (None, str(t.group))):
+        traces, total = traces + batch, total + len(batch)
+        traces = (
+            [x.trace for x in stepdiv.review(traces, budget=limit)] if doubtful else traces[:limit]
+        )
     if problem is not None and not traces:
         raise ValueError(f"{run} has no problem {problem!r}")
     if json:
-        print_json([identity(t) | {"meta": t.meta, "steps": t.to_dict()} for t in traces[:limit]])
+        print_json([identity(t) | {"meta": t.meta, "steps": t.to_dict()} for t in traces])
     else:
-        for trace in traces[:limit]:
-            print_trace(trace)
-    if len(traces) > limit:
-        note(f"{len(traces) - limit} more traces; see them with --limit or --problem")
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json_module.dumps(value, ensure_ascii=False)
-    if isinstance(value, float | np.floating) and math.isnan(value):
-        return ""
-    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
-
-
-def write_csv(rows: Sequence[dict[str, Any]], path: Path) -> None:
-    if path.suffix.lower() != ".csv":
-        raise ValueError(f"the output must be a .csv file, got {path}")
-    names = list(dict.fromkeys(name for row in rows or [identity(Trace())] for name in row))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, names))
-    writer.writerows([_cell(row.get(name)) for name in names] for row in rows)
-    with replacing(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
-    note(f"wrote {len(rows)} rows to {path}")
+        for doubt in sorted(stepdiv.review(traces, budget=limit), key=lambda each: each.index):
+            print_trace(doubt.trace)
+            where = f"; least sure of {doubt.span.text!r}" if doubt.span else ""
+            out.print(
+                printable(f"score {number(doubt.confidence)} (no probability){where}"), end="\n\n"
+            )
+    if total > limit:
+        note(f"{total - limit} more traces; see them with --limit or --problem")
 
 
 def export(
     run: RunPath,
-    output: Annotated[Path, Option("--output", "-o", help="A CSV file.")],
+    output: Annotated[Path, Option("--output", "-o", help="A .csv or .parquet file.")],
     by: Annotated[Level, Option(help="What each row is.")] = Level.STEP,
+    labels: Verdicts = None,
 ) -> None:
     """Write a run as a table."""
-    check_output(output, run)
-    write_csv([row for rows in rows_of(load(run), by) for row in rows], output)
+    from stepdiv.toolkit.report.export import parts_of
+
+    check_output(output, run, labels)
+    note(f"wrote {write_table(parts_of(traces_in(run, labels), by), output)} rows to {output}")
+
+
+def _budget(text: str) -> float:
+    try:
+        return (
+            float(text[:-1]) / 100
+            if text.endswith("%")
+            else float(text)
+            if "." in text
+            else int(text)
+        )
+    except ValueError:
+        raise ValueError(f"--budget takes a share such as 5%, or a count; got {text!r}") from None
+
+
+def review(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="A new CSV file.")] = Path("review.csv"),
+    budget: Annotated[str, Option(help="A share such as 5%, or a count.")] = "5%",
+    file: ClassifierFile = None,
+    random: Annotated[
+        bool, Option("--random", help="List a random sample, as calibration and gates need.")
+    ] = False,
+    seed: Annotated[int, Option(min=0, help="Of that sample.")] = 0,
+) -> None:
+    """List the answers that are most worth a look, with a column for your verdicts."""
+    from stepdiv.toolkit.report.review import doubts, review_row
+
+    check_output(output, run, file)
+    if output.exists():
+        raise ValueError(f"{output} exists, and may hold verdicts; choose another name with -o")
+    estimator = file and stepdiv.load_estimator(file)
+    found = doubts(scan(run), estimator, _budget(budget), seed if random else None)
+    rows = {rank: review_row(doubt, score_name(estimator)) for rank, doubt in found}
+    write_table([as_part([rows[rank] for rank in sorted(rows)])], output)
+    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file as --labels')
+
+
+def score_name(estimator: Any) -> str:
+    """What a column of its values may be called."""
+    if not hasattr(estimator, "predict_proba"):
+        return "score"
+    agrees = getattr(getattr(estimator, "estimator_", estimator), "predicts_agreement", False)
+    return "agreement" if agrees else "probability"
 
 
 def report(
     run: RunPath,
     output: Annotated[Path, Option("--output", "-o", help="An HTML file.")] = Path("report.html"),
-    file: Annotated[
-        Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
-    ] = None,
+    file: ClassifierFile = None,
     confidence: Annotated[
         str | None,
         Option(help='Or from a signal ("mean entropy"), a stored confidence or a meta column.'),
@@ -111,6 +148,7 @@ def report(
         Option(help="Split by this meta column; by default difficulty or level. Repeatable."),
     ] = None,
     title: Annotated[str | None, Option(help="By default the run's name.")] = None,
+    labels: Verdicts = None,
 ) -> None:
     """Write one self-contained page of a run's figures and traces."""
     check_output(output, run, file)
@@ -118,7 +156,7 @@ def report(
         raise ValueError(
             "--classifier-file and --confidence both give the confidence; give only one"
         )
-    source, traces = stepdiv.load_estimator(file) if file else confidence, load(run)
+    source, traces = stepdiv.load_estimator(file) if file else confidence, [*traces_in(run, labels)]
     title = title or run.resolve().name
     with working("making the report"):
         stepdiv.report.write_report(traces, output, confidence=source, by=by, title=title)

@@ -78,6 +78,8 @@ class CrossValidation:
             def predict(train: labels.Indices, test: labels.Indices) -> Floats:
                 seen, unseen = ([self.traces[i] for i in part] for part in (train, test))
                 more = {"step_labels": [t.meta["first_error"] for t in seen]} if by_step else {}
+                if by_step and set(more["step_labels"]) in ({-1}, {0}):
+                    more = {}  # its steps are all of one class, so the answers' labels stand in
                 fitted = clone(classifier).fit(seen, self.right[train], **more)
                 if by_step:
                     first_error.update(zip(test, fitted.first_error(unseen), strict=True))

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.trace import Trace
-from stepdiv.toolkit.classifiers.gate import Gate
+from stepdiv.toolkit.classifiers.drift import warn_of_drift
+from stepdiv.toolkit.classifiers.gate import Gate, check_bound, is_whole
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.rankings import plain_scores
 from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
 
 
@@ -26,6 +28,7 @@ class Confidence:
         accepted: A gate's decisions.
         steps: A step classifier's probability of each step, by the trace's position.
         first_error: The first step that it calls wrong, or −1, by the trace's position.
+        gate: The gate that decided.
     """
 
     name: str
@@ -35,24 +38,36 @@ class Confidence:
     accepted: NDArray[np.bool_] | None = None
     steps: dict[int, Floats] = field(default_factory=dict)
     first_error: dict[int, int] = field(default_factory=dict)
+    gate: Gate | None = None
 
 
 def predictions(classifier: Any, traces: Sequence[Trace], which: Sequence[int]) -> Confidence:
     """All that a fitted classifier or gate says of the traces at the positions `which`."""
-    inner = classifier.estimator_ if isinstance(classifier, Gate) else classifier
-    if not hasattr(classifier, "predict_proba"):
+    gate = classifier if isinstance(classifier, Gate) else None
+    inner, some = gate.estimator_ if gate else classifier, [traces[i] for i in which]
+    found = Confidence("fitted model", "", np.full(len(traces), np.nan), gate=gate)
+    if gate:
+        check_bound(gate, some)
+    if hasattr(classifier, "predict_proba"):
+        agrees = getattr(inner, "predicts_agreement", False)
+        what = "that another sample would agree" if agrees else "of a right answer"
+        found.account = (
+            f"Confidence is the probability {what}, from a {type(inner).__name__} that was "
+            "fitted beforehand. If it was fitted on any of these problems, the figures flatter it."
+        )
+        found.is_probability = not agrees
+        found.values[which] = classifier.predict_proba(some)[:, 1] if some else []
+    elif gate:
+        found.name = inner if isinstance(inner, str) else "the gate's score"
+        found.account = f"Confidence is a plain score, not a probability: {found.name}."
+        found.values[which] = plain_scores(inner, some)
+    else:
         raise ValueError(f"a {type(inner).__name__} is not a classifier, so it has no confidence")
-    account = (
-        f"Confidence is the probability of a right answer from a {type(inner).__name__} that was "
-        "fitted beforehand. If it was fitted on any of these problems, the figures flatter it."
-    )
-    found = Confidence("fitted model", account, np.full(len(traces), np.nan), is_probability=True)
-    some = [traces[i] for i in which]
-    if isinstance(classifier, Gate):
-        found.accepted = np.zeros(len(traces), bool)
-        found.accepted[which] = classifier.predict(some)
-    if some:
-        found.values[which] = classifier.predict_proba(some)[:, 1]
+    if gate:
+        found.accepted = np.array([*map(is_whole, traces)], bool) & (
+            found.values >= gate.threshold_
+        )
+    warn_of_drift(getattr(classifier, "profile_", {}), some)
     if isinstance(inner, StepClassifier):
         found.steps = dict(zip(which, inner.predict_steps(some), strict=True))
         found.first_error = dict(zip(which, inner.first_error(some).tolist(), strict=True))

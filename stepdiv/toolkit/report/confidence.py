@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,21 +13,20 @@ from stepdiv.core.trace import Trace, as_traces, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.features import MissingSignal
 from stepdiv.toolkit.classifiers.labels import fewest_problems, problem_numbers
-from stepdiv.toolkit.classifiers.rankings import single_signals, stored_signals
+from stepdiv.toolkit.classifiers.rankings import (
+    ACCOUNT,
+    DEFAULT,
+    as_number,
+    plain_scores,
+    single_signals,
+    stored_signals,
+)
 from stepdiv.toolkit.classifiers.signals import is_probability
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.evaluation.scores import Confidence, predictions
 
 FEWEST_PROBLEMS = 10
 """With a right answer, and with a wrong one. Under that, cross-validation gives mostly noise."""
-
-
-def as_number(value: Any) -> float:
-    """A value of meta as a finite number, or NaN. One that came from a CSV may be text."""
-    with contextlib.suppress(ValueError, OverflowError):
-        if isinstance(value, str | numbers.Real) and math.isfinite(number := float(value)):
-            return number
-    return math.nan
 
 
 def _of_name(traces: Sequence[Trace], name: str) -> Confidence:
@@ -47,9 +45,9 @@ def _of_name(traces: Sequence[Trace], name: str) -> Confidence:
         )
         return Confidence(name, account, values, probability)
     if name in plain:
-        values = np.array([plain[name](t) if usable(t) else math.nan for t in traces], float)
-        account = f"Confidence is a plain signal, not a probability: {name}, with higher as surer."
-        return Confidence(name, account, values.clip(-1e30, 1e30))
+        what = ACCOUNT if name == DEFAULT else name
+        account = f"Confidence is a plain signal, not a probability: {what}, with higher as surer."
+        return Confidence(name, account, plain_scores(name, traces))
     values = np.array([as_number(trace.meta.get(name)) for trace in traces])
     if np.isnan(values).all():
         raise ValueError(
@@ -87,7 +85,7 @@ def _cross_validated(traces: Sequence[Trace]) -> Confidence:
     seen = [traces[i] for i in graded]
     right = np.array([trace.label for trace in seen], bool)
     if fewest_problems(right, problem_numbers(seen)) < FEWEST_PROBLEMS:
-        found = _of_name(traces, "mean log-probability")
+        found = _of_name(traces, DEFAULT)
         found.account += (
             f" A classifier needs right answers to {FEWEST_PROBLEMS} problems and wrong ones to "
             f"{FEWEST_PROBLEMS}, or to be fitted on another run."
@@ -111,7 +109,7 @@ def confidence_of(traces: Iterable[Trace], source: Any = None) -> Confidence:
         source: A fitted classifier or gate; the name of a signal, such as "mean entropy", of a
             confidence that the traces hold, such as "p_true", or of a meta column; or a score for
             each trace. By default a classifier is cross-validated by problem, and where the labels
-            are too few the mean log-probability is used.
+            are too few a plain signal is used: the log-probability of its numbers and answer.
     """
     listed = as_traces(traces)
     if source is None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 from stepdiv.core.trace import (
     CUT_OFF,
     STEP_CONFIDENCE,
+    Span,
     Trace,
     has_logits,
+    offsets,
     pieces_of,
     shakiest_step,
     spelled_out,
@@ -19,9 +22,13 @@ from stepdiv.core.trace import (
     uncertainty,
     usable,
 )
+from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.signals import extra_stats, is_probability
+from stepdiv.toolkit.classifiers.voting import vote
+from stepdiv.toolkit.data.verdicts import trace_id
 from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report.export import HEADLINE_STATS
+from stepdiv.toolkit.report.review import doubtful_span, least_confident
 from stepdiv.toolkit.report.step_charts import DIVERGENCES, curve
 
 _INTERNAL = ("row_checksum",)
@@ -56,6 +63,21 @@ def _flags(trace: Trace) -> list[str]:
     return [name for name, raised in flags.items() if raised]
 
 
+def _votes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    """For each problem with several samples: their positions, and their answers' shares."""
+    samples = defaultdict(list)
+    for position, problem in enumerate(problem_numbers(traces)):
+        samples[problem].append(position)
+    return [
+        {
+            "samples": own,
+            "shares": [[_cell(x), p] for x, p in vote(traces[i] for i in own).shares.items()],
+        }
+        for own in samples.values()
+        if own[1:]
+    ]
+
+
 def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
     """The list, as columns. `fields` and `meta` can be sorted and filtered by."""
     fields: dict[str, Any] = {
@@ -75,6 +97,9 @@ def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
     return {
         "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
         "fields": list(fields.items()),
+        "ids": [trace_id(trace) for trace in traces],
+        "toReview": least_confident(confidence.values, 0.05).tolist(),
+        "votes": _votes(traces),
         "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
         "texts": [spelled_out(trace.text) for trace in traces],
         "prompts": ["" if t.meta.get("question") else spelled_out(t.prompt) for t in traces],
@@ -105,7 +130,22 @@ def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any
     curves = {name: curve(trace, name) for name in shown_steps(trace)}
     if position in confidence.steps:
         curves[f"{STEP_CONFIDENCE}classifier"] = confidence.steps[position]
+    starts = offsets(trace)[np.cumsum([0, *pieces.tokens])[:-1]]
+
+    def among_pieces(span: Span) -> list[int]:
+        return [
+            int(starts.searchsorted(span.start, "right")) - 1,
+            int(starts.searchsorted(span.end)),
+        ]
+
+    doubtful, _ = doubtful_span(trace)
+    fields = trace.fields() if trace.tokens else {}
     return {
+        "doubtful": doubtful and among_pieces(doubtful),
+        "fields": [
+            [_cell(path), _cell(x.text), _cell(x.probability), among_pieces(x)]
+            for path, x in fields.items()
+        ],
         "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
         "pieces": pieces.text,
         "measure": uncertainty(trace.tokens)[0],

@@ -12,10 +12,14 @@ from stepdiv.toolkit.report.chart import Chart, Undefined
 from stepdiv.toolkit.report.listing import shown_steps
 
 
-def _headlines(traces: Sequence[Trace], graded: confidence_charts.Graded) -> list[list[str]]:
+def _headlines(
+    traces: Sequence[Trace], graded: confidence_charts.Graded, confidence: Confidence
+) -> list[list[str]]:
     """Each a name, a number and a remark."""
     problems = len(set(problem_numbers(traces)))
-    found = [["traces", f"{len(traces):,}", f"of {problems:,} problem{'s' * (problems != 1)}"]]
+    found = [
+        ["traces", f"{len(traces):,}", f"answering {problems:,} problem{'s' * (problems != 1)}"]
+    ]
     if labels := [trace.label for trace in traces if trace.label is not None]:
         remark = f"{sum(labels):,} of {len(labels):,} labelled"
         found.append(["right", f"{sum(labels) / len(labels):.0%}", remark])
@@ -23,6 +27,18 @@ def _headlines(traces: Sequence[Trace], graded: confidence_charts.Graded) -> lis
         for ranking, area in zip(graded.rankings, graded.aurocs, strict=True):
             remark = confidence_charts.interval_text(area)
             found.append([f"AUROC, {ranking.name}", f"{area.value:.2f}", remark])
+    if confidence.gate is not None and confidence.accepted is not None:
+        gate, share = confidence.gate, confidence.accepted.mean() if len(traces) else 0
+        found.append(["accepted", f"{confidence.accepted.sum():,}", f"{share:.0%} of the traces"])
+        threshold = f"{gate.threshold_:.3g}" if abs(gate.threshold_) < 1e300 else "none"
+        found.append(["threshold", threshold, "it accepts nothing" * (gate.threshold_ > 1e300)])
+        found.append(
+            [
+                "risk",
+                f"{gate.risk * 100:g}%",
+                f"at most, with {gate.confidence * 100:g}% confidence",
+            ]
+        )
     return found
 
 
@@ -67,7 +83,7 @@ def overview(
     if unranked := sum(t.label is not None and usable(t) for t in traces) - len(graded.which):
         notes.append(f"Labelled, but with no confidence to be ranked by: {unranked:,} traces.")
     return {
-        "headlines": _headlines(traces, graded),
+        "headlines": _headlines(traces, graded, confidence),
         "trajectories": _trajectories(traces),
         "curves": curves,
         "splits": parts,

@@ -23,7 +23,10 @@ from stepdiv.toolkit.report.confidence import confidence_of
 from stepdiv.toolkit.report.overview import overview
 from stepdiv.toolkit.report.split_charts import split_by
 
-_SCRIPTS = ("dom.js", "chart.js", "table.js", "overview.js", "list.js", "detail.js", "main.js")
+_SCRIPTS = (
+    *("dom.js", "chart.js", "table.js", "overview.js", "list.js", "address.js", "verdicts.js"),
+    *("steps.js", "place.js", "detail.js", "main.js"),
+)
 _BLOCK = 32
 """Traces' details are compressed this many together, and unpacked only when one is opened."""
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from stepdiv.core.trace import Trace
 from stepdiv.toolkit.classifiers.labels import problem_numbers
 from stepdiv.toolkit.classifiers.learners import Floats
+from stepdiv.toolkit.classifiers.rankings import as_number
 from stepdiv.toolkit.evaluation.evaluate import meta_column
 from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report.chart import Chart, Series, Undefined
-from stepdiv.toolkit.report.confidence import as_number
 from stepdiv.toolkit.report.confidence_charts import RANKING_PENS, Graded
 from stepdiv.toolkit.report.intervals import mean_interval, share_interval
 

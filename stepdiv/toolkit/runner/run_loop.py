@@ -4,9 +4,11 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from stepdiv.core.trace import folder, load
 from stepdiv.toolkit.data.problems import Problem, Problems
 from stepdiv.toolkit.runner.batching import AdaptiveBatcher, split_into_batches
 from stepdiv.toolkit.runner.fingerprint import checksums
@@ -15,6 +17,9 @@ from stepdiv.toolkit.runner.ranks import Ranks
 from stepdiv.toolkit.runner.resume import add_checksums, find_done
 from stepdiv.toolkit.runner.run_config import RunConfig
 from stepdiv.toolkit.runner.run_folder import RunFolder, difference, opened
+
+if TYPE_CHECKING:  # scikit-learn is slow to import
+    from stepdiv.toolkit.runner.settling import Settling
 
 
 @dataclass
@@ -37,6 +42,8 @@ class RunLoop:
     note: Callable[[str], None]
     advance: Callable[[int, int], None]
     """Is told how many problems all ranks have dealt with, and how many there are."""
+    settling: "Settling | None" = None
+    samples: int = 1
 
     def fill(
         self, path: Path, read: Callable[..., Problems], limit: int | None = None
@@ -63,6 +70,9 @@ class RunLoop:
                 for fault in file.faults:
                     self.note(f"skipped {fault}")
             keys = [[problem.group, problem.sample] for problem in problems]
+            if self.settling:  # before any rank adds to the run
+                self.settling.count(t for shard in folder.shards(path) for t in load(shard))
+                self.ranks.gather("counted", None, lambda: None)
             done, keys = self.ranks.broadcast("done", [done, keys])
             for problem, key in zip(problems, keys, strict=True):
                 problem.group, problem.sample = key
@@ -108,7 +118,10 @@ class RunLoop:
     ) -> list[Any]:
         """On rank 0, each rank's counts, and its faults with their places."""
         places = [place for place, saved in enumerate(done) if not saved]
-        batches, faults = split_into_batches(places, self.batch_size), []
+        size, settling, faults = self.batch_size, self.settling, []
+        if settling:  # a problem's samples share a batch, and are drawn in turn
+            places, size = [x for x in places if settling.needs(problems[x])], size * self.samples
+        batches = split_into_batches(places, size)
 
         def count(more: int = 0) -> None:
             left = len(places) - self.ranks.add("dealt with", more)
@@ -119,13 +132,20 @@ class RunLoop:
             count()
             # Each batch goes to the first rank that is free for it.
             while (taken := self.ranks.add("batches taken", 1)) <= len(batches):
-                for part, result in batcher(batches[taken - 1]):
+                batch, dealt_with = batches[taken - 1], 0
+                rounds = settling.rounds(problems, batch) if settling else [batch]
+                for part, result in chain.from_iterable(map(batcher, rounds)):
                     if isinstance(result, str):
                         self.note(f"skipped {result}")
                         faults.append([part[0], result])
                     else:
                         run.add(part[0], result)
+                        if settling:
+                            settling.count(result)
                     count(len(part))
+                    dealt_with += len(part)
+                if dealt_with < len(batch):
+                    count(len(batch) - dealt_with)
         reports = self.ranks.gather("report", [run.counts, faults], count)
         if batches and self.ranks.rank == 0:
             count()

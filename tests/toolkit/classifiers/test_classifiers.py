@@ -83,7 +83,8 @@ def test_another_model_is_warned_of(name):
     [
         (
             CorrectnessClassifier(),
-            {"model": "svm", "groups": ["csd/js"], "C": 1e-4, "random_state": 1},
+            {"model": "svm", "groups": ["csd/js"], "C": 1e-4, "random_state": 1}
+            | {"labels": "agreement"},
         ),
         (StepClassifier(), {"model": "svm", "features": ["entropy"], "random_state": 1}),
         (
@@ -95,6 +96,8 @@ def test_another_model_is_warned_of(name):
 )
 def test_every_parameter_takes_effect(estimator, changes):
     traces, state = solutions()[:40], torch.get_rng_state()
+    for i, trace in enumerate(traces):
+        trace.group, trace.answer = i // 2, str(i // 3)
     usual = clone(estimator).fit(traces).decision_function(traces)
     np.testing.assert_array_equal(clone(estimator).fit(traces).decision_function(traces), usual)
     assert changes.keys() == estimator.get_params().keys()

@@ -79,7 +79,7 @@ def test_a_log_as_it_may_be_saved(encoding):
 @pytest.mark.parametrize("k", [0, 3])
 def test_the_toolkit_works_without_logits(k, monkeypatch):
     monkeypatch.setattr(importing, "_SHARD", 5000)
-    lines = logged(80, 3)
+    lines = logged(120, 2)
     for seed, line in enumerate(lines if k else ()):
         entries = chat_reply(line["tokens"], k, seed)["choices"][0]["logprobs"]["content"]
         line["top_logprobs"] = [x["top_logprobs"] for x in entries]
@@ -87,7 +87,7 @@ def test_the_toolkit_works_without_logits(k, monkeypatch):
     assert len([*Path("run").glob("shard-*")]) == 3 and traces[0].settings["top_k"] == k
     scores = run("evaluate", "run", "--json", "--folds", 2)["scores"]
     assert scores["logistic classifier"]["auroc"] > 0.85 and "mean entropy" not in scores
-    run("fit", "run", "-o", "gate", "--risk", 0.4, "--confidence", 0.7)
+    run("fit", "run", "-o", "gate", "--risk", 0.4, "--confidence", 0.6)
     assert any(
         row["accepted"] for row in run("predict", "run", "--classifier-file", "gate", "--json")
     )

@@ -87,3 +87,10 @@ def test_to_pandas_of_nothing_and_by_nothing():
     assert list(stepdiv.to_pandas([], "step")) == ["group", "sample", "answer", "label"]
     with pytest.raises(ValueError, match='by must be "trace", "step" or "token"'):
         stepdiv.to_pandas([], "word")
+
+
+def test_a_fold_with_no_wrong_step():
+    traces = solutions(40)
+    for i, trace in enumerate(traces):
+        trace.meta["first_error"] = 0 if i == 0 else -1
+    assert stepdiv.evaluate(traces, folds=2).scores["worst step's classifier"].missing == 0

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from dataclasses import replace
 
 import awkward
 import browser
@@ -37,8 +38,10 @@ def opened(chromium, path, **options):
         page.on("request", lambda x: x.url.startswith(path.as_uri()) or faults.append(x.url))
         page.goto(path.as_uri())
         page.wait_for_selector("#detail[data-trace]")
-        yield page
-    assert not faults
+        try:
+            yield page
+        finally:
+            assert not faults
 
 
 def go_to(page, position):
@@ -177,7 +180,7 @@ def test_no_labels_and_no_traces(chromium, tmp_path):
     write_report([], tmp_path / "none.html")
     with opened(chromium, tmp_path / "unlabelled.html") as page:
         assert texts(page, "#figures h3")[3:] == ["Confidence by level", "Confidence"]
-        assert listed(page)[0] == np.argmin([t.tokens["logprob"].mean() for t in traces])
+        assert listed(page)[0] == stepdiv.review(traces)[0].index
     with opened(chromium, tmp_path / "none.html") as page:
         assert page.text_content("#detail") == "This run has no traces."
 
@@ -194,3 +197,151 @@ def test_5000_traces_and_one_of_2000_steps(chromium, tmp_path):
         assert "".join(texts(page, "#steps .text")) == long.text
         go_to(page, 4999)
         assert texts(page, "#steps .text") == traces[4999].steps["text"]
+
+
+def at_trace(page, position):
+    page.wait_for_selector(f"#detail[data-trace='{position}']")
+
+
+def top_of(page, selector):
+    return page.locator(selector).first.bounding_box()["y"]
+
+
+def test_addresses_and_history(chromium, run):
+    with opened(chromium, run[2]) as page:
+        start, first, second = listed(page)[:3]
+        for position in (first, second):
+            page.click(f"#trace-{position}")
+        page.keyboard.type("/“question 11?”")
+        at_trace(page, 11)
+        for move, position in (
+            (page.go_back, second),
+            (page.go_back, first),
+            (page.go_back, start),
+        ):
+            move()
+            at_trace(page, position)
+            assert page.input_value("#search") == "" and listed(page)[0] == start
+        for _ in range(3):
+            page.go_forward()
+        page.reload()
+        at_trace(page, 11)
+        assert listed(page) == [11] and page.input_value("#search") == "“question 11?”"
+        assert 0 <= top_of(page, "#detail h2") < 100
+        for name in ("120", "abc"):
+            page.evaluate(f"location.hash = '{name}'")
+            page.wait_for_selector(f"text=There is no trace {name}")
+
+
+def test_filters_are_added_once_and_cleared_at_once(chromium, run):
+    with opened(chromium, run[2]) as page:
+        for _ in range(2):
+            page.fill("#value", "1")
+            page.dblclick("#add")
+        assert texts(page, ".chip") == ["level is 1 ×"]
+        page.fill("#search", "question")
+        page.click("#review")
+        page.click("#clear")
+        assert page.text_content("#count").startswith("120 of 120") and page.is_disabled("#clear")
+
+
+@pytest.fixture(scope="module")
+def from_a_log(tmp_path_factory):
+    def trace(tokens, **more):
+        (made,) = stepdiv.from_completion({"tokens": tokens, "logprobs": [-0.25] * len(tokens)})
+        return replace(made, **more)
+
+    gate = stepdiv.Gate("numbers and answer", risk=0.5)
+    gate.fit([trace([f"{i}"], label=True) for i in range(9)])
+    traces = [
+        trace(
+            [x for i in range(300) for x in [f"Line {i}", *[" word"] * 40, "\n"]],
+            meta={"size": 1234.5},
+        ),
+        *(
+            trace(["<think>", "Hm\n", "</think>", answer], group="p", sample=i)
+            for i, answer in enumerate("778")
+        ),
+        trace(['{"city": "', "Ro", "me", '"}'], finish_reason="length"),
+    ]
+    path = tmp_path_factory.mktemp("log") / "report.html"
+    write_report(traces, path, confidence=gate)
+    return traces, path
+
+
+@pytest.mark.parametrize(("before", "after"), [(1300, 1100), (1300, 380), (380, 1300)])
+def test_the_place_and_the_headings_stay(chromium, from_a_log, before, after):
+    def assert_in_place():
+        page.wait_for_timeout(400)
+        headings = page.locator(".step.headings").bounding_box()
+        assert 0 <= headings["y"] < 300
+        assert abs(top_of(page, "text=Line 200") - headings["y"] - headings["height"]) < 50
+
+    with opened(chromium, from_a_log[1]) as page:
+        page.set_viewport_size({"width": before, "height": 800})
+        go_to(page, 0)
+        for _ in range(2):
+            page.wait_for_timeout(300)
+            page.locator("text=Line 200").evaluate(
+                "x => { x.style.scrollMarginTop = 'calc(var(--covered) + 26px)';"
+                "x.scrollIntoView() }"
+            )
+        assert_in_place()
+        page.set_viewport_size({"width": after, "height": 700})
+        assert_in_place()
+        page.keyboard.press("m")
+        assert_in_place()
+
+
+def test_nothing_overlaps_on_a_phone_and_a_tap_shows_a_token(chromium, run):
+    overlaps = """rows => rows.flatMap(row => {
+        const boxes = [...row.children].map(x => x.getBoundingClientRect()).filter(x => x.width);
+        const meet = (a, b) => a.right > b.left + 1 && b.right > a.left + 1
+            && a.bottom > b.top + 1 && b.bottom > a.top + 1;
+        const spills = [...row.children].some(
+            x => x.matches("label, .key") && x.scrollWidth > x.clientWidth + 1);
+        const clashes = (a, i) => a.right > innerWidth || boxes.slice(0, i).some(b => meet(a, b));
+        return spills || boxes.some(clashes) ? [row.outerHTML] : [];
+    })"""
+    with opened(chromium, run[2], has_touch=True) as page:
+        page.set_viewport_size({"width": 360, "height": 700})
+        go_to(page, 3)
+        page.wait_for_timeout(300)
+        assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", overlaps) == []
+        page.tap("[data-at='2']")
+        assert f"entropy {run[0][3].tokens['entropy'][2]:.2f}" in page.inner_text("#tip")
+        assert page.is_visible("#tip")
+
+
+def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
+    traces, path = from_a_log
+    with opened(chromium, path) as page:
+        assert texts(page, "#headlines dd") == [
+            *("5 answering 3 problems", "4 80% of the traces", "none "),
+            "50% at most, with 95% confidence",
+        ]
+        assert "1234.5" in texts(page, ".facts dd")
+        page.keyboard.type("v")
+        assert listed(page) == [0]
+        go_to(page, 3)
+        assert page.text_content("#samples summary") == "majority vote: 7 (67%), 8 (33%)"
+        assert not page.is_visible(".thinks") and texts(page, ".doubtful") == ["8"]
+        page.keyboard.type("0ll")
+        assert page.is_visible(".thinks") and page.inner_text("#tip").startswith(
+            '"Hm\\n"\nsurprisal 0.25'
+        )
+        page.keyboard.press("j")
+        assert not page.is_visible("#tip")
+        go_to(page, 1)
+        page.click("#samples button >> nth=1")
+        at_trace(page, 2)
+        page.click("#verdict [value=right]")
+        go_to(page, 4)
+        assert texts(page, "#fields button > *") == ["city", "Rome", "0.61"]
+        page.keyboard.type("11")
+        page.reload()
+        with page.expect_download() as download:
+            page.click("text=download 2 verdicts")
+        download.value.save_as(tmp_path / "verdicts.csv")
+    labelled = stepdiv.read_labels(copy.deepcopy(traces), tmp_path / "verdicts.csv")
+    assert [(t.answer, t.label) for t in labelled] == [("7", True), ("8", False)]

@@ -1,5 +1,6 @@
 """`generate --base-url`, and what the client does for reasoning models. All on loopback."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -112,3 +113,17 @@ def test_a_reply_that_is_cut_off_is_no_confidence_of_zero(text, expected):
     with stand_in(lambda _: (200, chat_reply([text], finish_reason="length"))) as (url, _):
         found = e.Verbalized(e.Endpoint("m", base_url=url)).whole([e.Case("2 + 2?", ["4"])])
     np.testing.assert_equal(found, [expected])
+
+
+def test_sampling_stops_once_a_problem_is_settled():
+    def answer(body):  # which never agrees with itself on the second problem
+        unsure = body["messages"][0]["content"] == "1+1?"
+        return (200, chat_reply([f"{len(requests)}"], 5)) if unsure else solve(body)
+
+    def counts():
+        return [*Counter(trace.group for trace in stepdiv.load("run")).values()]
+
+    with stand_in(answer) as (url, requests):
+        for confidence, expected in ((0.9, 3), (0.9, 3), (0.95, 4)):
+            generate(url, "--samples", 6, "--until-settled", confidence, "--concurrency", 1)
+            assert counts() == [expected, 6, *[expected] * 4] and len(requests) == sum(counts())

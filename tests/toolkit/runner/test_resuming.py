@@ -56,6 +56,7 @@ REFUSED = {
 SEEN_IN_THE_ROWS = {"file", "split", "limit", "samples"} | {
     f"{role}_column" for role in ("question", "answer", "id", "options")
 }
+OF_SETTLING = {"until_settled", "classifier_file"}
 OF_A_SERVER = {"base_url", "top_logprobs"}
 OF_NO_TRACE = {"output", "json", "batch_size", "device", "sfc_memory_mb", "concurrency", "retries"}
 
@@ -66,7 +67,14 @@ def keys(folder="run"):
 
 def test_every_setting_that_changes_a_trace_is_refused_by_name():
     options = set(inspect.signature(run_commands.generate).parameters)
-    assert options == {*REFUSED, *SEEN_IN_THE_ROWS, *OF_NO_TRACE, "engine_arg", *OF_A_SERVER}
+    assert options == {
+        *REFUSED,
+        *SEEN_IN_THE_ROWS,
+        *OF_NO_TRACE,
+        "engine_arg",
+        *OF_A_SERVER,
+        *OF_SETTLING,
+    }
     command = ("generate", *write(*sums(2)), *SHORT, "--samples", 2)
     run(*command, "--limit", 1)
     for name, values in REFUSED.items():

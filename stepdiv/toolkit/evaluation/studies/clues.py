@@ -41,9 +41,13 @@ def _dialogue(row: Row) -> Dialogue:
     return Dialogue(hints, first, str(task or Dialogue.task).strip(), aliases)
 
 
-def read_dialogues(source: str, limit: int | None) -> tuple[list[Dialogue], list[str]]:
+def read_dialogues(
+    source: str, limit: int | None, split: str | None = None
+) -> tuple[list[Dialogue], list[str]]:
     """A row with a secret alone gives a dialogue with no hints yet."""
     faults: list[str] = []
-    dialogues = converted(islice(read_rows(source, ("answer", "secret")), limit), _dialogue, faults)
+    dialogues = converted(
+        islice(read_rows(source, ("answer", "secret"), split), limit), _dialogue, faults
+    )
     require_some(dialogues, source, faults)
     return dialogues, faults

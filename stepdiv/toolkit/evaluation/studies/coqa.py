@@ -20,8 +20,8 @@ from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
 _BRIEFLY = "Read the story, then answer each question about it in a few words."
 
 
-def coqa_rows(source: str, limit: int | None) -> list[Row]:
-    rows = list(islice(read_rows(source, ("story", *ROLES["question"])), limit))
+def coqa_rows(source: str, limit: int | None, split: str | None) -> list[Row]:
+    rows = list(islice(read_rows(source, ("story", *ROLES["question"]), split), limit))
     keys = {column_key(name) for row in rows for name in row.values}
     return rows if {"story", "questions"} <= keys else []
 

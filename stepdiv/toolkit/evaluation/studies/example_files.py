@@ -103,16 +103,16 @@ def _of_run(path: Path, limit: int | None, faults: list[str]) -> list[Example]:
 
 
 def read_examples(
-    source: str, limit: int | None, answerer: Callable[[], LanguageModel]
+    source: str, limit: int | None, answerer: Callable[[], LanguageModel], **reading: Any
 ) -> tuple[list[Example], list[str]]:
     """The examples, and what is wrong with each row that was left out."""
     faults: list[str] = []
     if Path(source).is_dir() or source.endswith(".safetensors"):
         examples = _of_run(Path(source), limit, faults)
-    elif rows := coqa_rows(source, limit):
+    elif rows := coqa_rows(source, limit, reading.get("split")):
         examples = conversations(rows, answerer(), faults)
     else:
-        read = read_problems(source, None, scoring=True, limit=limit)
+        read = read_problems(source, scoring=True, limit=limit, **{"named": None} | reading)
         faults = read.faults
         examples = converted(read.problems, lambda problem: _example(problem, source), faults)
     require_some(examples, source, faults)

@@ -71,10 +71,15 @@ def _solve(
 
 
 def solve_twice(
-    source: str, limit: int | None, model: LanguageModel, tags: Tags, max_new_tokens: int
+    source: str,
+    limit: int | None,
+    model: LanguageModel,
+    tags: Tags,
+    max_new_tokens: int,
+    **reading: Any,
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The same problems' responses with tags and without, and why any row was left out."""
-    read = read_problems(source, None, scoring=False, limit=limit)
+    read = read_problems(source, scoring=False, limit=limit, **{"named": None} | reading)
     problems = [each for each in read.problems if each.grader.reference is not None]
     faults = read.faults + [
         f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None

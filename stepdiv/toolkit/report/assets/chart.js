@@ -166,7 +166,7 @@ function drawCharts(grid, charts, height) {
   return charts.map((chart, i) => {
     const drawn = drawPlot(chart, width, height);
     filled(figures[i], {}, [drawn.plot, chart.caption && el("figcaption", {}, chart.caption)]);
-    drawn.plot.addEventListener("pointerleave", hideTip);
+    drawn.plot.addEventListener("pointerleave", hideTipUnlessTouched);
     return drawn;
   });
 }

@@ -1,4 +1,4 @@
-// One trace: its facts, its curves, and its steps shaded by entropy.
+// One trace: its facts, its fellow samples, its JSON fields and its curves.
 
 const BLOCKS = document.querySelectorAll("script.block");
 const CONFIDENCE = "confidence/";
@@ -16,16 +16,12 @@ function detailOf(i) {
   return unpacked.details.then((details) => details[i % DATA.block]);
 }
 
-const shadeOf = (entropy) => ({
-  "--opacity": `${(100 * DATA.mostOpaque * clamp(entropy / DATA.darkestAt, 0, 1)).toFixed()}%`,
-});
-
 /** The step columns to show, in groups that share a chart. */
 function groupsOf({ curves }) {
   const measure = $("measure").value;
   const name = DATA.measures[measure];
   const scalar = $("scalar").value.startsWith(CONFIDENCE)
-    ? Object.keys(curves)[0]
+    ? (Object.keys(curves)[0] ?? "logprob")
     : $("scalar").value;
   const between = (table) => ({
     title: DATA.tables[table],
@@ -58,72 +54,6 @@ function groupsOf({ curves }) {
     }
   }
   return groups.filter(({ columns }) => columns.length);
-}
-
-/** The line ends that close a step are drawn as ↵, since blank lines would only take up room. */
-function pieceOf(detail, at, excluded, closes) {
-  const [text, entropy] = [detail.pieces[at], detail.entropy[at]];
-  const kind = excluded.has(at) ? "excluded" : entropy == null ? "broken" : null;
-  const classes = [kind, !text && "special", closes && /^[^\n]*\n\s*$/.test(text) && "closing"];
-  const style = kind ? {} : shadeOf(entropy);
-  return el(
-    "span",
-    { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style },
-    text,
-  );
-}
-
-function describePiece(event) {
-  const { at } = event.target.dataset;
-  if (at === undefined) return hideTip();
-  const { pieces, entropy, logprob, merged, measure } = opened.detail;
-  const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
-  showTip(
-    event,
-    [
-      pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
-      `${measure} ${fixed(entropy[at])} · probability ${fixed(probability)}`,
-      merged[at] && `${merged[at]} tokens: their highest ${measure} and joint probability`,
-      event.target.classList.contains("excluded") && "excluded: the model did not choose it",
-    ].filter(Boolean),
-  );
-}
-
-function stepsOf(i, detail, columns) {
-  const [excluded, thinking] = [new Set(detail.excluded), new Set(detail.thinking)];
-  const firstError = numberOf(META.get("first_error")?.[i]);
-  return detail.starts.slice(0, -1).map((start, step) => {
-    const suspect = detail.suspect?.step === step;
-    const pieces = detail.pieces.slice(start, detail.starts[step + 1]);
-    const last = pieces.findLastIndex((piece) => piece.trim());
-    const tags = [
-      suspect && el("span", { class: "tag" }, `▶ suspect: ${detail.suspect.why}`),
-      step === firstError && el("span", { class: "tag wrong" }, "✗ labelled as the first error"),
-    ];
-    const text = pieces.map((_, n) => pieceOf(detail, start + n, excluded, n >= last));
-    return el(
-      "div",
-      { class: suspect ? "step suspect" : "step", onpointermove: () => pointAt(step) },
-      el("span", { class: "number" }, step, thinking.has(step) && el("small", {}, "thinks")),
-      el("div", {}, tags, el("div", { class: "text", dir: "auto" }, text)),
-      columns.map(({ values, range }) => meter(values[step], range, 3)),
-    );
-  });
-}
-
-/** Marks a step in the curves and among the rows. */
-function pointAt(step, scroll = false) {
-  if (!opened?.rows[step]) return;
-  opened.rows[opened.step]?.classList.remove("current");
-  opened.rows[(opened.step = step)].classList.add("current");
-  for (const { cursor, X, top, bottom } of opened.plots)
-    cursor.setAttribute("d", `M${X(step)},${top}V${bottom}`);
-  if (scroll) {
-    const [pane, curves] = [$("detail"), $("curves")];
-    const covered = getComputedStyle(curves).position === "sticky" ? curves.offsetHeight : 0;
-    pane.style.scrollPaddingTop = `${covered + 8}px`;
-    opened.rows[step].scrollIntoView({ block: "nearest" });
-  }
 }
 
 function drawCurves(groups, { starts, suspect }) {
@@ -166,7 +96,15 @@ function drawCurves(groups, { starts, suspect }) {
       ]);
     };
     const cursor = svg("path", { class: "cursor" });
-    filled(plot, { onpointermove, onclick: (event) => pointAt(stepOf(event), true) }, [cursor]);
+    filled(
+      plot,
+      {
+        onpointermove,
+        onpointerdown: onpointermove,
+        onclick: (event) => pointAt(stepOf(event), true),
+      },
+      [cursor],
+    );
     return { ...drawn, cursor };
   });
 }
@@ -184,24 +122,54 @@ function factsOf(i) {
     ...meta.filter(([name]) => name !== "reference"),
   ];
   const short = (value) =>
-    typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(4) : value;
+    typeof value === "number" && !Number.isInteger(value) ? +value.toPrecision(15) : value;
   const fact = ([name, value]) =>
     el("div", {}, el("dt", {}, name), el("dd", { dir: "auto", title: value }, short(value)));
   return el("dl", { class: "facts" }, facts.filter(([, value]) => value != null).map(fact));
 }
 
-function shadeKey(measure) {
-  const levels = Array.from({ length: DATA.darkestAt + 1 }, (_, x) =>
-    el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`),
+/** A problem's samples side by side, with their majority vote. */
+function samplesOf(i) {
+  const vote = DATA.votes.find(({ samples }) => samples.includes(i));
+  if (!vote) return null;
+  const share = ([answer, p]) => `${answer.slice(0, 40)} (${fixed(100 * p, 0)}%)`;
+  const card = (other) =>
+    el(
+      "button",
+      { "aria-pressed": other === i, onclick: () => visit(other) },
+      el(
+        "b",
+        { class: labelOf(other) },
+        `${MARKS[labelOf(other)]} ${field("answer", other) ?? "no answer"}`,
+      ),
+      el("small", {}, `sample ${field("sample", other)} · ${fixed(field("confidence", other))}`),
+      el("span", { dir: "auto" }, DATA.texts[other].slice(-160)),
+    );
+  return el(
+    "details",
+    { id: "samples", open: "" },
+    el("summary", {}, `majority vote: ${vote.shares.slice(0, 5).map(share).join(", ") || "none"}`),
+    el("div", {}, vote.samples.map(card)),
   );
-  return el("span", { class: "key" }, `token ${measure}, in nats `, levels);
+}
+
+function fieldsOf({ fields }) {
+  const row = ([path, text, probability, [first]]) =>
+    el(
+      "button",
+      { onclick: () => choosePiece(first) },
+      el("code", {}, path),
+      el("span", { dir: "auto" }, text),
+      meter(probability, [0, 1]),
+    );
+  const summary = el("summary", {}, "JSON fields, and how likely the model found each value");
+  return fields.length > 0 && el("details", { id: "fields", open: "" }, summary, fields.map(row));
 }
 
 function drawTrace(i, detail) {
   const groups = groupsOf(detail);
   const columns = groups.flatMap((group) => group.columns);
   const rows = stepsOf(i, detail, columns);
-  const headings = columns.map(({ heading }) => el("span", { title: heading }, heading));
   const prompt =
     detail.prompt &&
     el(
@@ -218,47 +186,52 @@ function drawTrace(i, detail) {
       el("bdi", {}, nameOf(i)),
       el("span", { class: `tag ${labelOf(i)}` }, `${MARKS[labelOf(i)]} ${labelOf(i)}`),
       field("flags", i) && el("span", { class: "tag unlabelled" }, field("flags", i)),
+      verdictButtons(),
     ),
     el("p", { class: "question", dir: "auto" }, questionOf(i)),
     factsOf(i),
     prompt,
+    samplesOf(i),
+    fieldsOf(detail),
     el("div", { id: "curves" }),
     rows.length
-      ? el(
-          "div",
-          {
-            id: "steps",
-            style: { "--columns": Math.max(1, columns.length) },
-            onpointermove: describePiece,
-            onpointerleave: hideTip,
-          },
-          el("div", { class: "step headings" }, el("span", {}, "step"), shadeKey(detail.measure), headings),
-          rows,
-        )
+      ? stepTable(detail, columns, rows)
       : el("p", { class: "text quiet", dir: "auto" }, DATA.texts[i] || "This trace has no tokens."),
   );
   opened = { detail, rows, step: -1, plots: drawCurves(rows.length > 1 ? groups : [], detail) };
+  measureCurves();
+  drawVerdicts();
 }
 
-async function openTrace(i) {
+/** With other columns or another width, and the reader where they were. */
+function redrawTrace() {
+  if (!opened || $("detail").dataset.trace !== `${chosen}`) return;
+  const [{ detail, step }, folded] = [opened, $("steps")?.classList.contains("folded")];
+  const open = [...$("detail").querySelectorAll("details")].map((each) => each.open);
+  const { scrollTop } = scroller();
+  drawTrace(chosen, detail);
+  $("detail")
+    .querySelectorAll("details")
+    .forEach((each, n) => (each.open = open[n]));
+  foldThinking(folded);
+  pointAt(step);
+  scroller().scrollTop = scrollTop;
+  restorePlace();
+}
+
+function whyNoTrace(missing) {
+  if (!SIZE) return "This run has no traces.";
+  if (missing) return `There is no trace ${missing} in this report. It has 0 to ${SIZE - 1}.`;
+  return "No trace matches. Press x to clear the filters.";
+}
+
+async function openTrace(i, missing) {
   const detail = i == null ? null : await detailOf(i);
   if (i !== chosen) return; // another was chosen in the meantime
   hideTip();
+  opened = place = null;
   if (detail) drawTrace(i, detail);
-  else {
-    opened = null;
-    refill(
-      $("detail"),
-      el(
-        "p",
-        { class: "quiet" },
-        SIZE ? "No trace matches. Press x to clear the filters." : "This run has no traces.",
-      ),
-    );
-  }
-  if ($("detail").dataset.trace !== `${i}`) {
-    $("detail").scrollTop = 0;
-    $("detail").dataset.trace = i;
-    history.replaceState(null, "", `#${i ?? ""}`);
-  }
+  else refill($("detail"), el("p", { class: "quiet", role: "alert" }, whyNoTrace(missing)));
+  $("detail").scrollTop = 0;
+  $("detail").dataset.trace = i;
 }

@@ -56,3 +56,6 @@ function showTip(event, lines) {
 function hideTip() {
   $("tip").hidden = true;
 }
+
+/** A finger leaves as soon as it is lifted, and the tip is what it asked for. */
+const hideTipUnlessTouched = ({ pointerType }) => pointerType === "touch" || hideTip();

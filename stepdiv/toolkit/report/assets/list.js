@@ -4,7 +4,9 @@ const ROW = 46;
 const MARKS = { right: "✓", wrong: "✗", unlabelled: "·" };
 const HEADINGS = ["label", "problem", "answer", "steps", "confidence"];
 
-const query = { label: "all", filters: [], sort: "confidence", descending: false };
+const INPUTS = { text: "search", least: "least", most: "most" };
+
+const query = {};
 let shown = [];
 let chosen = null;
 
@@ -29,7 +31,8 @@ function meter(value, [low, high], digits) {
 function rowOf(i, place) {
   const sortedBy =
     !HEADINGS.includes(query.sort) && `${query.sort}: ${COLUMNS.get(query.sort)[i] ?? "–"}`;
-  const remarks = [field("gate", i), field("flags", i), sortedBy].filter(Boolean);
+  const marked = verdicts[i] && `you marked it ${verdicts[i]}`;
+  const remarks = [marked, field("gate", i), field("flags", i), sortedBy].filter(Boolean);
   return el(
     "div",
     {
@@ -40,7 +43,7 @@ function rowOf(i, place) {
       "aria-posinset": place + 1,
       "aria-setsize": shown.length,
       style: { top: `${place * ROW}px`, height: `${ROW}px` },
-      onclick: () => choose(i),
+      onclick: () => visit(i),
     },
     el(
       "span",
@@ -68,17 +71,28 @@ function drawRows() {
   );
 }
 
-function choose(i) {
+/** `missing` is what an address asked for in vain. */
+function choose(i, missing = null) {
+  hideTip();
   chosen = i ?? null;
   const [list, top] = [$("list"), shown.indexOf(chosen) * ROW];
   list.scrollTop = clamp(list.scrollTop, top + ROW - list.clientHeight, top);
   list.setAttribute("aria-activedescendant", chosen == null ? "" : `trace-${chosen}`);
   drawRows();
-  if ($("detail").dataset.trace !== `${chosen}`) openTrace(chosen);
+  if (chosen == null || $("detail").dataset.trace !== `${chosen}`) openTrace(chosen, missing);
 }
 
+function visit(i) {
+  if (!shown.includes(i) && i != null) applyQuery(BLANK_QUERY);
+  choose(i);
+  remember();
+}
+
+const showTraces = () =>
+  (matchMedia("(max-width: 1000px)").matches ? $("detail") : $("panes")).scrollIntoView();
+
 function move(by) {
-  choose(shown[clamp(shown.indexOf(chosen) + by, 0, shown.length - 1)]);
+  visit(shown[clamp(shown.indexOf(chosen) + by, 0, shown.length - 1)]);
 }
 
 function sortBy(column) {
@@ -91,6 +105,12 @@ function drawControls() {
   const arrow = query.descending ? "↓" : "↑";
   for (const button of $("headings").children)
     button.dataset.arrow = button.value === query.sort ? arrow : "";
+  for (const [name, id] of Object.entries(INPUTS))
+    if ($(id).value !== query[name]) $(id).value = query[name];
+  $("review").setAttribute("aria-pressed", query.review);
+  $("clear").disabled = Object.keys(BLANK_QUERY).every(
+    (name) => `${query[name]}` === `${BLANK_QUERY[name]}`,
+  );
   $("sort").value = query.sort;
   $("reverse").textContent = arrow;
   const chip = (filter) => {
@@ -110,20 +130,20 @@ function drawControls() {
     `${shown.length.toLocaleString("en")} of ${counted(SIZE, "trace")}${labelled}`;
 }
 
-/** Changes the query, and opens the trace at `wanted` or else the first that is left. */
-function ask(change = {}, wanted = null) {
-  Object.assign(query, change);
-  const [least, most] = [$("least").valueAsNumber, $("most").valueAsNumber];
-  shown = matching({ ...query, text: $("search").value, least, most });
+function applyQuery(change) {
+  shown = matching(Object.assign(query, change));
   $("rows").style.height = `${shown.length * ROW}px`;
   drawControls();
-  choose(shown.includes(wanted) ? wanted : shown[0]);
 }
 
-function clearFilters(wanted) {
-  for (const id of ["search", "least", "most"]) $(id).value = "";
-  ask({ label: "all", filters: [] }, wanted);
+/** Changes the query, and opens the trace at `wanted` or else the first that is left. */
+function ask(change, { wanted = null, input = null } = {}) {
+  applyQuery(change);
+  choose(shown.includes(wanted) ? wanted : shown[0]);
+  remember(input);
 }
+
+const clearFilters = () => ask(BLANK_QUERY, { wanted: chosen });
 
 function suggestValues() {
   const values = [...new Set(COLUMNS.get($("column").value))].filter(
@@ -138,14 +158,17 @@ function suggestValues() {
   );
 }
 
-function addFilter() {
+/** The second click of a double click would add a filter for an empty value. */
+function addFilter(event) {
+  if (event?.detail > 1) return;
   const filter = {
     column: $("column").value,
     relation: $("relation").value,
     value: $("value").value.trim(),
   };
   $("value").value = "";
-  ask({ filters: [...query.filters, filter] });
+  const others = query.filters.filter((other) => JSON.stringify(other) !== JSON.stringify(filter));
+  ask({ filters: [...others, filter] });
 }
 
 function setUpList() {
@@ -172,7 +195,12 @@ function setUpList() {
   );
   if (META.has(DATA.splits[0].column)) $("column").value = DATA.splits[0].column;
   [$("least").placeholder, $("most").placeholder] = CONFIDENCE_RANGE.map((x) => fixed(x));
-  for (const id of ["search", "least", "most"]) $(id).oninput = () => ask();
+  for (const [name, input] of Object.entries(INPUTS))
+    $(input).oninput = () => ask({ [name]: $(input).value }, { input });
+  $("review").textContent = `to review (${DATA.toReview.length.toLocaleString("en")})`;
+  $("review").onclick = () => ask({ review: !query.review });
+  $("clear").onclick = clearFilters;
+  $("download").onclick = downloadVerdicts;
   $("sort").onchange = () => ask({ sort: $("sort").value, descending: false });
   $("reverse").onclick = () => sortBy(query.sort);
   $("column").onchange = suggestValues;

@@ -3,7 +3,7 @@
 function redraw() {
   drawOverview();
   drawRows();
-  openTrace(chosen);
+  redrawTrace();
 }
 
 function nextMeasure() {
@@ -15,7 +15,7 @@ const only = (label) => () => ask({ label });
 const toStep = (by) => () =>
   opened && pointAt(clamp(opened.step + by, 0, opened.rows.length - 1), true);
 const toTrace = (by) => () => {
-  document.querySelector("main").scrollIntoView({ block: "nearest" });
+  $("panes").scrollIntoView({ block: "nearest" });
   move(by);
 };
 
@@ -29,7 +29,17 @@ const KEYS = {
   r: only("right"),
   w: only("wrong"),
   u: only("unlabelled"),
-  x: () => clearFilters(chosen),
+  l: () => movePiece(1),
+  h: () => movePiece(-1),
+  d: () => choosePiece(opened?.detail.doubtful?.[0]),
+  t: () => foldThinking(),
+  1: () => giveVerdict("right"),
+  0: () => giveVerdict("wrong"),
+  v: () => ask({ review: !query.review }),
+  x: clearFilters,
+  ArrowRight: () => movePiece(1),
+  ArrowLeft: () => movePiece(-1),
+  Escape: hideTip,
   m: nextMeasure,
   f: foldOverview,
   "/": () => $("search").select(),
@@ -61,18 +71,21 @@ addEventListener("keydown", (event) => {
   action();
 });
 
-const linked = () => (/^#\d+$/.test(location.hash) ? Number(location.hash.slice(1)) : null);
-
 let resizing;
 addEventListener("resize", () => {
+  restorePlace();
   clearTimeout(resizing);
   resizing = setTimeout(redraw, 100);
 });
-addEventListener("hashchange", () => clearFilters(linked()));
+addEventListener("scroll", notePlace, true);
+for (const gesture of ["wheel", "touchmove"]) addEventListener(gesture, hideTip, { passive: true });
+addEventListener("popstate", followAddress);
 $("scalar").onchange = $("measure").onchange = redraw;
 $("show-keys").onclick = KEYS["?"];
+history.scrollRestoration = "manual";
 
 setUpOverview();
 setUpList();
 drawOverview();
-ask({}, linked());
+drawVerdicts();
+followAddress();

@@ -11,9 +11,10 @@ function drawOverview() {
   // On a wide screen this makes two rows, with the split in the last column.
   const charts = [...along.map((name) => DATA.trajectories[name]), first, ...DATA.curves, ...rest];
   const known = charts.filter(Boolean);
-  drawCharts($("figures"), known, 168).forEach(({ plot, xOf }, i) =>
-    plot.addEventListener("pointermove", (event) => showTip(event, readings(known[i], xOf(event)))),
-  );
+  drawCharts($("figures"), known, 168).forEach(({ plot, xOf }, i) => {
+    plot.onpointermove = plot.onpointerdown = (event) =>
+      showTip(event, readings(known[i], xOf(event)));
+  });
 }
 
 function foldOverview() {

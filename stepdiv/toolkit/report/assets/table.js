@@ -10,7 +10,16 @@ const COLUMNS = new Map([
 
 const field = (name, i) => FIELDS.get(name)?.[i];
 const questionOf = (i) => String(META.get("question")?.[i] || DATA.prompts[i]);
-const folded = (value) => String(value ?? "").toLowerCase();
+const TO_REVIEW = new Set(DATA.toReview);
+
+/** Without letter case, and with the quotes, dashes and spaces that keyboards put in made plain. */
+const folded = (value) =>
+  String(value ?? "")
+    .normalize("NFKC")
+    .replace(/[“”„«»]/g, '"')
+    .replace(/[‘’‚]/g, "'")
+    .replace(/[‐-―−]/g, "-")
+    .toLowerCase();
 
 /** Numbers in meta may be text, as they are in a CSV. */
 const numberOf = (value) =>
@@ -47,13 +56,15 @@ function searchable(i) {
 }
 
 /** The positions of the traces that a query keeps, in its order. Gaps come last either way. */
-function matching({ text, label, least, most, filters, sort, descending }) {
+function matching({ text, label, filters, review, sort, descending, ...range }) {
+  const [least, most] = [range.least, range.most].map(numberOf);
   const words = (folded(text).match(/"[^"]+"|\S+/g) ?? []).map((w) => w.replace(/^"(.+)"$/, "$1"));
   const bounded = !Number.isNaN(least) || !Number.isNaN(most);
   const within = (x) => !bounded || (x != null && !(x < least) && !(x > most));
   const kept = [...Array(SIZE).keys()].filter(
     (i) =>
       (label === "all" || label === (field("label", i) ?? "unlabelled")) &&
+      (!review || TO_REVIEW.has(i)) &&
       within(field("confidence", i)) &&
       filters.every((f) => RELATIONS[f.relation](COLUMNS.get(f.column)[i], f.value)) &&
       words.every((word) => (searched[i] ??= searchable(i)).includes(word)),

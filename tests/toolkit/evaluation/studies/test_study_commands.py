@@ -265,3 +265,16 @@ def test_a_head_with_too_few_wrong_steps_is_missing(folder, tmp_path):
     options = ["--model", folder, "-o", tmp_path, "-e", "regression_head"]
     ranking, _, (missing,) = study("steps", write(tmp_path / "s.jsonl", rows), *options)
     assert (ranking[1]["n"], missing["values"]) == (0, 8)
+
+
+def test_named_columns_and_estimators_that_are_added_later(tmp_path, scripted):
+    rows = [{k.replace("problem", "Frage"): x for k, x in row.items()} for row in SOLUTIONS]
+    command = "steps", write(tmp_path / "s.jsonl", rows), "--question-column", "frage"
+    for more, kept in (
+        (("-e", "p_true"), ["p_true"]),
+        (("-e", "judge"), ["p_true", "judge"]),
+        (("-e", "judge", "--limit", "8"), ["judge"]),
+    ):
+        study(*command, *more, *scripted(choose=sees_bad_steps, write=lambda _: "Confidence: 50"))
+        saved = json.loads((tmp_path / "out" / "steps.json").read_text())
+        assert saved["estimators"] == kept and all(name in str(saved["tables"]) for name in kept)

@@ -1,0 +1,147 @@
+// The open trace's steps, with each token shaded by its uncertainty.
+
+const shadeOf = (entropy) => ({
+  "--opacity": `${(100 * DATA.mostOpaque * clamp(entropy / DATA.darkestAt, 0, 1)).toFixed()}%`,
+});
+
+function shadeKey(measure) {
+  const levels = Array.from({ length: DATA.darkestAt + 1 }, (_, x) =>
+    el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`),
+  );
+  return el("span", { class: "key" }, `token ${measure}, in nats `, levels);
+}
+
+/** The line ends that close a step are drawn as ↵, since blank lines would only take up room. */
+function pieceOf(detail, at, excluded, closes) {
+  const [text, entropy] = [detail.pieces[at], detail.entropy[at]];
+  const kind = excluded.has(at) ? "excluded" : entropy == null ? "broken" : null;
+  const classes = [
+    kind,
+    !text && "special",
+    closes && /^[^\n]*\n\s*$/.test(text) && "closing",
+    at >= detail.doubtful?.[0] && at < detail.doubtful[1] && "doubtful",
+  ];
+  const style = kind ? {} : shadeOf(entropy);
+  return el(
+    "span",
+    { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style },
+    text,
+  );
+}
+
+function describePiece(piece, { clientX, clientY }) {
+  const { at } = piece.dataset;
+  if (at === undefined) return hideTip();
+  const { pieces, entropy, logprob, merged, measure } = opened.detail;
+  const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
+  showTip(
+    { clientX, clientY },
+    [
+      pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
+      `${measure} ${fixed(entropy[at])} · probability ${fixed(probability)}`,
+      merged[at] && `${merged[at]} tokens: their highest ${measure} and joint probability`,
+      piece.classList.contains("excluded") && "excluded: the model did not choose it",
+      piece.classList.contains("doubtful") && "the part of the answer that it was least sure of",
+    ].filter(Boolean),
+  );
+}
+
+const pieceAt = (at) => $("steps")?.querySelector(`[data-at="${at}"]`);
+
+/** Shows one token's numbers to someone who has no mouse to point with. */
+function choosePiece(at) {
+  const piece = pieceAt(at);
+  if (!piece) return;
+  pieceAt(opened.piece)?.classList.remove("chosen");
+  piece.classList.add("chosen");
+  pointAt(opened.detail.starts.findLastIndex((start) => start <= at));
+  opened.piece = at;
+  reveal(piece);
+  const { left, bottom } = piece.getClientRects()[0] ?? piece.getBoundingClientRect();
+  describePiece(piece, { clientX: left, clientY: bottom - 12 });
+}
+
+/** From the chosen token if it is in the current step, and else from that step's start. */
+function movePiece(by) {
+  if (!opened?.rows.length) return;
+  const { starts, pieces } = opened.detail;
+  const step = Math.max(opened.step, 0);
+  const inStep = opened.piece >= starts[step] && opened.piece < starts[step + 1];
+  choosePiece(inStep ? clamp(opened.piece + by, 0, pieces.length - 1) : starts[step]);
+}
+
+function foldThinking(folded = !$("steps")?.classList.contains("folded")) {
+  $("steps")?.classList.toggle("folded", folded);
+  $("thinking")?.setAttribute("aria-expanded", !folded);
+}
+
+/** Scrolls to a part of the steps, and unfolds the thinking if it lies there. */
+function reveal(node) {
+  if (node.closest(".thinks")) foldThinking(false);
+  node.scrollIntoView({ block: "nearest" });
+}
+
+function stepsOf(i, detail, columns) {
+  const [excluded, thinking] = [new Set(detail.excluded), new Set(detail.thinking)];
+  const firstError = numberOf(META.get("first_error")?.[i]);
+  return detail.starts.slice(0, -1).map((start, step) => {
+    const suspect = detail.suspect?.step === step;
+    const pieces = detail.pieces.slice(start, detail.starts[step + 1]);
+    const last = pieces.findLastIndex((piece) => piece.trim());
+    const tags = [
+      suspect && el("span", { class: "tag" }, `▶ suspect: ${detail.suspect.why}`),
+      step === firstError && el("span", { class: "tag wrong" }, "✗ labelled as the first error"),
+    ];
+    const classes = ["step", suspect && "suspect", thinking.has(step) && "thinks"];
+    const text = pieces.map((_, n) => pieceOf(detail, start + n, excluded, n >= last));
+    return el(
+      "div",
+      { class: classes.filter(Boolean).join(" "), onpointermove: () => pointAt(step) },
+      el("span", { class: "number" }, step, thinking.has(step) && el("small", {}, "thinks")),
+      el("div", {}, tags, el("div", { class: "text", dir: "auto" }, text)),
+      columns.map(({ values, range }) => meter(values[step], range, 3)),
+    );
+  });
+}
+
+/** Marks a step in the curves and among the rows. */
+function pointAt(step, scroll = false) {
+  if (!opened?.rows[step]) return;
+  opened.rows[opened.step]?.classList.remove("current");
+  opened.rows[(opened.step = step)].classList.add("current");
+  for (const { cursor, X, top, bottom } of opened.plots)
+    cursor.setAttribute("d", `M${X(step)},${top}V${bottom}`);
+  if (scroll) reveal(opened.rows[step]);
+}
+
+function stepTable(detail, columns, rows) {
+  const headings = columns.map(({ heading }) => el("span", { title: heading }, heading));
+  const thinks = detail.thinking.length;
+  const folded = thinks > 0 && thinks < rows.length;
+  const fold = { id: "thinking", class: "section", "aria-expanded": !folded };
+  return el(
+    "div",
+    {
+      id: "steps",
+      class: folded ? "folded" : null,
+      style: { "--columns": Math.max(1, columns.length) },
+      onpointermove: (event) => describePiece(event.target, event),
+      onpointerleave: hideTipUnlessTouched,
+      onclick: ({ target }) => (target.dataset.at ? choosePiece(+target.dataset.at) : hideTip()),
+    },
+    el(
+      "div",
+      { class: "step headings" },
+      el("span", {}, "step"),
+      shadeKey(detail.measure),
+      headings,
+    ),
+    thinks > 0 &&
+      el(
+        "button",
+        { ...fold, onclick: () => foldThinking() },
+        `thinking: ${counted(thinks, "step")}`,
+      ),
+    rows,
+  );
+}

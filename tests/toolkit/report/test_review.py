@@ -1,0 +1,94 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pytest
+from commands import run
+from solutions import logged, solutions
+
+import stepdiv
+from stepdiv.core.trace import storage
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def trace(*pairs):
+    tokens, logprobs = map(list, zip(*pairs, strict=True))
+    return stepdiv.from_completion({"tokens": tokens, "logprobs": logprobs})[0]
+
+
+def test_the_most_doubtful_come_first_each_with_its_span():
+    traces = [
+        trace(("Well", -9), (" 3", -0.5), (" and", -0.1), (" 12", -0.1)),
+        trace(
+            ('{"city', -9),
+            ('": "', -9),
+            ("Rome", -0.2),
+            ('", "n', -1),
+            ('": ', 0),
+            ("4", -2),
+            ("}", 0),
+        ),
+        stepdiv.Trace(),
+        trace(("It", -0.1), (" purrs", -0.3), (" a", -0.1), (" lot", -0.1), *[(" so", -0.01)] * 6),
+    ]
+    found = stepdiv.review(traces, budget=1.0)
+    assert [(x.index, x.span and x.span.text, x.field) for x in found] == [
+        (2, None, None),
+        (1, "4", "n"),
+        (0, "3", None),
+        (3, "purrs", None),
+    ]
+    assert [len(stepdiv.review(iter(traces), budget=x)) for x in (1, 0.3, 9)] == [1, 2, 4]
+    assert stepdiv.review(traces, lambda t: -t.n_tokens, 2)[1].index == 3
+    with pytest.raises(ValueError, match="budget"):
+        stepdiv.review(traces, budget=5.0)
+
+
+def test_verdicts_come_back_as_labels():
+    lines = [{k: x for k, x in line.items() if k != "answer"} for line in logged(20, 2)]
+    Path("log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    run("import", "log.jsonl", "-o", "run")
+    run("review", "run", "--budget", "10%")
+    with pytest.raises(ValueError, match="may hold verdicts"):
+        run("review", "run")
+    with pytest.raises(ValueError, match="has no verdict"):
+        stepdiv.read_labels(stepdiv.load("run"), "review.csv")
+    table = pandas.read_csv("review.csv").assign(verdict=["Right", "", " wrong", "FALSE"])
+    assert table["score"].is_monotonic_increasing and table["context"][0].endswith(
+        f"[[{table['answer'][0]}]]"
+    )
+    table[::-1].to_csv("filled.csv", sep=";", encoding="utf-8-sig")
+    labelled = {
+        (t.group, t.sample): t.label for t in stepdiv.read_labels(stepdiv.load("run"), "filled.csv")
+    }
+    assert labelled == {(table["group"][i], table["sample"][i]): i == 0 for i in (0, 2, 3)}
+    with pytest.raises(ValueError, match="3 verdicts on traces that are not among these"):
+        stepdiv.read_labels(solutions(3), "filled.csv")
+
+
+@pytest.mark.parametrize("by", ["trace", "step", "token"])
+def test_tables_are_whole_however_the_run_is_cut_up(by, monkeypatch):
+    traces = solutions(12)
+    for i, each in enumerate(traces):
+        each.meta = {"mixed": i if i < 6 else "x", "list": [i]} | ({"late": 0.5} if i > 8 else {})
+    traces[-1].steps["mine"] = traces[-1].steps["entropy"]
+    stepdiv.save(traces, "run")
+    run("export", "run", "-o", "whole.csv", "--by", by)
+    monkeypatch.setattr(storage, "_BATCH", 300)
+    for name in ("parts.csv", "parts.parquet"):
+        run("export", "run", "-o", name, "--by", by)
+    whole, parts = (
+        [*csv.DictReader(io.StringIO(Path(x).read_text()))] for x in ("whole.csv", "parts.csv")
+    )
+    expected, found = stepdiv.to_pandas(traces, by), pandas.read_parquet("parts.parquet")
+    assert whole == parts and len(whole) == len(found) and {*found} == {*expected} == {*whole[0]}
+    np.testing.assert_array_equal(found["entropy"], expected["entropy"])
+    if by == "trace":
+        assert [*found["mixed"][5:7], found["list"][3]] == ["5", "x", "[3]"]
