@@ -111,9 +111,8 @@ def generate(
     requests = list(_requests(llm, prompts, sampling_params, lora_request))
     callback = None if on_step is None else CallbackThread(on_step)
     options = engine.vllm_config.additional_config[KEY]
-    tracker = Tracker(
-        llm.get_tokenizer(), **options, on_step=callback and SharedCallback(callback, 0)
-    )
+    shared = SharedCallback(callback, 0) if callback else None
+    tracker = Tracker(llm.get_tokenizer(), **options, on_step=shared)
     rows, width, sfc_memory_mb = first_answer(llm.collective_rpc("stepdiv_begin"), NO_PROCESSOR)
     tracker.settings.update(worker_settings(llm.model_config, width))
     by_key, traces = {request.key: request for request in requests}, dict[str, Trace]()

@@ -128,7 +128,8 @@ def token_stats(
     if size:
         slices, tiles = split(size, width, device)
         partials = logits.new_floats(size, slices, PARTIAL_WORDS + k)
-        source, given = (*_source(logits, device), width), (*_scale(scale, device), k, partials)
+        source = (*_source(logits, device), width)
+        given: tuple[Any, ...] = (*_scale(scale, device), k, partials)
         _launch(
             slice_stats,
             (size, slices),

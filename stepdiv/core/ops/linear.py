@@ -84,7 +84,7 @@ class _InChunks(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         kept = ctx.saved_tensors
         heads = [_Head(*kept[3 * i : 3 * i + 3], *rest) for i, rest in enumerate(ctx.numbers)]
-        fields = [field for head in heads for field in head]
+        fields: list[Any] = [field for head in heads for field in head]
         totals = [
             torch.zeros_like(field, dtype=torch.float32) if wanted else None
             for field, wanted in zip(fields, ctx.needs_input_grad[1:], strict=True)

@@ -33,7 +33,7 @@ def is_chat_model(tokenizer: Any) -> bool:
 
 def content_of(message: Mapping[str, Any]) -> Any:
     """Its text, also where that is a list of parts. A list with an image stays as it is."""
-    content = message.get("content") or ""
+    content: Any = message.get("content") or ""
     if form_of(content) == "messages" and all(part.get("type") == "text" for part in content):
         return "".join(part["text"] for part in content)
     return content

@@ -224,9 +224,9 @@ def final_option(text: str, letters: Collection[str]) -> str | None:
     )
     for sentence in _last_sentences(text):
         verdict = rf"{letter}\** (?:is|seems) (?:the )?(?:correct|right|best|most)"
-        found = re.search(chooses, sentence)
-        meant = found and not re.search(r"\bnot\b|n't", sentence[: found.end()])
-        if found and meant and (named := _letters_in(sentence[found.end() :], known)):
+        chosen = re.search(chooses, sentence)
+        meant = chosen and not re.search(r"\bnot\b|n't", sentence[: chosen.end()])
+        if chosen and meant and (named := _letters_in(sentence[chosen.end() :], known)):
             return named
         if len(praised := re.findall(verdict, sentence)) == 1:
             return praised[0]

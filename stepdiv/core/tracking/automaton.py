@@ -24,7 +24,7 @@ class Rules:
 
     def __init__(self, rule: Rule, span: Span, thinking: ThinkingRule) -> None:
         self._rule, self._span, self._thinking = rule, span, thinking
-        self._moves = [functools.cache(each.move) for each in (rule, span, thinking)]
+        self._moves: list[Any] = [functools.cache(each.move) for each in (rule, span, thinking)]
         self.start = rule.start, span.start, thinking.start, False
 
     def shapes(self, vocabulary: Vocabulary) -> list[Any]:

@@ -90,5 +90,5 @@ class SharedCallback:
     thread: CallbackThread
     first_row: int
 
-    def __call__(self, step: Step) -> None:
+    def __call__(self, step: Any) -> None:
         self.thread.send(replace(step, row=self.first_row + step.row))

@@ -145,7 +145,7 @@ class StepDistributions:
         self.flush()
         self._download()
         found: list[tuple[Table, Table | None]] = []
-        for sequence in (self._sequences.pop(slot, None) or _Sequence() for slot in slots):
+        for sequence in (self._sequences.pop(slot, _Sequence()) for slot in slots):
             csd, sfc = (
                 np.frombuffer(table, np.float32).reshape(-1, self._classes, len(MEASURES))
                 for table in (sequence.csd, sequence.sfc)

@@ -41,7 +41,7 @@ class TokenLog:
         self.page_size, self.used = size, 0
         with torch.inference_mode(False):
             self.page = torch.empty((size, RECORD_WORDS), dtype=torch.int32, device=self._device)
-            words = len(self._record) - RECORD_WORDS
+            words = self._record.itemsize // 4 - RECORD_WORDS
             self.extras = self.page.new_zeros((size, words), dtype=torch.float32)
 
     def turn_page(self, size: int) -> None:

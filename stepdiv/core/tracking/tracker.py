@@ -265,7 +265,7 @@ class Tracker:
         records["slot"] = row
         if self._send is not None:
             self._remote = self._remote or LiveSteps(self._config, self._send)
-            words = records.view(np.int32).reshape(len(records), len(records.dtype))
+            words = records.view(np.int32).reshape(len(records), records.itemsize // 4)
             self._remote.follow(torch.from_numpy(words), row + 1)
             self._remote.end([row] * last)
             self._remote.forget([row] * last)

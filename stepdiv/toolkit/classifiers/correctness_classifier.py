@@ -99,7 +99,7 @@ class CorrectnessClassifier(TraceClassifier):
         if features:  # or a difference would be warned of twice
             features.provenance_ = kind_of(seen.settings[0])
 
-        vars(self).pop("calibration_", None)
+        self.__dict__.pop("calibration_", None)
         self.model_ = fitting.fit_calibrated(
             self.model,
             np.column_stack(columns),

@@ -31,7 +31,9 @@ def _statistics(traces: Sequence[Trace]) -> tuple[Features, int]:
 
 def profile_of(traces: Sequence[Trace]) -> Profile:
     found, problems = _statistics(traces)
-    return {name: [np.nanmean(x), np.nanstd(x), problems] for name, x in found.items()}
+    return {
+        name: [float(np.nanmean(x)), float(np.nanstd(x)), problems] for name, x in found.items()
+    }
 
 
 def warn_of_drift(fitted: Profile, traces: Sequence[Trace]) -> None:

@@ -68,7 +68,8 @@ def _numbers(batch: TraceBatch) -> Features:
 
 def _of_class(name: str, batch: TraceBatch) -> Features:
     columns = ("logprob", "entropy" if batch.has_logits else "top_k_entropy")
-    return batch.of_tokens(getattr(batch, name), **dict.fromkeys(columns, ("log_sum", "log_max")))
+    ways = dict.fromkeys(columns, ("log_sum", "log_max"))
+    return batch.of_tokens(getattr(batch, name), "", **ways)
 
 
 def _results(batch: TraceBatch) -> Features:

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import CUT_OFF, Trace, as_traces, in_batches, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
-from stepdiv.toolkit.classifiers.drift import profile_of, warn_of_drift
+from stepdiv.toolkit.classifiers.drift import Profile, profile_of, warn_of_drift
 from stepdiv.toolkit.classifiers.labels import as_labels, problem_key
 from stepdiv.toolkit.classifiers.provenance import difference, provenance_of, with_distinct_settings
 from stepdiv.toolkit.classifiers.rankings import plain_scores
@@ -159,7 +159,8 @@ class Gate(TakesTraces, BaseEstimator):
         signals = getattr(self.estimator_, "signals_", ["answer", "hidden", "focused"])
         self.provenance_ = provenance_of(settings, signals)
 
-        whole, parts, self.profile_ = 0, [np.zeros(0)], {}
+        self.profile_: Profile = {}
+        whole, parts = 0, [np.zeros(0)]
         for batch in in_batches(compress(traces, np.isin(np.arange(len(held)), judged))):
             whole += sum(map(is_whole, batch))
             parts.append(self._scores(batch))

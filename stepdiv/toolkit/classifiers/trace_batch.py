@@ -71,7 +71,7 @@ class TraceBatch:
         """Each token's trace."""
         return np.arange(len(self.traces)).repeat(self.parts(lambda t: len(t.tokens["included"])))
 
-    def count(self, among: Any = True) -> Floats:
+    def count(self, among: Any = True) -> NDArray[Any]:
         """Of each trace's included tokens."""
         return np.bincount(self.owner, self.tokens("included") & among, len(self.traces))
 

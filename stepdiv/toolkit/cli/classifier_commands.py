@@ -107,7 +107,8 @@ def predict(
     check_output(output, file, run)
     if file.is_dir():
         raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
-    classifier, counts, rows, saved = stepdiv.load_estimator(file), Counter[str](), [], []
+    classifier, counts, saved = stepdiv.load_estimator(file), Counter[str](), []
+    rows: list[dict[str, Any]] = []
     if accepted_only and not isinstance(classifier, stepdiv.Gate):
         raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
 

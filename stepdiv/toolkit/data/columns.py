@@ -38,7 +38,7 @@ _USUAL = {name for role in ("question", "answer", "options") for name in ROLES[r
 
 def _unnested(values: Mapping[str, Any], named: list[str], above: str = "") -> dict[str, Any]:
     """An object that holds a problem's parts becomes columns such as "question.stem"."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         key, inner = column_key(above + name), value
         wanted = any(each.startswith(f"{key}_") for each in named)

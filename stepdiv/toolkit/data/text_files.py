@@ -113,8 +113,8 @@ def _json_lines(lines: Iterator[str]) -> Iterator[Row]:
 def read_log(path: Path) -> Iterator[Row]:
     """JSON Lines of any size, in which a line that is not UTF-8 costs only itself."""
     with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as data:
-        encoding = json.detect_encoding(data.peek(4))  # type: ignore[attr-defined]
-        text = io.TextIOWrapper(data, encoding, "surrogateescape")  # type: ignore[arg-type]
+        encoding = json.detect_encoding(data.peek(4))
+        text = io.TextIOWrapper(data, encoding, "surrogateescape")
         for number, line in enumerate(text, 1):
             if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 yield Row(f"line {number}", {}, "it is not UTF-8")
@@ -133,7 +133,7 @@ def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """Either suffix is given to both a document and JSON Lines."""
     is_document = path.suffix.lower() == ".json"
-    rest, opening, filled = _lines(path), [], []
+    rest, opening, filled = _lines(path), list[str](), list[str]()
     while len(filled) < 2 and (line := next(rest, "")):  # `tee` would hold dozens of long lines
         opening.append(line)
         filled += [line] * bool(line.strip())

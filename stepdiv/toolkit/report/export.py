@@ -28,7 +28,7 @@ def _means(traces: Sequence[Trace]) -> list[dict[str, Any]]:
         traces, lambda t: ((*t.tokens, None, *t.steps), has_logits(t))
     ):
         alike, cut = list(same), names.index(None)
-        shared = [x for x in names[:cut] if x in names[cut:] and x != "text" and "/" not in str(x)]
+        shared = [x for x in names[:cut] if x and x in names[cut:] and x != "text" and "/" not in x]
         columns: dict[Any, Any] = {name: [None] * len(alike) for name in HEADLINE_STATS if exact}
         batch = TraceBatch(alike)
         for name in shared:

@@ -115,7 +115,7 @@ def review_row(doubt: Doubt, score_name: str) -> dict[str, Any]:
     if span:
         before, after = trace.text[: span.start][-_AROUND:], trace.text[span.end :][:_AROUND]
         context = f"{before}[[{span.text}]]{after}"
-    row = {
+    row: dict[str, Any] = {
         "trace_id": trace_id(trace),
         "verdict": None,
         "group": trace.group,

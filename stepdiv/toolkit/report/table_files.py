@@ -99,7 +99,7 @@ def _write_parquet(parts: Iterable[Part], file: IO[bytes], folder: Path) -> None
 
     types: dict[str, set[Any]] = {}
     with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-        paths = []
+        paths: list[Path] = []
         for part in parts:
             table = arrow.table({name: as_array(column) for name, column in part.items()})
             for field in table.schema:

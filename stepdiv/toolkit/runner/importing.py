@@ -50,7 +50,7 @@ class Importer:
     reader: LogReader
     tracking: dict[str, Any]
     """The options of `from_completion`."""
-    references: Mapping[str, tuple[Grader, Any]] | None
+    references: Mapping[Any, tuple[Grader, Any]] | None
     note: Callable[[str], None]
     counts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)

@@ -112,7 +112,8 @@ def read_examples(
     elif rows := coqa_rows(source, limit, reading.get("split")):
         examples = conversations(rows, answerer(), faults)
     else:
-        read = read_problems(source, scoring=True, limit=limit, **{"named": None} | reading)
+        named = reading.pop("named", None)
+        read = read_problems(source, named, scoring=True, limit=limit, **reading)
         faults = read.faults
         examples = converted(read.problems, lambda problem: _example(problem, source), faults)
     require_some(examples, source, faults)

@@ -79,7 +79,7 @@ def solve_twice(
     **reading: Any,
 ) -> tuple[list[Example], list[Example], list[str]]:
     """The same problems' responses with tags and without, and why any row was left out."""
-    read = read_problems(source, scoring=False, limit=limit, **{"named": None} | reading)
+    read = read_problems(source, reading.pop("named", None), scoring=False, limit=limit, **reading)
     problems = [each for each in read.problems if each.grader.reference is not None]
     faults = read.faults + [
         f"{each.place}: it has no answer" for each in read.problems if each.grader.reference is None
