@@ -60,9 +60,8 @@ class RunLoop:
 
         with opened(path, settings, self.ranks) as run:
             if self.ranks.rank == 0:
-                if (
-                    Path(self.config.model).is_dir() and not self.config.base_url
-                ):  # so there is no need to load it first
+                # A folder can be checked without loading the model first.
+                if Path(self.config.model).is_dir() and not self.config.base_url:
                     run.check_files(checksums(self.config))
                 done = find_done(path, run.saved_traces(), problems, past_limit)
                 self.note(file.columns)

@@ -81,7 +81,11 @@ def test_a_failure_stops_all_and_another_number_of_ranks_goes_on():
     write(*sums(60), {"question": ""})
     # torchrun's restarts keep the store.
     skipped = ["line 61: its question is empty", "line 5: it is too long"]
-    assert together(3, work, store) == [Summary(59, 58, 1, skipped), None, None]
+    assert together(3, work, store) == [
+        Summary(59, 58, 1, undecided=0, skipped=skipped),
+        None,
+        None,
+    ]
     expected = [f"p{i}" for i in range(60) if i != 4]
     assert sorted(made) == sorted(trace.group for trace in stepdiv.load("run")) == sorted(expected)
     assert not list(Path("run").glob(".*"))

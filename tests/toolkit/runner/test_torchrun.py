@@ -73,7 +73,8 @@ def test_two_ranks_finish_what_one_process_began(start):
     run(*command, "--limit", 4)
     summary, said = summary_of(start(ON_LOOPBACK, "--nproc-per-node=2", "-m", "stepdiv", *command))
     skipped = ["line 31: its question is empty"]
-    assert summary == {"run": "run", "traces": 30, "right": 20, "wrong": 10, "skipped": skipped}
+    counts = {"traces": 30, "right": 20, "wrong": 10, "undecided": 0}
+    assert summary == {"run": "run", **counts, "skipped": skipped}
     assert said.count("loading tiny on 2 ranks") == said.count("skipped line 31") == 1
     assert_as_if_by_one_process(command)
 
