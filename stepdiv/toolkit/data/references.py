@@ -56,12 +56,18 @@ def check_references(columns: Columns) -> None:
         )
 
 
-def differ(row: Row, columns: Columns, *keys: str | None) -> bool:
+def differ(row: Row, columns: Columns, key: str | None, rival: str) -> bool:
     try:
-        taken, other = (grader_of(row, columns, key).accepted for key in keys)
+        taken, other = (grader_of(row, columns, each) for each in (key, rival))
     except (TypeError, ValueError):
         return False
-    return bool(other) and not any(_agree(a, b) for a in taken for b in other)
+    # An option's text may look like another option's letter, as where it names a part of a figure.
+    text = str(columns.take(dict(row.values), rival)).strip()
+    if any(taken.options.get(letter, "").strip() == text for letter in taken.accepted):
+        return False
+    return bool(other.accepted) and not any(
+        _agree(a, b) for a in taken.accepted for b in other.accepted
+    )
 
 
 def _agree(a: str, b: str) -> bool:

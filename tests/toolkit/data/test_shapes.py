@@ -39,6 +39,11 @@ SHAPES = {
         ASKED,
         "C",
     ),
+    "options that are letters": (
+        {"question": "Which?", "options": ["B", "C"], "answer": "B", "answer_idx": "A"},
+        "Which?\nA. B\nB. C",
+        "A",
+    ),
     "ShareGPT": (
         {"conversations": [{"from": "human", "value": "Which?"}], "answer": "tin"},
         CHAT,
