@@ -29,9 +29,11 @@ test: .venv/.test
 test-slow: .venv/.test test-oldest test-oldest-triton
 	$(BIN)/python -P -m pytest -q -m slow $(ARGS)
 
-# The tests that run models, on the oldest transformers that pyproject.toml allows.
+# The tests that run models, on the oldest transformers that pyproject.toml allows. The newer
+# huggingface_hub registers a pytest plugin that the older one lacks.
 test-oldest: .venv/.test .venv/.oldest
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -P -m pytest -q $(WITH_MODELS) $(ARGS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -P -m pytest -q -p no:huggingface_hub \
+		$(WITH_MODELS) $(ARGS)
 
 # The Triton kernels' numbers and compiles, on the oldest Triton that pyproject.toml allows.
 test-oldest-triton: .venv/.test
