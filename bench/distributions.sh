@@ -19,8 +19,8 @@ given() { # SIZE NAME FILE ROWS
 given 360M svamp "$2" 480
 given 360M processbench "$5" 400
 solved 360M medqa "$4" 120
-solved 1.7B svamp "$3" 120
-given 1.7B processbench "$5" 80
-solved 1.7B medqa "$4" 60
+solved 1.7B svamp "$3" 90
+given 1.7B processbench "$5" 40
+solved 1.7B medqa "$4" 30
 python "$here/compare_distributions.py" "$work"/{svamp,processbench,medqa}-{360M,1.7B} \
   >"$here/results/step-distributions.json"
