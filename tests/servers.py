@@ -3,7 +3,9 @@
 import contextlib
 import json
 import socket
+import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -37,6 +39,19 @@ def chat_reply(tokens, k=3, seed=0, finish_reason="stop", **message):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def started(command, log, ready):
+    """Runs a server's command, and waits until its log says `ready`."""
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            while server.poll() is None and ready not in log.read_text():
+                time.sleep(0.2)
+            assert server.poll() is None, log.read_text()
+            yield
+        finally:
+            server.kill()
 
 
 @contextlib.contextmanager

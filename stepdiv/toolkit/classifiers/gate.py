@@ -18,7 +18,7 @@ from sklearn.utils.validation import check_is_fitted
 from stepdiv.core.trace import CUT_OFF, Trace, as_traces, in_batches, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.classifiers.drift import Profile, profile_of, warn_of_drift
-from stepdiv.toolkit.classifiers.labels import as_labels, problem_key
+from stepdiv.toolkit.classifiers.labels import as_labels, problem_numbers
 from stepdiv.toolkit.classifiers.provenance import difference, provenance_of, with_distinct_settings
 from stepdiv.toolkit.classifiers.rankings import plain_scores
 from stepdiv.toolkit.classifiers.trace_classifier import TakesTraces
@@ -61,9 +61,12 @@ def choose_threshold(
     return math.inf, math.nan
 
 
-def _noting(traces: Iterable[Trace], settings: list[Trace]) -> Iterator[Trace]:
+def _noting(
+    traces: Iterable[Trace], settings: list[Trace], labels: list[bool | None]
+) -> Iterator[Trace]:
     for batch in in_batches(traces, "X"):
         settings[:] = with_distinct_settings([*settings, *batch])
+        labels += [trace.label for trace in batch]
         yield from batch
 
 
@@ -134,12 +137,12 @@ class Gate(TakesTraces, BaseEstimator):
             raise ValueError(f"held_out must be above 0 and at most 1, got {self.held_out}")
         traces = as_traces(X, "X") if isinstance(X, Iterator | Sequence | str) else X
         settings: list[Trace] = []
-        outline = [(problem_key(t, i), t.label) for i, t in enumerate(_noting(traces, settings))]
-        numbers = {key: n for n, key in enumerate(dict.fromkeys(key for key, _ in outline))}
-        problems = np.array([numbers[key] for key, _ in outline], np.intp)
-        known, right = self._labels([label for _, label in outline], y)
+        labels: list[bool | None] = []
+        problems = problem_numbers(_noting(traces, settings, labels))
+        n_problems = problems.max(initial=-1) + 1
+        known, right = self._labels(labels, y)
         random = check_random_state(self.random_state)
-        held = random.permutation(len(numbers))[problems] < self.held_out * len(numbers)
+        held = random.permutation(n_problems)[problems] < self.held_out * n_problems
         if self._is_plain or not known.all():
             held = np.isin(problems, problems[known])
         shuffled = random.permutation(np.flatnonzero(held & known))

@@ -93,13 +93,9 @@ def export(
 
 def _budget(text: str) -> float:
     try:
-        return (
-            float(text[:-1]) / 100
-            if text.endswith("%")
-            else float(text)
-            if "." in text
-            else int(text)
-        )
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return float(text) if "." in text else int(text)
     except ValueError:
         raise ValueError(f"--budget takes a share such as 5%, or a count; got {text!r}") from None
 

@@ -15,6 +15,7 @@ from stepdiv.core.trace import (
     final_answer,
     final_expression,
     final_option,
+    final_words,
     phrases,
     stated_words,
 )
@@ -80,7 +81,7 @@ def _against(text: str, reference: str) -> Grade:
     if kind == "words":
         return _in_words(text, reference)
     if kind == "symbols":
-        answer = next(iter(phrases(text)), None)
+        answer = final_words(text)
     elif kind in ("date", "time"):
         pattern, stated = DATE if kind == "date" else TIME, stated_words(text)
         found = [match[0] for match in pattern.finditer(stated or text)]

@@ -3,17 +3,15 @@
 import json
 import logging
 import math
-import socket
-import subprocess
 import sys
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import real
 from PIL import Image
+from servers import free_port, started
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Case
@@ -143,24 +141,14 @@ def test_choices_come_from_log_probabilities_and_images_are_sent(server):
 
 def test_transformers_serve_gives_what_the_model_gives_here(tmp_path):
     local = e.LocalModel(*real.load())
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", real.SMOL]
     command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    with (
-        open(tmp_path / "log", "w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as serving,
-    ):
-        try:
-            while serving.poll() is None and "running on" not in (tmp_path / "log").read_text():
-                time.sleep(0.2)
-            assert serving.poll() is None, (tmp_path / "log").read_text()
-            served = e.Endpoint(real.SMOL, base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY)
-            question = ["What is the capital of France?"]
-            assert served.write(question, 8) == local.write(question, 8)
-            assert "Paris" in served.write(question, 8)[0]
-            # So small a model, cut off so soon, states no number.
-            with pytest.warns(UserWarning, match="cut off before"):
-                assert np.isnan(e.Judge(served, max_new_tokens=2).whole(cases("Add 2 and 2.")))
-        finally:
-            serving.kill()
+    with started(command, tmp_path / "log", "running on"):
+        served = e.Endpoint(real.SMOL, base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY)
+        question = ["What is the capital of France?"]
+        assert served.write(question, 8) == local.write(question, 8)
+        assert "Paris" in served.write(question, 8)[0]
+        # So small a model, cut off so soon, states no number.
+        with pytest.warns(UserWarning, match="cut off before"):
+            assert np.isnan(e.Judge(served, max_new_tokens=2).whole(cases("Add 2 and 2.")))

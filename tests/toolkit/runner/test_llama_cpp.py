@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import time
 
 import gguf
 import numpy as np
@@ -11,7 +9,7 @@ import openai
 import pytest
 import real
 from commands import run, write
-from servers import free_port
+from servers import free_port, started
 
 import stepdiv
 
@@ -75,17 +73,8 @@ def url(tmp_path_factory):
         str(port),
     ]
     command += ["-c", "1024", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--offline"]
-    with (
-        open(folder / "log", "w") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as server,
-    ):
-        try:
-            while server.poll() is None and "listening on" not in (folder / "log").read_text():
-                time.sleep(0.2)
-            assert server.poll() is None, (folder / "log").read_text()
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.kill()
+    with started(command, folder / "log", "listening on"):
+        yield f"http://127.0.0.1:{port}/v1"
 
 
 def test_a_run_has_the_numbers_of_score(url, tmp_path, monkeypatch):
