@@ -14,7 +14,7 @@ import safetensors
 import safetensors.numpy
 
 from stepdiv._version import __version__
-from stepdiv.core.trace.packing import Arrays
+from stepdiv.core.trace.packing import Arrays, dtype_name
 
 LARGEST_HEADER = 16_000_000  # bytes, of a safetensors header or a manifest
 
@@ -41,9 +41,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def _checksum(arrays: Arrays) -> str:
     crc = 0
     for name, array in sorted(arrays.items()):
-        crc = zlib.crc32(
-            array.data, zlib.crc32(f"{name} {array.dtype} {array.shape}".encode(), crc)
-        )
+        crc = zlib.crc32(f"{name} {dtype_name(array.dtype)} {array.shape}".encode(), crc)
+        crc = zlib.crc32(array.data, crc)
     return f"{crc:08x}"
 
 

@@ -64,7 +64,7 @@ def _array_name(table: str, name: str, dtype: str, row_shape: Sequence[int]) -> 
 
 
 @functools.cache
-def _dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # which numpy works out anew, in Python, each time
 
 
@@ -86,7 +86,7 @@ def pack(traces: Sequence[Trace]) -> Arrays:
                     f"traces[{i}].{table}[{name!r}] cannot be saved: a column must have a string "
                     "for its name, and be an array of numbers or a list of strings"
                 )
-            layout.append((table, name, _dtype_name(array.dtype), array.shape[1:]))
+            layout.append((table, name, dtype_name(array.dtype), array.shape[1:]))
             pieces[layout[-1]].append(array.ravel())
             contents.append(len(array))
         entry = {key: getattr(trace, key) for key in _PLAIN_FIELDS}
@@ -100,7 +100,8 @@ def pack(traces: Sequence[Trace]) -> Arrays:
     return arrays | {"index": np.frombuffer(index.encode(), np.uint8)}
 
 
-def _located(table: str, name: str, dtype: str, row_shape: list[int]) -> tuple[Any, ...]:
+@functools.lru_cache(1024)  # a run's shards nearly always have the same columns
+def _located(table: str, name: str, dtype: str, *row_shape: int) -> tuple[Any, ...]:
     """A column of a layout, with its array's name and the entries in each of its rows."""
     if not (table in TABLES or (table == "" and name in _IDS)):
         raise ValueError(f"it has the unknown column {table}.{name}")
@@ -111,7 +112,7 @@ def _located(table: str, name: str, dtype: str, row_shape: list[int]) -> tuple[A
 def unpack(arrays: Arrays) -> list[Trace]:
     """Columns are views, so no size that the index declares is ever allocated."""
     index = json.loads(arrays["index"].tobytes())
-    layouts = [[_located(*column) for column in each] for each in index["layouts"]]
+    layouts = [[_located(*names, *shape) for *names, shape in each] for each in index["layouts"]]
     used: dict[str, int] = defaultdict(int)
     traces = []
     for entry in index["traces"]:
