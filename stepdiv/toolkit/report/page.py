@@ -108,10 +108,11 @@ def write_report(
     with replacing(path) as file:
         judged = confidence_of(listed, confidence)
         data = overview(listed, judged, splits) | listing.columns(listed, judged)
+        held = {name.removeprefix("top_k/") for trace in listed for name in trace.csd}
         data |= {
             "isProbability": judged.is_probability,
             "block": _BLOCK,
-            "measures": step_charts.MEASURE_NAMES,
+            "measures": {key: x for key, x in step_charts.MEASURE_NAMES.items() if key in held},
             "tables": step_charts.TABLE_NAMES,
             "dashes": {name: pen.dashes for name, pen in palette.PENS.items()},
             "stepPens": palette.STEP_PENS,

@@ -321,7 +321,8 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
             "50% at most, with 95% confidence",
         ]
         assert "1234.5" in texts(page, ".facts dd")
-        page.keyboard.type("v")
+        assert not page.is_visible("#measure")  # these traces hold no divergence
+        page.keyboard.type("mv")
         assert listed(page) == [0]
         go_to(page, 3)
         assert page.text_content("#samples summary") == "majority vote: 7 (67%), 8 (33%)"

@@ -34,6 +34,7 @@ function setUpOverview() {
     (scalars.length ? scalars : ["entropy"]).map((name) => [name, name]),
   );
   offer($("measure"), Object.entries(DATA.measures));
+  $("measure").parentNode.hidden = !$("measure").length;
   offer(
     $("split"),
     DATA.splits.map(({ column }, i) => [i, column]),
