@@ -9,7 +9,6 @@ from sklearn.utils.validation import check_is_fitted
 from stepdiv.core.trace import Trace, as_traces, in_batches
 from stepdiv.toolkit.classifiers import fitting
 from stepdiv.toolkit.classifiers.agreement import Same
-from stepdiv.toolkit.classifiers.drift import profile_of
 from stepdiv.toolkit.classifiers.features import TraceFeatures
 from stepdiv.toolkit.classifiers.hidden_probe import apply_probe, fit_probe
 from stepdiv.toolkit.classifiers.labels import folds, labels_of
@@ -95,7 +94,7 @@ class CorrectnessClassifier(TraceClassifier):
             self.probe_, held_out = fit_probe(traces[rows].tolist(), right, weights, splits)
             columns.append(held_out)
         self.provenance_ = provenance_of(seen.settings, self.signals_)
-        self.profile_ = profile_of(seen.sample)
+        self.profile_ = seen.sample.profile()
         if features:  # or a difference would be warned of twice
             features.provenance_ = kind_of(seen.settings[0])
 

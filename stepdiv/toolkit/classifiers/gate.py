@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import CUT_OFF, Trace, as_traces, in_batches, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
-from stepdiv.toolkit.classifiers.drift import Profile, profile_of, warn_of_drift
+from stepdiv.toolkit.classifiers.drift import Reservoir, warn_of_drift
 from stepdiv.toolkit.classifiers.labels import as_labels, problem_numbers
 from stepdiv.toolkit.classifiers.provenance import difference, provenance_of, with_distinct_settings
 from stepdiv.toolkit.classifiers.rankings import plain_scores
@@ -162,13 +162,12 @@ class Gate(TakesTraces, BaseEstimator):
         signals = getattr(self.estimator_, "signals_", ["answer", "hidden", "focused"])
         self.provenance_ = provenance_of(settings, signals)
 
-        self.profile_: Profile = {}
-        whole, parts = 0, [np.zeros(0)]
+        whole, parts, sample = 0, [np.zeros(0)], Reservoir()
         for batch in in_batches(compress(traces, np.isin(np.arange(len(held)), judged))):
             whole += sum(map(is_whole, batch))
             parts.append(self._scores(batch))
-            self.profile_ = self.profile_ or profile_of(batch)
-        scores = np.concatenate(parts)
+            sample.add(batch)
+        scores, self.profile_ = np.concatenate(parts), sample.profile()
         if starved:  # the classifier has seen these problems, so they certify nothing
             scores[:] = -math.inf
         lowest = -sys.float_info.max if self._is_plain else 0.0
@@ -225,7 +224,7 @@ class Gate(TakesTraces, BaseEstimator):
         check_is_fitted(self)
         traces = as_traces(X, "X")
         check_bound(self, traces)
-        warn_of_drift(getattr(self, "profile_", {}), traces)
+        warn_of_drift(self, Reservoir(traces))
         return self._scores(traces) >= self.threshold_
 
     @available_if(lambda gate: not gate._is_plain)

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import Columns, Trace, as_traces, has_logits, holds_digit, uncertainty
-from stepdiv.toolkit.classifiers.drift import profile_of
+from stepdiv.toolkit.classifiers.drift import Reservoir
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.provenance import check_kind, provenance_of, warn_of_difference
 from stepdiv.toolkit.classifiers.signals import added_columns, signals_in, step_column
@@ -78,7 +78,8 @@ class StepwiseClassifier(TraceClassifier):
         else:
             self.features_ = [self.features] if isinstance(self.features, str) else [*self.features]
         self.signals_ = signals_in(self.features_)
-        self.provenance_, self.profile_ = provenance_of(traces, self.signals_), profile_of(traces)
+        self.provenance_ = provenance_of(traces, self.signals_)
+        self.profile_ = Reservoir(traces).profile()
         return self._matrices(traces)
 
     def _matrices(self, X: Iterable[Trace]) -> list[Floats]:

@@ -32,7 +32,6 @@ def _std(values: Floats, starts: Any, counts: Any) -> Floats:
 # Sums and maxima of uncertainty span orders of magnitude, so they enter as logarithms.
 _SUMMARIES: dict[str, Callable[[Floats, Any, Any], Any]] = {
     "mean": _mean,
-    "sum": lambda x, starts, _: np.add.reduceat(x, starts),
     "max": lambda x, starts, _: np.maximum.reduceat(x, starts),
     "min": lambda x, starts, _: np.minimum.reduceat(x, starts),
     "std": _std,

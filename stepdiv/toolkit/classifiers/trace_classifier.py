@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import Trace, as_traces
-from stepdiv.toolkit.classifiers.drift import warn_of_drift
+from stepdiv.toolkit.classifiers.drift import Reservoir, warn_of_drift
 from stepdiv.toolkit.classifiers.labels import labels_of
 
 
@@ -42,7 +42,7 @@ class TraceClassifier(TakesTraces, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         traces = as_traces(X, "X")
         right = self.decision_function(traces) > 0
-        warn_of_drift(getattr(self, "profile_", {}), traces)
+        warn_of_drift(self, Reservoir(traces))
         return right
 
     def score(self, X: Iterable[Trace], y: Any = None, sample_weight: Any = None) -> float:

@@ -1,8 +1,6 @@
 """What a fit needs of its traces besides their features, noted as they go by."""
 
 import array
-import copy
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from stepdiv.core.trace import Trace, in_batches
 from stepdiv.toolkit.classifiers.agreement import Same, agreement, answer_of
-from stepdiv.toolkit.classifiers.drift import SAMPLE
+from stepdiv.toolkit.classifiers.drift import Reservoir
 from stepdiv.toolkit.classifiers.labels import (
     NO_LABELS,
     as_labels,
@@ -20,8 +18,6 @@ from stepdiv.toolkit.classifiers.labels import (
 )
 from stepdiv.toolkit.classifiers.provenance import with_distinct_settings
 
-_KEPT = ("text", "included", "logprob", "entropy")
-
 
 class TrainingSet:
     """
@@ -30,7 +26,7 @@ class TrainingSet:
     Attributes:
         hidden: Those traces, if their hidden states are to be probed.
         settings: Empty traces with the same provenance.
-        sample: Some of them, drawn evenly.
+        sample: What drift is measured against.
     """
 
     def __init__(
@@ -48,7 +44,7 @@ class TrainingSet:
         self._problems = array.array("q")
         self.hidden: list[Trace] | None = [] if groups is None or "hidden" in groups else None
         self.settings: list[Trace] = []
-        self.sample: list[Trace] = []
+        self.sample = Reservoir()
         self._rest = self._noted(traces)
 
     def __iter__(self) -> Iterator[Trace]:
@@ -56,7 +52,6 @@ class TrainingSet:
 
     def _noted(self, traces: Iterable[Trace]) -> Iterator[Trace]:
         numbers: dict[Any, int] = {}
-        chance = random.Random(0)
         for batch in in_batches(traces, "X"):
             start, kept = len(self._labels), []
             self._labels += [trace.label for trace in batch]
@@ -64,8 +59,7 @@ class TrainingSet:
                 if self._weights is None or self._weights[i : i + 1].all():
                     kept.append(trace)
                     self._problems.append(numbers.setdefault(problem_key(trace, i), len(numbers)))
-                    at = len(self.sample) if len(self.sample) < SAMPLE else chance.randrange(i)
-                    self.sample[at : at + 1] = [_detached(trace)] if at < SAMPLE else []
+            self.sample.add(kept)
             self._answers += [answer_of(trace, self._same) for trace in kept if self._by_agreement]
             self.settings = with_distinct_settings([*self.settings, *kept])
             if self._groups is None and not all("hidden/last" in trace.steps for trace in kept):
@@ -93,9 +87,3 @@ class TrainingSet:
         both = np.nan_to_num([1 - shares, shares]) * weights[weights > 0]
         right, rows = np.nonzero(both)
         return rows, right.astype(bool), both[right, rows], problems[rows]
-
-
-def _detached(trace: Trace) -> Trace:
-    """What drift is measured on, without the rest of the shard that its columns are views of."""
-    tokens = {name: copy.copy(trace.tokens[name]) for name in _KEPT if name in trace.tokens}
-    return Trace(tokens=tokens, group=trace.group, prompt=trace.prompt, settings=trace.settings)

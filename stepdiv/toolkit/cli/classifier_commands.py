@@ -102,6 +102,7 @@ def predict(
     json: Json = False,
 ) -> None:
     """Give each trace's probability of being right, and whether a gate accepts it."""
+    from stepdiv.toolkit.classifiers.drift import checked_for_drift
     from stepdiv.toolkit.report.export import identity, trace_rows
 
     check_output(output, file, run)
@@ -113,7 +114,7 @@ def predict(
         raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
 
     def batches() -> Iterator[list[tuple[Trace, dict[str, Any]]]]:
-        for traces in in_batches(stepdiv.scan(run)):
+        for traces in checked_for_drift(classifier, in_batches(stepdiv.scan(run))):
             pairs = list(zip(traces, _predicted(classifier, traces), strict=True))
             counts.update(traces=len(pairs), accepted=sum(x.get("accepted", 0) for _, x in pairs))
             kept = [pair for pair in pairs if not accepted_only or pair[1]["accepted"]]

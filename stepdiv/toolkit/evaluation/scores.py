@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.trace import Trace
-from stepdiv.toolkit.classifiers.drift import warn_of_drift
 from stepdiv.toolkit.classifiers.gate import Gate, check_bound, is_whole
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.rankings import plain_scores
@@ -67,7 +66,6 @@ def predictions(classifier: Any, traces: Sequence[Trace], which: Sequence[int]) 
         found.accepted = np.array([*map(is_whole, traces)], bool) & (
             found.values >= gate.threshold_
         )
-    warn_of_drift(getattr(classifier, "profile_", {}), some)
     if isinstance(inner, StepClassifier):
         found.steps = dict(zip(which, inner.predict_steps(some), strict=True))
         found.first_error = dict(zip(which, inner.first_error(some).tolist(), strict=True))

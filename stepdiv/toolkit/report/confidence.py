@@ -11,6 +11,7 @@ import numpy as np
 
 from stepdiv.core.trace import Trace, as_traces, usable
 from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
+from stepdiv.toolkit.classifiers.drift import Reservoir, warn_of_drift
 from stepdiv.toolkit.classifiers.features import MissingSignal
 from stepdiv.toolkit.classifiers.labels import fewest_problems, problem_numbers
 from stepdiv.toolkit.classifiers.rankings import (
@@ -72,6 +73,7 @@ def _of_classifier(traces: Sequence[Trace], classifier: Any) -> Confidence:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         found = predictions(classifier, traces, [i for i, t in enumerate(traces) if usable(t)])
+        warn_of_drift(classifier, Reservoir(traces))
     # Whoever reads the page has not seen the terminal.
     for message in dict.fromkeys(str(each.message) for each in caught):
         found.account += f" Warning: {message}."

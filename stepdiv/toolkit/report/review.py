@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.trace import NUMBER, Span, Trace, answer_span, as_traces, in_batches, usable
+from stepdiv.toolkit.classifiers.drift import checked_for_drift
 from stepdiv.toolkit.classifiers.labels import Indices
 from stepdiv.toolkit.classifiers.learners import Floats
 from stepdiv.toolkit.classifiers.rankings import DEFAULT, plain_scores
@@ -42,7 +43,9 @@ def doubtful_span(trace: Trace) -> tuple[Span | None, str | None]:
 
     def least_likely(spans: Iterable[Span]) -> Span | None:
         chosen = (span for span in spans if span.n_tokens)
-        return min(chosen, key=lambda span: np.nan_to_num(span.logprob, nan=-np.inf), default=None)
+        return min(
+            chosen, key=lambda x: -math.inf if math.isnan(x.logprob) else x.logprob, default=None
+        )
 
     if not trace.tokens:
         return None, None
@@ -87,7 +90,8 @@ def doubts(
 ) -> Iterator[tuple[int, Doubt]]:
     """The chosen traces with their ranks, in the order given. A seed chooses at random."""
     how_many(budget, 0)
-    scores = np.concatenate([np.zeros(0), *(scores_of(x, estimator) for x in in_batches(traces))])
+    batches = checked_for_drift(estimator, in_batches(traces))
+    scores = np.concatenate([np.zeros(0), *(scores_of(x, estimator) for x in batches)])
     by = scores if seed is None else np.random.default_rng(seed).random(len(scores))
     ranks = {index: rank for rank, index in enumerate(least_confident(by, budget).tolist())}
     for index, trace in enumerate(traces):

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -92,3 +94,27 @@ def test_tables_are_whole_however_the_run_is_cut_up(by, monkeypatch):
     np.testing.assert_array_equal(found["entropy"], expected["entropy"])
     if by == "trace":
         assert [*found["mixed"][5:7], found["list"][3]] == ["5", "x", "[3]"]
+
+
+@pytest.mark.parametrize("command", ["predict", "review"])
+@pytest.mark.parametrize("tokens_at_once", [300, 6000])
+def test_drift_is_of_the_whole_run_however_it_is_read(command, tokens_at_once, monkeypatch):
+    """A batch of long traces holds too few problems to judge, and one of a sorted run is odd."""
+    monkeypatch.setattr(storage, "_BATCH", tokens_at_once)
+    seen, new = (
+        [replace(*stepdiv.from_completion(x), group=x["id"]) for x in logged(300, 1, seed)]
+        for seed in (0, 1)
+    )
+    for traces in (seen, new):
+        traces.sort(key=lambda each: each.tokens["logprob"].mean())
+    gate = stepdiv.Gate("mean log-probability", risk=0.5).fit(seen, [True] * len(seen))
+    stepdiv.save_estimator(gate, "gate")
+    stepdiv.save(new, "alike")
+    for each in new:
+        each.tokens["logprob"] *= 3
+    stepdiv.save(new, "moved")
+    with warnings.catch_warnings(action="error"):
+        run(command, "alike", "--classifier-file", "gate", "-o", "alike.csv")
+    with pytest.warns(UserWarning, match="drifted.*mean log-probability") as said:
+        run(command, "moved", "--classifier-file", "gate", "-o", "moved.csv")
+    assert len(said) == 1
