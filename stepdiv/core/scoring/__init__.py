@@ -13,6 +13,7 @@ from stepdiv.core.scoring.chat import (
     skip_thinking,
 )
 from stepdiv.core.scoring.choices import choice_probabilities
+from stepdiv.core.scoring.prefill import cache_argument, prefill, shares_prefixes
 from stepdiv.core.scoring.sharing import evaluating
 from stepdiv.core.scoring.split_model import check_fits, context_length, output_layer
 from stepdiv.core.scoring.splitting import split_steps
@@ -20,6 +21,7 @@ from stepdiv.core.scoring.teacher_forcing import teacher_force
 from stepdiv.core.scoring.tokenization import tokenize
 
 __all__ = [
+    "cache_argument",
     "check_fits",
     "choice_probabilities",
     "content_of",
@@ -29,7 +31,9 @@ __all__ = [
     "evaluating",
     "is_chat_model",
     "output_layer",
+    "prefill",
     "render_chat",
+    "shares_prefixes",
     "skip_thinking",
     "split_steps",
     "teacher_force",

@@ -1,6 +1,5 @@
 """After each step, asks the model for its answer, and watches whether that answer drifts."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from stepdiv.core.ops.divergence import divergences
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.ops.stats import token_stats
+from stepdiv.core.scoring.prefill import cache_argument
 from stepdiv.core.scoring.split_model import SplitModel
 from stepdiv.core.scoring.teacher_forcing import ForcedPass, teacher_force
 from stepdiv.core.scoring.tokenization import Tokenized
@@ -67,8 +67,8 @@ def _over_the_cache(
             start = cached + len(row)
             places.append(np.r_[: len(trace.prompt_ids) + after, start : start + len(ids)])
             row += ids
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    states = forced.split.body(**tree_inputs(model, rows, paths, cached), **{name: forced.cache})
+    inputs = tree_inputs(model, rows, paths, cached) | cache_argument(model, forced.cache)
+    states = forced.split.body(**inputs)
     forced.cache.crop(-states.final.shape[1])
     return [
         list(final[: len(row)].split([len(branch.ids) for branch in own]))

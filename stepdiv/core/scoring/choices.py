@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.scoring.chat import encode_chat
-from stepdiv.core.scoring.likelihoods import Continuation, Ids, log_likelihoods, shared_length
+from stepdiv.core.scoring.likelihoods import Continuation, log_likelihoods
 from stepdiv.core.scoring.teacher_forcing import decoder_prefix
+from stepdiv.core.scoring.tree_attention import Ids, shared_length
 
 
 def _spellings(

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.scoring.likelihoods import shared_length
 from stepdiv.core.scoring.tokenization import Tokenized
+from stepdiv.core.scoring.tree_attention import shared_length
 from stepdiv.core.tracking.rules import Span, bytewise, starts_character
 from stepdiv.core.tracking.vocabulary import token_texts, vocabulary_of
 

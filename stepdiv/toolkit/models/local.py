@@ -12,13 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from stepdiv.core.ops import whole_number
 from stepdiv.core.scoring import (
+    cache_argument,
     choice_probabilities,
     context_length,
     encode_chat,
     evaluating,
     is_chat_model,
     output_layer,
+    prefill,
     render_chat,
+    shares_prefixes,
     skip_thinking,
 )
 from stepdiv.core.trace import after_thinking
@@ -224,14 +227,22 @@ class LocalModel(LanguageModel):
     def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": bool(temperature)}
         options |= {"temperature": temperature} if temperature else {}
+        sharing = shares_prefixes(self.model)
 
         def run(batch: list[_Encoded]) -> list[Any]:
             seed = int.from_bytes(digest(self._identity, [each.prompt for each in batch])[:4])
-            rows = [each.ids for each in batch]
-            made = generate(self.model, self.tokenizer, rows, seed, **options, **batch[0].processed)
+            rows, given = [each.ids for each in batch], batch[0].processed
+            if sharing and len(rows) > 1 and min(map(len, rows)) > 1:
+                with evaluating(self.model):
+                    given = cache_argument(self.model, prefill(self.model, rows))
+            made = generate(self.model, self.tokenizer, rows, seed, **options, **given)
             return [
                 reply_text(self.tokenizer, *pair) for pair in zip(rows, made.tolist(), strict=True)
             ]
 
-        longest_first = sorted(enumerate(prompts), key=lambda pair: -len(self._text(pair[1])))
-        return self._in_batches(longest_first, self._batch_size, max_new_tokens, run)
+        # A batch is cheapest when its prompts begin alike or, failing that, need little padding.
+        texts = [*map(self._text, prompts)]
+        order = sorted(
+            enumerate(prompts), key=lambda x: texts[x[0]] if sharing else -len(texts[x[0]])
+        )
+        return self._in_batches(order, self._batch_size, max_new_tokens, run)
