@@ -3,13 +3,13 @@
 #
 #     bench/prediction.sh FOLDER_FOR_RUNS svamp SOLUTIONS OTHER_PROBLEMS
 #     bench/prediction.sh FOLDER_FOR_RUNS gsm8k example_model_solutions.jsonl
-#     bench/prediction.sh FOLDER_FOR_RUNS processbench EVERY_SECOND_ROW_OF_GSM8K.json
+#     bench/prediction.sh FOLDER_FOR_RUNS processbench gsm8k.json
 #
 # Both SVAMP files hold questions and answers. The first also has the greedy responses of
 # SmolLM2-360M-Instruct, of at most 200 tokens.
 set -euo pipefail
 here=$(dirname "$0") runs=$1
-small=HuggingFaceTB/SmolLM2-135M-Instruct
+small=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
 
 case $2 in
 svamp)
@@ -19,14 +19,14 @@ svamp)
   python "$here/prediction.py" "$runs/svamp" "$runs/svamp-other" >"$here/results/svamp.json"
   ;;
 gsm8k)
-  stepdiv score "$3" --model $small --limit "${LIMIT:-50}" -o "$runs/gsm8k-with-spans"
-  stepdiv score "$3" --model $small --limit "${LIMIT:-50}" -o "$runs/gsm8k-without-spans" --exclude '<<' '>>'
+  stepdiv score "$3" "${small[@]}" --limit "${LIMIT:-50}" -o "$runs/gsm8k-with-spans"
+  stepdiv score "$3" "${small[@]}" --limit "${LIMIT:-50}" -o "$runs/gsm8k-without-spans" --exclude '<<' '>>'
   for run in gsm8k-with-spans gsm8k-without-spans; do
     stepdiv evaluate "$runs/$run" --repeats 3 --json >"$here/results/$run.json"
   done
   ;;
 processbench)
-  stepdiv score "$3" --model $small -o "$runs/processbench"
+  stepdiv score "$3" "${small[@]}" -o "$runs/processbench"
   stepdiv evaluate "$runs/processbench" --repeats 3 --json >"$here/results/processbench.json"
   ;;
 *)

@@ -14,6 +14,6 @@ random.Random(0).shuffle(others)
 rows.sort(key=lambda row: len(row["problem"]) + sum(map(len, row["steps"])))
 flawed, clean = ([row for row in rows if (row["label"] < 0) == own] for own in (False, True))
 demo = [{"question": each.question, "answer": each.meta["reference"]} for each in _problems(100)]
-inputs = {"sample": others[:53] + lucky, "shortest": flawed[:10] + clean[:10], "demo": demo}
+inputs = {"sample": lucky + others, "shortest": flawed[:10] + clean[:10], "demo": demo}
 for name, chosen in inputs.items():
     Path(sys.argv[2], f"{name}.json").write_text(json.dumps(chosen))

@@ -90,7 +90,10 @@ def _check_opening(path: Path, kind: str) -> None:
         )
     # A safetensors file opens with the length of its header, and then that header's brace.
     if start[4:] != b"\0\0\0\0{":
-        raise ValueError(f"{path} is not a stepdiv {kind} file: it is not in safetensors format")
+        raise ValueError(
+            f"{path} is not a stepdiv {kind} file: it is not in safetensors format"
+            + "; `stepdiv import` makes a run of a log" * (kind == "traces")
+        )
     _check_header_size(path, _header_size(start))
 
 

@@ -20,8 +20,10 @@ from stepdiv.toolkit.cli.trace_commands import (
     score_name,
     traces_in,
 )
+from stepdiv.toolkit.data.verdicts import WithVerdicts
 from stepdiv.toolkit.report.table_files import as_part, write_table
 
+_FEW = 30
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
     list[str] | None,
@@ -39,14 +41,12 @@ def fit(
     ] = None,
     confidence: Annotated[float, Option(help="How sure the gate's bound is.")] = 0.95,
     labels: Annotated[
-        str | None,
-        Option(
-            help='"agreement" to learn from samples with no labels, or a filled-in review list.'
-        ),
+        list[str] | None,
+        Option(help='"agreement" to learn with no labels; or a filled-in review list, repeatable.'),
     ] = None,
     calibrate: Annotated[
-        Path | None,
-        Option(help="With --labels agreement: a filled-in random review list, to set the scale."),
+        list[Path] | None,
+        Option(help="With --labels agreement: a random review list, to set the scale. Repeatable."),
     ] = None,
     score: Annotated[
         str | None, Option(help="With --risk: gate this signal or meta column, and fit nothing.")
@@ -56,9 +56,12 @@ def fit(
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
     from stepdiv.toolkit.classifiers.labels import Learnable
     from stepdiv.toolkit.classifiers.registry import make_classifier
+    from stepdiv.toolkit.classifiers.selection_bias import warn_of_selection_bias
 
-    by_agreement = labels == "agreement"
-    check_output(output, run, labels, calibrate)
+    by_agreement = "agreement" in (labels or ())
+    check_output(output, run, *labels or (), *calibrate or ())
+    if by_agreement and set(labels or ()) != {"agreement"}:
+        raise ValueError("with --labels agreement, give a review list as --calibrate")
     if calibrate and not by_agreement:
         raise ValueError("--calibrate goes with --labels agreement; other fits are calibrated")
     if score and risk is None:
@@ -68,16 +71,23 @@ def fit(
     estimator: Any = score or make_classifier(
         classifier, features, "agreement" if by_agreement else None
     )
+    result: dict[str, Any] = {"model": str(output)}
     with working("fitting"):
+        if verdicts:
+            warn_of_selection_bias(traces_in(run, verdicts))
         if risk is None:
             estimator.fit(traces)
         else:
             estimator = stepdiv.Gate(estimator, risk, confidence).fit(traces)
         if calibrate and risk is None:
-            estimator.calibrate(stepdiv.read_labels(stepdiv.scan(run), calibrate))
+            estimator.calibrate(sample := WithVerdicts(stepdiv.scan(run), *calibrate).labelled())
+            result["calibration_labels"] = len(sample)
     stepdiv.save_estimator(estimator, output)
-    result: dict[str, Any] = {"model": str(output), "traces": traces.count}
-    line = f"{output}: fitted on {traces.count} traces"
+    result["traces"], line = traces.count, f"{output}: fitted on {traces.count} traces"
+    if "calibration_labels" in result:
+        line += f", and calibrated on {result['calibration_labels']} labels"
+    if (count := result.get("calibration_labels") or result["traces"]) < _FEW:
+        note(f"warning: {count} answers are too few to trust the result; use {_FEW} at the least")
     if score_name(estimator) == "agreement":
         line += "; it predicts agreement, so it misses a mistake that the model makes every time"
     if risk is not None:
@@ -172,7 +182,11 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Cross-validate classifiers, beside length and the other single signals."""
+    from stepdiv.toolkit.classifiers.selection_bias import warn_of_selection_bias
+
     traces = list(traces_in(run, labels))
+    if labels:
+        warn_of_selection_bias(traces)
     with progress() as bar:
         task = bar.add_task("cross-validating", total=None)
         found = stepdiv.evaluate(

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from stepdiv.core.trace import folder
+from stepdiv.toolkit.data.verdicts import is_review_list
 
 
 def check_output(output: Path | None, *inputs: str | Path | None) -> None:
@@ -16,3 +17,5 @@ def check_output(output: Path | None, *inputs: str | Path | None) -> None:
     for path in (output.absolute(), output.resolve()):
         if folder.is_part(path):
             raise ValueError(f"-o names a part of the run {path.parent}; choose another file")
+    if output.is_file() and is_review_list(output):
+        raise ValueError(f"{output} is a review list, and may hold verdicts; choose another name")

@@ -1,7 +1,7 @@
 """`stepdiv show`, `stepdiv export`, `stepdiv review` and `stepdiv report`."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,13 +21,14 @@ ClassifierFile = Annotated[
     Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
 ]
 Verdicts = Annotated[
-    Path | None, Option("--labels", help="A review list, whose verdicts become the labels.")
+    list[Path] | None,
+    Option("--labels", help="A review list, whose verdicts replace the labels. Repeatable."),
 ]
 
 
-def traces_in(run: Path, verdicts: Path | str | None = None) -> Iterable[Trace]:
+def traces_in(run: Path, verdicts: Sequence[Path | str] | None = None) -> Iterable[Trace]:
     """They are read a shard at a time, in each loop over them."""
-    return WithVerdicts(scan(run), verdicts) if verdicts else scan(run)
+    return WithVerdicts(scan(run), *verdicts) if verdicts else scan(run)
 
 
 class Level(enum.StrEnum):
@@ -87,7 +88,7 @@ def export(
     """Write a run as a table."""
     from stepdiv.toolkit.report.export import parts_of
 
-    check_output(output, run, labels)
+    check_output(output, run, *labels or ())
     note(f"wrote {write_table(parts_of(traces_in(run, labels), by), output)} rows to {output}")
 
 
@@ -120,7 +121,8 @@ def review(
     found = doubts(scan(run), estimator, _budget(budget), seed if random else None)
     rows = {rank: review_row(doubt, score_name(estimator)) for rank, doubt in found}
     write_table([as_part([rows[rank] for rank in sorted(rows)])], output)
-    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file as --labels')
+    flag = "--calibrate or --labels" if random else "--labels"
+    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file as {flag}')
 
 
 def score_name(estimator: Any) -> str:

@@ -62,11 +62,16 @@ def id_text(value: Any) -> str:
 class LogReader:
     def __init__(self, named: Mapping[str, str | None], own: OwnGrader | None) -> None:
         self._named, self._own = named, own
+        self.answer_columns: set[str] = set()
+        """Those that have been taken as the reference."""
         self._columns = functools.lru_cache(64)(self._columns_of)
 
     def _columns_of(self, names: tuple[str, ...]) -> Columns:
         batch = {"id": "custom_id"} if "custom_id" in names and not self._named.get("id") else {}
-        return Columns([Row("", dict.fromkeys(names))], {**self._named, **batch}, needs=None)
+        columns = Columns([Row("", dict.fromkeys(names))], {**self._named, **batch}, needs=None)
+        if "answer" in columns.keys:
+            self.answer_columns.add(columns.name(columns.keys["answer"]))
+        return columns
 
     def __call__(self, row: Row) -> Entry:
         if row.fault:

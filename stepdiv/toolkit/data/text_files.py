@@ -95,7 +95,9 @@ def _parsed(place: str, line: str) -> Row:
     try:
         return as_row(place, json.loads(line))
     except json.JSONDecodeError as error:
-        return Row(place, {}, f"it is not JSON: {error.msg} at column {error.colno}")
+        return Row(
+            place, {}, f"it is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+        )
     except RecursionError:
         return Row(place, {}, TOO_DEEP)
     except ValueError:

@@ -55,6 +55,7 @@ class Evaluation:
             "PR (its area) and F1 are for finding right answers. FPR is the share of right answers"
             "\nflagged when 90% of wrong ones are. cover is the most that can be accepted at "
             f"{self.risk:.0%} risk."
+            "\nFor F1 and ECE, a score that is no probability is calibrated on the other folds."
         )
         tables = [self._table(note=note)]
         for column, parts in self.by.items():

@@ -51,10 +51,10 @@ def predictions(classifier: Any, traces: Sequence[Trace], which: Sequence[int]) 
         agrees = getattr(inner, "predicts_agreement", False)
         what = "that another sample would agree" if agrees else "of a right answer"
         found.account = (
-            f"Confidence is the probability {what}, from a {type(inner).__name__} that was "
+            f"Confidence is the probability {what}, from a classifier that was "
             "fitted beforehand. If it was fitted on any of these problems, the figures flatter it."
         )
-        found.is_probability = not agrees
+        found.is_probability, found.name = not agrees, "agreement" if agrees else found.name
         found.values[which] = classifier.predict_proba(some)[:, 1] if some else []
     elif gate:
         found.name = inner if isinstance(inner, str) else "the gate's score"

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from stepdiv.toolkit.classifiers.rankings import (
     single_signals,
     stored_signals,
 )
+from stepdiv.toolkit.classifiers.selection_bias import warn_of_selection_bias
 from stepdiv.toolkit.classifiers.signals import is_probability
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.evaluation.scores import Confidence, predictions
@@ -69,16 +70,31 @@ def _of_numbers(traces: Sequence[Trace], given: Any) -> Confidence:
     return Confidence("confidence", "Confidence is a score that was given for each trace.", values)
 
 
-def _of_classifier(traces: Sequence[Trace], classifier: Any) -> Confidence:
+@contextlib.contextmanager
+def _noting_warnings() -> Iterator[list[str]]:
+    """Gives a list that then holds them, since whoever reads the page has not seen the terminal."""
+    notes: list[str] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
+        yield notes
+    for message in dict.fromkeys(str(each.message) for each in caught):
+        notes.append(f" Warning: {message.removesuffix('.')}.")
+        warnings.warn(message, UserWarning, stacklevel=5)
+
+
+def _of_classifier(traces: Sequence[Trace], classifier: Any) -> Confidence:
+    with _noting_warnings() as notes:
         found = predictions(classifier, traces, [i for i, t in enumerate(traces) if usable(t)])
         warn_of_drift(classifier, Reservoir(traces))
-    # Whoever reads the page has not seen the terminal.
-    for message in dict.fromkeys(str(each.message) for each in caught):
-        found.account += f" Warning: {message}."
-        warnings.warn(message, UserWarning, stacklevel=3)
-    return found
+    return replace(found, account=found.account + "".join(notes))
+
+
+def with_caveat_on_labels(traces: Sequence[Trace], confidence: Confidence) -> Confidence:
+    """For a run that is labelled only in part."""
+    with _noting_warnings() as notes:
+        if len({trace.label is None for trace in traces}) > 1:
+            warn_of_selection_bias(traces)
+    return replace(confidence, account=confidence.account + "".join(notes))
 
 
 def _cross_validated(traces: Sequence[Trace]) -> Confidence:

@@ -19,7 +19,7 @@ from stepdiv.core.trace import Trace, as_traces, palette, printable, replacing
 from stepdiv.toolkit.evaluation.scores import Confidence
 from stepdiv.toolkit.report import listing, step_charts
 from stepdiv.toolkit.report.chart import Chart, Series
-from stepdiv.toolkit.report.confidence import confidence_of
+from stepdiv.toolkit.report.confidence import confidence_of, with_caveat_on_labels
 from stepdiv.toolkit.report.overview import overview
 from stepdiv.toolkit.report.split_charts import split_by
 
@@ -106,7 +106,7 @@ def write_report(
     columns: Sequence[str | None] = [by] if isinstance(by, str) else by or [None]
     splits = [split_by(listed, column) for column in columns]
     with replacing(path) as file:
-        judged = confidence_of(listed, confidence)
+        judged = with_caveat_on_labels(listed, confidence_of(listed, confidence))
         data = overview(listed, judged, splits) | listing.columns(listed, judged)
         held = {name.removeprefix("top_k/") for trace in listed for name in trace.csd}
         data |= {

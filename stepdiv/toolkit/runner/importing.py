@@ -31,6 +31,14 @@ class _Samples:
         self._table.execute(
             "CREATE TABLE seen (name, sample, PRIMARY KEY (name, sample)) WITHOUT ROWID"
         )
+        self._table.execute("CREATE TABLE asked (name PRIMARY KEY, prompt) WITHOUT ROWID")
+
+    def has_another_prompt(self, group: str, prompt: str) -> bool:
+        """Than the first line of its problem."""
+        line = (group, hash(prompt))
+        self._table.execute("INSERT OR IGNORE INTO asked VALUES (?, ?)", line)
+        other = self._table.execute("SELECT 1 FROM asked WHERE name = ? AND prompt != ?", line)
+        return other.fetchone() is not None
 
     def take(self, group: str, wanted: int | None) -> int:
         """The number that the line gives, unless another line has it."""
@@ -56,6 +64,7 @@ class Importer:
     faults: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self._first_mixed = ""
         self._rule = parse_rule(self.tracking["steps"])
         self._classes = class_patterns(self.tracking["token_classes"])
         self._forms = (given_markers(x),) if (x := self.tracking["thinking"]) else KNOWN
@@ -77,6 +86,9 @@ class Importer:
             trace.answer, trace.label = grade.answer, grade.correct
             trace.meta = entry.meta | trace.meta
             traces.append(trace)
+        if entry.group and entry.prompt and samples.has_another_prompt(entry.group, entry.prompt):
+            self.counts["other prompts"] += 1
+            self._first_mixed = self._first_mixed or f"{row.place} has the id {entry.group!r}"
         for trace in traces:
             trace.group = group = entry.group or row.place
             trace.sample = samples.take(group, entry.sample)
@@ -101,6 +113,23 @@ class Importer:
                     waiting, size = [], 0
         yield from filter(None, [waiting])
 
+    def _remark(self, made: int) -> None:
+        if self.references is not None and (lacking := self.counts["unlabelled"]):
+            self.note(f"{lacking} traces have no reference, and are left unlabelled")
+        if self.references is None and (names := sorted(self.reader.answer_columns)):
+            self.note(f"the reference is {' or '.join(map(repr, names))}")
+            if self.counts["right"] == made:
+                self.note("every answer is right; if that field is the model's own, rename it")
+        if mixed := self.counts["other prompts"]:
+            self.note(
+                f"warning: {mixed} lines share an id with another prompt, and count as its samples "
+                f"({self._first_mixed}); if they are other problems, pass another --id-column"
+            )
+        if self.counts["skipped"] > len(self.faults):
+            self.note(
+                f"{self.counts['skipped']} lines were skipped; the summary has {_FAULTS_KEPT}"
+            )
+
     def fill(self, path: Path, rows: Iterable[Row], advance: Callable[[int], None]) -> Summary:
         """The run appears once it is whole."""
         if path.exists() and (path.is_file() or any(path.iterdir())):
@@ -123,11 +152,6 @@ class Importer:
             draft.replace(path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-        if self.references is not None and (lacking := self.counts["unlabelled"]):
-            self.note(f"{lacking} traces have no reference, and are left unlabelled")
-        if self.counts["skipped"] > len(self.faults):
-            self.note(
-                f"{self.counts['skipped']} lines were skipped; the summary has {_FAULTS_KEPT}"
-            )
+        self._remark(made)
         right, wrong, undecided = (self.counts[name] for name in ("right", "wrong", "undecided"))
         return Summary(made, right, wrong, self.faults, undecided)

@@ -8,6 +8,7 @@ from servers import chat_reply
 from solutions import logged, solutions
 
 import stepdiv
+from stepdiv.toolkit.cli import import_command
 from stepdiv.toolkit.runner import importing
 
 REPLY = chat_reply(["It", " is", " 7"])
@@ -110,3 +111,20 @@ def test_the_toolkit_works_without_logits(k, monkeypatch):
     ):
         with pytest.raises(ValueError, match="fit a classifier for each kind"):
             judge.predict_proba(wrong)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({}, set()),
+        ({"id": "one"}, {"18 lines share an id"}),
+        ({"answer": 7, "tokens": ["7"], "logprobs": [-0.1]}, {"the model's own"}),
+    ],
+)
+def test_it_says_what_may_have_been_misread(change, said, monkeypatch):
+    notes = []
+    monkeypatch.setattr(import_command, "note", notes.append)
+    imported([line | change for line in logged(10, 2)])
+    assert "the reference is 'answer'" in notes
+    assert {x for x in ("18 lines share an id", "the model's own") if x in "".join(notes)} == said
+    assert len(notes) == 1 + len(said)

@@ -341,6 +341,7 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
         assert texts(page, "#fields button > *") == ["city", "Rome", "0.61"]
         page.keyboard.type("11")
         page.reload()
+        assert sorted(texts(page, ".mark.yours")) == ["✓", "✗"]
         with page.expect_download() as download:
             page.click("text=download 2 verdicts")
         download.value.save_as(tmp_path / "verdicts.csv")

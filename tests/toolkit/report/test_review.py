@@ -73,6 +73,57 @@ def test_verdicts_come_back_as_labels():
     assert labelled == {(table["group"][i], table["sample"][i]): i == 0 for i in (0, 2, 3)}
     with pytest.raises(ValueError, match="3 verdicts on traces that are not among these"):
         stepdiv.read_labels(solutions(3), "filled.csv")
+    table.to_csv("wide.csv", sep="\t", encoding="utf-16", index=False)
+    for name in ("filled.csv", "wide.csv"):
+        with pytest.raises(ValueError, match="is a review list"):
+            run("export", "run", "-o", name)
+    with pytest.raises(FileNotFoundError, match="filed"):
+        run("evaluate", "run", "--labels", "filed")
+    table.assign(verdict="rihgt").to_csv("typo.csv")
+    with pytest.raises(ValueError, match="verdict is 'rihgt', and must be right or wrong"):
+        run("evaluate", "run", "--labels", "typo.csv")
+
+
+def reviewed(name, *options):
+    """Lists some of an unlabelled run, and fills in the true verdicts."""
+    if not Path("run").exists():
+        lines = ({**line, "answer": None} for line in logged(200, 3))
+        Path("log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        run("import", "log.jsonl", "-o", "run")
+    run("review", "run", "-o", name, *options)
+    table = pandas.read_csv(name)
+    table["verdict"] = table["answer"] == table["group"].str[1:].astype(int) + 10
+    table.to_csv(name, index=False)
+    return set(table["trace_id"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["evaluate", "--classifier", "logistic", "--labels"],
+        ["report", "--labels"],
+        ["fit", "-o", "model", "--labels"],
+        ["fit", "-o", "model", "--labels", "agreement", "--calibrate"],
+    ],
+)
+def test_labels_of_the_doubtful_alone_are_not_taken_for_a_sample(command, recwarn):
+    for name, options in {"random.csv": ["--random"], "doubtful.csv": []}.items():
+        reviewed(name, "--budget", 150, *options)
+        run(command[0], "run", *command[1:], name)
+        warned = any("no random sample" in str(each.message) for each in recwarn)
+        assert warned == (name == "doubtful.csv")
+        if command[0] == "report":
+            assert ("no random sample" in Path("report.html").read_text()) == warned
+
+
+def test_several_lists_add_up():
+    first, second = (reviewed(f"{i}.csv", "--random", "--seed", i, "--budget", 20) for i in (1, 2))
+    fit = ["fit", "run", "-o", "model", "--json", "--labels"]
+    assert run(*fit, "1.csv", "--labels", "2.csv")["traces"] == len(first | second) > 20
+    calibrated = run(*fit, "agreement", "--calibrate", "1.csv", "--calibrate", "2.csv")
+    assert calibrated["calibration_labels"] == len(first | second)
+    with pytest.raises(ValueError, match="as --calibrate"):
+        run(*fit, "agreement", "--labels", "1.csv")
 
 
 @pytest.mark.parametrize("by", ["trace", "step", "token"])

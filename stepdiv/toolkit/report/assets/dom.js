@@ -38,7 +38,8 @@ const counted = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : 
 function fixed(x, digits = 2) {
   if (x == null) return "–";
   const size = Math.abs(x);
-  return (size >= 1e6 ? x.toExponential(1) : x.toFixed(size >= 100 ? 0 : digits)).replace("-", "−");
+  const text = size >= 1e6 ? x.toExponential(1) : x.toFixed(size >= 100 ? 0 : digits);
+  return text.replace("-", Number(text) ? "−" : "");
 }
 
 function showTip(event, lines) {

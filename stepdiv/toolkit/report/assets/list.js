@@ -11,12 +11,13 @@ let shown = [];
 let chosen = null;
 
 const labelOf = (i) => field("label", i) ?? "unlabelled";
+const SAMPLED = FIELDS.get("sample")?.some(Boolean);
 const CONFIDENCE_RANGE = DATA.isProbability ? [0, 1] : rangeOf([FIELDS.get("confidence")], 0);
 
 function nameOf(i) {
   const problem = field("problem", i);
   const name = problem == null ? `Trace ${i}` : `Problem ${problem}`;
-  return field("sample", i) ? `${name}, sample ${field("sample", i)}` : name;
+  return SAMPLED ? `${name}, sample ${field("sample", i)}` : name;
 }
 
 function meter(value, [low, high], digits) {
@@ -31,8 +32,9 @@ function meter(value, [low, high], digits) {
 function rowOf(i, place) {
   const sortedBy =
     !HEADINGS.includes(query.sort) && `${query.sort}: ${COLUMNS.get(query.sort)[i] ?? "–"}`;
-  const marked = verdicts[i] && `you marked it ${verdicts[i]}`;
-  const remarks = [marked, field("gate", i), field("flags", i), sortedBy].filter(Boolean);
+  const remarks = [field("gate", i), field("flags", i), sortedBy].filter(Boolean);
+  const mark = verdicts[i] ?? labelOf(i);
+  const title = verdicts[i] ? `you marked it ${mark}` : mark;
   return el(
     "div",
     {
@@ -47,8 +49,8 @@ function rowOf(i, place) {
     },
     el(
       "span",
-      { class: `mark ${labelOf(i)}`, role: "img", "aria-label": labelOf(i) },
-      MARKS[labelOf(i)],
+      { class: `mark ${mark}${verdicts[i] ? " yours" : ""}`, role: "img", title },
+      MARKS[mark],
     ),
     el(
       "div",
