@@ -1,6 +1,7 @@
 """Confidence tags: are the steps that a model tags low the wrong ones?"""
 
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,6 +46,18 @@ def without_tags(examples: Sequence[Example], tags: Tags) -> list[Example]:
     return [replace(x, case=replace(x.case, steps=[*map(bare, x.case.steps)])) for x in examples]
 
 
+def _warn_of_cut_replies(model: LanguageModel, replies: Sequence[Any], limit: int) -> None:
+    if not isinstance(model, LocalModel):  # a server gives no tokenizer to count with
+        return
+    texts = [reply for reply in replies if isinstance(reply, str)]
+    if cut := sum(len(model.tokenizer.encode(x, add_special_tokens=False)) >= limit for x in texts):
+        warnings.warn(
+            f"{cut} of {len(texts)} responses reached the limit of {limit} tokens, and are graded "
+            "as they stand, so they may be wrong for that alone; raise --max-new-tokens",
+            stacklevel=2,
+        )
+
+
 def _solve(
     model: LanguageModel, problems: Sequence[Problem], tags: Tags | None, max_new_tokens: int
 ) -> list[Example | Missing]:
@@ -56,9 +69,8 @@ def _solve(
         asked = f"{last['content']}\n\n{tags.prompt if tags else 'Work step by step.'}"
         prompts.append(Prompt([*earlier, {**last, "content": asked}]))
     examples: list[Example | Missing] = []
-    for problem, prompt, reply in zip(
-        problems, prompts, model.write(prompts, max_new_tokens), strict=True
-    ):
+    _warn_of_cut_replies(model, replies := model.write(prompts, max_new_tokens), max_new_tokens)
+    for problem, prompt, reply in zip(problems, prompts, replies, strict=True):
         if isinstance(reply, Missing) or not reply.strip():
             examples.append(reply if isinstance(reply, Missing) else Missing("the reply is empty"))
             continue

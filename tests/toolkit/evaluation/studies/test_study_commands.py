@@ -228,6 +228,16 @@ def test_tags(scripted, tmp_path):
     assert calibration[-1]["ECE"]["value"] == pytest.approx(0.5 - 1 / 3)
 
 
+def test_tags_warns_of_responses_that_were_cut_off(folder, tmp_path, monkeypatch):
+    replies = ["It is 2.", "It is 2, and a lot more than that."]
+    monkeypatch.setattr(e.LocalModel, "write", lambda *arguments: replies)
+    limit = len(tiny.tokenizer().encode(replies[1], add_special_tokens=False))
+    file = write(tmp_path / "p.jsonl", [{"question": f"Q{i}", "answer": 2 + i} for i in range(2)])
+    options = ["--model", folder, "-o", tmp_path / "out", "-e", "p_true", "--max-new-tokens", limit]
+    with pytest.warns(UserWarning, match=f"1 of 2 responses reached the limit of {limit} "):
+        study("tags", file, *options)
+
+
 def test_estimate_feeds_evaluate_and_keeps_heads_off_their_own_problems(folder, tmp_path):
     traces = solutions()[:24]
     for trace in traces:
