@@ -80,6 +80,6 @@ def test_report_takes_a_model(tmp_path):
     stepdiv.save(solutions()[:30], "run")
     run("fit run -o model --feature length")
     run("report run -o page.html --model model --by level")
-    assert "CorrectnessClassifier that was fitted" in (tmp_path / "page.html").read_text("utf-8")
+    assert "classifier that was fitted beforehand" in (tmp_path / "page.html").read_text("utf-8")
     with pytest.raises(ValueError, match="give only one"):
         run("report run --model model --confidence length")
