@@ -16,7 +16,7 @@ study() { # NAME, then the command's arguments
   stepdiv study "${@:2}" "${model[@]}" -o "$work/$1"
   cp "$work/$1/$2.json" "$here/results/study-$1.json"
 }
-study tags tags "$3" --limit 32 --max-new-tokens 160
+study tags tags "$3" --limit 32 --max-new-tokens 320
 study dialogues dialogues "$here/data/clues.csv"
 study robustness robustness "$work/shortest.json"
 study conversations steps "$here/data/conversations.json" "${cheap[@]}" -e p_sufficient \
