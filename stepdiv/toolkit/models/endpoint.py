@@ -16,7 +16,7 @@ from stepdiv.core.ops import whole_number
 from stepdiv.core.trace import after_thinking, find_thinking
 from stepdiv.toolkit.models.case import assistant, user
 from stepdiv.toolkit.models.client import NO_LOGPROBS, NOT_A_COMPLETION, Client
-from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
+from stepdiv.toolkit.models.language_model import CutOff, LanguageModel, Missing, Prompt, Results
 
 _GO_ON = "Go on from there to the final answer."
 _CUT_OFF = Missing("the reply was cut off before it had answered")
@@ -54,7 +54,7 @@ def _text(whole: bool, choice: Choice) -> str | Missing:
         if whole and not re.match(r"\s*[^\n]{0,25}\d[^\n]{0,5}\n", after_thinking(text)):
             return _CUT_OFF
         text = re.sub(r"\d[\d.,]*\Z", "", text)  # "9" may have been on its way to "95"
-        text = after_thinking(text).strip().partition("\n")[0] if whole else text
+        text = after_thinking(text).strip().partition("\n")[0] if whole else CutOff(text)
     return text if text.strip() else Missing("the reply is empty")
 
 

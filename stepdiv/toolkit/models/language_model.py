@@ -10,12 +10,18 @@ from stepdiv.core.ops import whole_number
 from stepdiv.toolkit.models.cache import ReplyCache, digest
 from stepdiv.toolkit.models.case import Message, user
 
+_CUT_OFF = b"cut off"  # after a reply's key, it is the key of a row that marks the reply so
+
 
 @dataclass(frozen=True)
 class Missing:
     """Stands where a model gave no usable result."""
 
     reason: str
+
+
+class CutOff(str):
+    """A reply that reached its limit of tokens."""
 
 
 def map_results(function: Callable[[Any], Any], results: Iterable[Any]) -> list[Any]:
@@ -95,13 +101,25 @@ class LanguageModel:
         """
         keys = [digest(self._identity, kind, each, options) for each in requests]
         distinct = dict(zip(keys, requests, strict=True))
-        known = {key: self._cache and self._cache.get(key) for key in distinct}
+        known = {key: self._recall(key) for key in distinct}
         wanted = [key for key in distinct if known[key] is None]
         done = 0
         for some in work([distinct[key] for key in wanted], *options) if wanted else ():
             found = {wanted[i]: result for i, result in some.items()}
             known |= found
-            if self._cache:
-                self._cache.put({k: x for k, x in found.items() if not isinstance(x, Missing)})
+            self._keep(found)
             self.on_progress(completed=(done := done + len(found)), total=len(wanted))
         return [known[key] for key in keys]
+
+    def _keep(self, results: dict[bytes, Any]) -> None:
+        if self._cache:
+            marks = {key + _CUT_OFF: True for key, x in results.items() if isinstance(x, CutOff)}
+            self._cache.put(
+                {k: x for k, x in results.items() if not isinstance(x, Missing)} | marks
+            )
+
+    def _recall(self, key: bytes) -> Any:
+        if not self._cache:
+            return None
+        result = self._cache.get(key)
+        return CutOff(result) if self._cache.get(key + _CUT_OFF) else result

@@ -27,7 +27,7 @@ from stepdiv.core.scoring import (
 from stepdiv.core.trace import after_thinking
 from stepdiv.core.tracking import reply_text
 from stepdiv.toolkit.models.cache import digest
-from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt, Results
+from stepdiv.toolkit.models.language_model import CutOff, LanguageModel, Missing, Prompt, Results
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 TOO_LONG = Missing("the text is longer than the model's context")
@@ -227,7 +227,11 @@ class LocalModel(LanguageModel):
     def _write(self, prompts: list[Prompt], max_new_tokens: int, temperature: float) -> Results:
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": bool(temperature)}
         options |= {"temperature": temperature} if temperature else {}
-        sharing = shares_prefixes(self.model)
+        sharing, ends = shares_prefixes(self.model), self.model.generation_config.eos_token_id
+
+        def reply(prompt: Sequence[int], tokens: list[int]) -> str:
+            text = reply_text(self.tokenizer, prompt, tokens)
+            return text if np.isin(tokens[-max_new_tokens:], ends).any() else CutOff(text)
 
         def run(batch: list[_Encoded]) -> list[Any]:
             seed = int.from_bytes(digest(self._identity, [each.prompt for each in batch])[:4])
@@ -236,9 +240,7 @@ class LocalModel(LanguageModel):
                 with evaluating(self.model):
                     given = cache_argument(self.model, prefill(self.model, rows))
             made = generate(self.model, self.tokenizer, rows, seed, **options, **given)
-            return [
-                reply_text(self.tokenizer, *pair) for pair in zip(rows, made.tolist(), strict=True)
-            ]
+            return [*map(reply, rows, made.tolist())]
 
         # A batch is cheapest when its prompts begin alike or, failing that, need little padding.
         texts = [*map(self._text, prompts)]

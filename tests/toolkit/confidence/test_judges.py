@@ -14,7 +14,7 @@ from stepdiv import estimators as e
 from stepdiv.estimators import Case, Missing
 from stepdiv.toolkit.confidence.verbalized import parse_confidence
 from stepdiv.toolkit.models.case import user
-from stepdiv.toolkit.models.language_model import Prompt
+from stepdiv.toolkit.models.language_model import CutOff, Prompt
 
 CASE = Case("What is 2 + 3 + 4?", ["2 + 3 = 5", "5 + 4 = 10", "The answer is 10."])
 TALK = Case("A story.", ["Ann", "in Rome"], questions=["Who?", "Where?"])
@@ -116,6 +116,13 @@ def test_finished_work_outlives_an_interruption_and_failures_are_tried_again(tmp
     with pytest.raises(KeyboardInterrupt):
         Scripted(write, cache=tmp_path / "c").write(["a", "b", "c"])
     assert Scripted(said, cache=tmp_path / "c").write(["a", "b", "c"]) == ["kept", "b", "c"]
+
+
+def test_the_cache_remembers_which_replies_were_cut_off(tmp_path):
+    replies = [CutOff("It is"), "It is 2."]
+    Scripted(lambda prompt: replies.pop(), cache=tmp_path / "c").write(["a", "b"])
+    found = Scripted(cache=tmp_path / "c").write(["a", "b"])
+    assert [(x, type(x)) for x in found] == [("It is 2.", str), ("It is", CutOff)]
 
 
 def test_a_cache_never_answers_for_other_weights(tmp_path):

@@ -15,6 +15,7 @@ from servers import free_port, started
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Case
+from stepdiv.toolkit.models.language_model import CutOff
 
 KEY = "sk-made-up-for-this-test"
 
@@ -149,6 +150,8 @@ def test_transformers_serve_gives_what_the_model_gives_here(tmp_path):
         question = ["What is the capital of France?"]
         assert served.write(question, 8) == local.write(question, 8)
         assert "Paris" in served.write(question, 8)[0]
+        for model in (served, local):
+            assert [type(model.write(question, n)[0]) for n in (3, 16)] == [CutOff, str]
         # So small a model, cut off so soon, states no number.
         with pytest.warns(UserWarning, match="cut off before"):
             assert np.isnan(e.Judge(served, max_new_tokens=2).whole(cases("Add 2 and 2.")))

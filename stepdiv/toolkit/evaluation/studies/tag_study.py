@@ -18,7 +18,7 @@ from stepdiv.toolkit.evaluation.result_tables import Table
 from stepdiv.toolkit.evaluation.studies.example import Example, length_baseline
 from stepdiv.toolkit.evaluation.studies.row_values import require_some
 from stepdiv.toolkit.models.case import Case, user
-from stepdiv.toolkit.models.language_model import LanguageModel, Missing, Prompt
+from stepdiv.toolkit.models.language_model import CutOff, LanguageModel, Missing, Prompt
 from stepdiv.toolkit.models.local import LocalModel
 
 
@@ -46,14 +46,11 @@ def without_tags(examples: Sequence[Example], tags: Tags) -> list[Example]:
     return [replace(x, case=replace(x.case, steps=[*map(bare, x.case.steps)])) for x in examples]
 
 
-def _warn_of_cut_replies(model: LanguageModel, replies: Sequence[Any], limit: int) -> None:
-    if not isinstance(model, LocalModel):  # a server gives no tokenizer to count with
-        return
-    texts = [reply for reply in replies if isinstance(reply, str)]
-    if cut := sum(len(model.tokenizer.encode(x, add_special_tokens=False)) >= limit for x in texts):
+def _warn_of_cut_replies(replies: Sequence[str | Missing], limit: int) -> None:
+    if cut := sum(isinstance(reply, CutOff) for reply in replies):
         warnings.warn(
-            f"{cut} of {len(texts)} responses reached the limit of {limit} tokens, and are graded "
-            "as they stand, so they may be wrong for that alone; raise --max-new-tokens",
+            f"{cut} of {len(replies)} responses reached the limit of {limit} tokens, and are "
+            "graded as they stand, so they may be wrong for that alone; raise --max-new-tokens",
             stacklevel=2,
         )
 
@@ -69,7 +66,7 @@ def _solve(
         asked = f"{last['content']}\n\n{tags.prompt if tags else 'Work step by step.'}"
         prompts.append(Prompt([*earlier, {**last, "content": asked}]))
     examples: list[Example | Missing] = []
-    _warn_of_cut_replies(model, replies := model.write(prompts, max_new_tokens), max_new_tokens)
+    _warn_of_cut_replies(replies := model.write(prompts, max_new_tokens), max_new_tokens)
     for problem, prompt, reply in zip(problems, prompts, replies, strict=True):
         if isinstance(reply, Missing) or not reply.strip():
             examples.append(reply if isinstance(reply, Missing) else Missing("the reply is empty"))

@@ -18,6 +18,7 @@ from stepdiv.toolkit.cli import estimator_options
 from stepdiv.toolkit.cli.app import app
 from stepdiv.toolkit.evaluation.studies.clues import read_dialogues
 from stepdiv.toolkit.evaluation.studies.example_files import read_examples
+from stepdiv.toolkit.models.language_model import CutOff
 
 SOLUTIONS = [
     {"problem": f"Q{i}", "steps": ["a good one", "a bad one" if i % 2 else "a fine one"]}
@@ -229,12 +230,10 @@ def test_tags(scripted, tmp_path):
 
 
 def test_tags_warns_of_responses_that_were_cut_off(folder, tmp_path, monkeypatch):
-    replies = ["It is 2.", "It is 2, and a lot more than that."]
-    monkeypatch.setattr(e.LocalModel, "write", lambda *arguments: replies)
-    limit = len(tiny.tokenizer().encode(replies[1], add_special_tokens=False))
+    monkeypatch.setattr(e.LocalModel, "write", lambda *arguments: ["It is 2.", CutOff("It is")])
     file = write(tmp_path / "p.jsonl", [{"question": f"Q{i}", "answer": 2 + i} for i in range(2)])
-    options = ["--model", folder, "-o", tmp_path / "out", "-e", "p_true", "--max-new-tokens", limit]
-    with pytest.warns(UserWarning, match=f"1 of 2 responses reached the limit of {limit} "):
+    options = ["--model", folder, "-o", tmp_path / "out", "-e", "p_true", "--max-new-tokens", 5]
+    with pytest.warns(UserWarning, match="1 of 2 responses reached the limit of 5 "):
         study("tags", file, *options)
 
 
