@@ -149,7 +149,7 @@ def report(
     labels: Verdicts = None,
 ) -> None:
     """Write one self-contained page of a run's figures and traces."""
-    check_output(output, run, file)
+    check_output(output, run, file, *labels or ())
     if file and confidence:
         raise ValueError(
             "--classifier-file and --confidence both give the confidence; give only one"

@@ -77,6 +77,10 @@ def test_verdicts_come_back_as_labels():
     for name in ("filled.csv", "wide.csv"):
         with pytest.raises(ValueError, match="is a review list"):
             run("export", "run", "-o", name)
+    table[table.columns[::-1]].to_csv("reordered.csv", index=False)
+    for command in ("export", "report"):
+        with pytest.raises(ValueError, match="would overwrite"):
+            run(command, "run", "--labels", "reordered.csv", "-o", "reordered.csv")
     with pytest.raises(FileNotFoundError, match="filed"):
         run("evaluate", "run", "--labels", "filed")
     table.assign(verdict="rihgt").to_csv("typo.csv")
