@@ -39,8 +39,9 @@ def extra_stats(trace: Trace) -> list[str]:
 
 def added_columns(traces: Sequence[Trace]) -> list[str]:
     """The step confidences and the extra statistics that all the traces hold."""
-    each = [{*step_confidences(trace), *extra_stats(trace)} for trace in traces]
-    return sorted(set.intersection(*each)) if each else []
+    each = ({*step_confidences(trace), *extra_stats(trace)} for trace in traces)
+    first = next(each, set())
+    return sorted(first.intersection(*each)) if first else []
 
 
 def is_probability(traces: Sequence[Trace], name: str) -> bool:

@@ -71,7 +71,7 @@ def fit(
     estimator: Any = score or make_classifier(
         classifier, features, "agreement" if by_agreement else None
     )
-    result: dict[str, Any] = {"model": str(output)}
+    sample: list[Trace] = []
     with working("fitting"):
         if verdicts:
             warn_of_selection_bias(traces_in(run, verdicts))
@@ -80,13 +80,15 @@ def fit(
         else:
             estimator = stepdiv.Gate(estimator, risk, confidence).fit(traces)
         if calibrate and risk is None:
-            estimator.calibrate(sample := WithVerdicts(stepdiv.scan(run), *calibrate).labelled())
-            result["calibration_labels"] = len(sample)
+            sample = WithVerdicts(stepdiv.scan(run), *calibrate).labelled()
+            estimator.calibrate(sample)
     stepdiv.save_estimator(estimator, output)
-    result["traces"], line = traces.count, f"{output}: fitted on {traces.count} traces"
-    if "calibration_labels" in result:
-        line += f", and calibrated on {result['calibration_labels']} labels"
-    if (count := result.get("calibration_labels") or result["traces"]) < _FEW:
+    result: dict[str, Any] = {"model": str(output), "traces": traces.count}
+    line = f"{output}: fitted on {traces.count} traces"
+    if sample:
+        result["calibration_labels"] = len(sample)
+        line += f", and calibrated on {len(sample)} labels"
+    if (count := len(sample) or traces.count) < _FEW:
         note(f"warning: {count} answers are too few to trust the result; use {_FEW} at the least")
     if score_name(estimator) == "agreement":
         line += "; it predicts agreement, so it misses a mistake that the model makes every time"
