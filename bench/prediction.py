@@ -20,7 +20,7 @@ from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows, group_keys
 from stepdiv.toolkit.evaluation.bootstrap import resample
 from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
 
-SCALARS = ["length", "tokens", "steps", "numbers", "results"]
+SCALARS = ["length", "tokens", "steps", "numbers", "results", "answer_span", "options"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]
 GROUPS = {
     "CSD and SFC alone": ["csd", "sfc"],
