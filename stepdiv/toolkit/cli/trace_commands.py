@@ -158,4 +158,4 @@ def report(
     title = title or run.resolve().name
     with working("making the report"):
         stepdiv.report.write_report(traces, output, confidence=source, by=by, title=title)
-    note(f"wrote {len(traces)} traces to {output}")
+    note(f"wrote {len(traces)} trace{'s' * (len(traces) != 1)} to {output}")
