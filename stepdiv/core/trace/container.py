@@ -50,9 +50,9 @@ def _header_size(content: bytes) -> int:
     return int.from_bytes(content[:8], "little")
 
 
-def header_digest(path: Path) -> bytes:
+def header_digest(path: str) -> bytes:
     """The header holds the contents' checksum, so files that differ nearly always differ here."""
-    with path.open("rb") as file:
+    with open(path, "rb") as file:
         return hashlib.sha256(file.read(min(_header_size(file.read(8)), LARGEST_HEADER))).digest()
 
 

@@ -1,7 +1,9 @@
 """A run folder: a manifest, and shards of traces that are only ever added."""
 
 import filecmp
+import fnmatch
 import json
+import os
 import secrets
 import warnings
 from pathlib import Path
@@ -31,13 +33,17 @@ def write_manifest(folder: Path, settings: dict[str, Any], **parts: dict[str, An
         file.write(json.dumps(manifest | parts, indent=2).encode() + b"\n")
 
 
-def shards(folder: Path) -> list[Path]:
-    """A copy of a shard, such as a file manager or a sync leaves, is left out with a warning."""
-    by_header: dict[bytes, list[Path]] = {}
-    for path in sorted(folder.glob(_SHARDS), key=lambda path: len(path.name)):
+def shards(folder: Path) -> list[str]:
+    """
+    The shards' paths, as strings, which take a fraction of a Path's memory. A copy of a shard, such
+    as a file manager or a sync leaves, is left out with a warning.
+    """
+    by_header: dict[bytes, list[str]] = {}
+    for name in sorted(fnmatch.filter(os.listdir(folder), _SHARDS), key=len):
+        path = os.path.join(folder, name)
         alike = by_header.setdefault(container.header_digest(path), [])
         if first := next((x for x in alike if filecmp.cmp(x, path, shallow=False)), None):
-            warnings.warn(f"{path} is a copy of {first.name}, and is left out", stacklevel=1)
+            warnings.warn(f"{path} is a copy of {Path(first).name}, and is left out", stacklevel=1)
         else:
             alike.append(path)
     return sorted(path for alike in by_header.values() for path in alike)

@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str]) -> list[Trace]:
 
 
 class _Scan:
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: list[str]) -> None:
         self._files = files
 
     def __iter__(self) -> Iterator[Trace]:

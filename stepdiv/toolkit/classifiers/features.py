@@ -95,7 +95,7 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         if named is not None and not len(named):
             raise ValueError(f"{_KNOWN}; got {self.groups!r}")
         groups, size, settings = list(named or ()), 0, list[Trace]()
-        columns: dict[str, array.array[float]] = {}
+        names, table = list[str](), array.array("d")  # it grows in place, and becomes the result
         for traces in in_batches(X, "X"):
             settings = with_distinct_settings([*settings, *traces])
             check_kind(kind_of(settings[0]), traces, "trace 0", size)
@@ -111,22 +111,21 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
                     if named is not None or group not in _MADE_WITH:
                         raise
                     groups.remove(group)
-            columns = {
-                x: columns.get(x, array.array("d")) for x in found if x in columns or not size
-            }
-            for name, column in columns.items():
-                column.frombytes(np.asarray(found[name], np.float64).tobytes())
+            if not size:
+                names = list(found)
+            elif not all(kept := [name in found for name in names]):
+                table = array.array("d", np.frombuffer(table).reshape(size, -1)[:, kept].tobytes())
+                names = [name for name in names if name in found]
+            table.frombytes(np.stack([found[x] for x in names], 1, dtype=np.float64).tobytes())
             size += len(traces)
         if not size:
             raise ValueError("X must hold at least one trace")
-        self.groups_, self.names_ = groups, list(columns)
+        self.groups_, self.names_ = groups, names
         self.signals_ = [group.removesuffix("_drift") for group in groups if group in GROUPS]
         self.signals_ += signals_in(groups)
         self.provenance_ = provenance_of(settings, self.signals_)
-        # Each column is freed as it is copied, so the table is never in memory twice.
-        x, self.fill_ = np.empty((size, len(columns)), order="F"), np.empty(len(columns))
-        for i, name in enumerate(self.names_):
-            x[:, i] = columns.pop(name)
+        x, self.fill_ = np.frombuffer(table).reshape(size, -1), np.empty(len(names))
+        for i in range(len(names)):  # one at a time, so that the table is never in memory twice
             self.fill_[i : i + 1] = medians(x[:, i : i + 1])
             _filled(x[:, i], self.fill_[i])
         return x

@@ -8,6 +8,7 @@ from sklearn.preprocessing import StandardScaler
 from solutions import labels, oddities, solutions
 
 from stepdiv import TraceFeatures
+from stepdiv.core.trace import storage
 
 
 def test_a_pipeline_cross_validates_with_the_shortest_traces_among_others():
@@ -56,6 +57,18 @@ def test_groups_follow_the_signals():
     assert "sfc" not in TraceFeatures().fit(traces).groups_
     with pytest.raises(ValueError, match=r"trace 3 lacks the signal 'sfc'.*sfc=True"):
         fitted.transform(traces)
+
+
+@pytest.mark.parametrize("lacking", [0, 60, -1])
+def test_batches_give_one_table_wherever_a_signal_is_missing(lacking, monkeypatch):
+    traces = solutions()
+    traces[lacking].sfc = {}
+    whole = TraceFeatures().fit(traces)
+    expected = whole.transform(traces)
+    monkeypatch.setattr(storage, "_BATCH", 1000)
+    in_parts = TraceFeatures()
+    np.testing.assert_allclose(in_parts.fit_transform(iter(traces)), expected, atol=1e-12)
+    assert in_parts.names_ == whole.names_ and "sfc" not in in_parts.groups_
 
 
 @pytest.mark.parametrize(

@@ -300,6 +300,17 @@ def test_a_removed_row_is_noticed(gone, named):
         assert run("score", *write(*rows[:gone], *rows[gone + 1 :]))["traces"] == 3
 
 
+def test_scan_can_be_repeated_and_reads_a_shard_only_when_it_gets_there():
+    run("score", *write(*sums(3)))
+    traces = stepdiv.scan("run")
+    assert [t.group for t in traces] == [t.group for t in traces] == ["p0", "p1", "p2"]
+    max(Path("run").glob("shard-*")).write_bytes(b"")
+    reading = iter(traces)
+    assert next(reading).group == "p0"
+    with pytest.raises(ValueError, match="shard-"):
+        list(reading)
+
+
 def test_a_copied_shard_loads_once():
     run("score", *write(*sums(2)))
     shard = next(Path("run").glob("shard-*"))
