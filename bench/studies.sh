@@ -21,7 +21,7 @@ study dialogues dialogues "$here/data/clues.csv"
 study robustness robustness "$work/shortest.json"
 study conversations steps "$here/data/conversations.json" "${cheap[@]}" -e p_sufficient \
   -e verbalized -e verbalized_reasoning -e self_consistency --samples 5 --max-new-tokens 32
-study processbench steps "$work/sample.json" --limit 60 "${cheap[@]}"
+study processbench steps "$work/sample.json" --limit 32 "${cheap[@]}"
 
 stepdiv generate "$work/demo.json" --model HuggingFaceTB/SmolLM2-135M-Instruct \
   --limit 72 --samples 8 --temperature 0.7 --max-new-tokens 112 --batch-size 96 --confidence-k 20 \
