@@ -54,7 +54,7 @@ class Learnable:
 
     def __init__(self, traces: Iterable[Trace], need_labels: bool = True) -> None:
         self._traces, self._need_labels = traces, need_labels
-        self.count: int | None = None
+        self.count = 0
 
     def __iter__(self) -> Iterator[Trace]:
         kept = left_out = labels = 0
@@ -67,7 +67,7 @@ class Learnable:
                 left_out += 1
         if self._need_labels and not labels:
             raise ValueError(NO_LABELS)
-        if left_out and self.count is None:
+        if left_out and not self.count:
             what = "unlabelled, " * self._need_labels + "empty or broken"
             warnings.warn(f"left out {left_out} traces that are {what}", stacklevel=4)
         self.count = kept
