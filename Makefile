@@ -9,8 +9,7 @@ NATIVE := $(wildcard csrc/*.h csrc/*/*)
 # Without these, page faults make the peers look up to three times slower than they are.
 FAIR := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000
 
-WITH_MODELS := tests/core/integrations tests/core/scoring tests/toolkit/confidence \
-	tests/toolkit/runner tests/toolkit/cli
+WITH_MODELS := tests/hosts tests/core/scoring tests/estimators tests/toolkit/runs tests/cli
 # 4.57.0 was withdrawn.
 OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
 

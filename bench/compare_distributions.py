@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 
 import stepdiv
-from stepdiv.toolkit.classifiers.step_features import USUAL
-from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows
-from stepdiv.toolkit.evaluation.bootstrap import bootstrap
-from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
+from stepdiv.metrics.answer_metrics import auroc_of_rows
+from stepdiv.metrics.bootstrap import bootstrap
+from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.predict.step_features import USUAL
 
 OF_TRACES = ["length", "tokens", "steps", "numbers", "results", "answer_span", "options"]
 OF_STEPS = [

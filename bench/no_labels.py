@@ -15,11 +15,11 @@ from scipy.special import expit
 
 import stepdiv
 from stepdiv import metrics
-from stepdiv.toolkit.classifiers import fitting
-from stepdiv.toolkit.classifiers.labels import out_of_fold
-from stepdiv.toolkit.classifiers.rankings import DEFAULT, plain_scores
-from stepdiv.toolkit.evaluation.answer_metrics import auroc_with_interval
-from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
+from stepdiv.metrics.answer_metrics import auroc_with_interval
+from stepdiv.toolkit.predict import fitting
+from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.predict.labels import out_of_fold
+from stepdiv.toolkit.predict.rankings import DEFAULT, plain_scores
 
 traces = stepdiv.load(sys.argv[1])
 validation, random = CrossValidation(traces), np.random.default_rng(0)

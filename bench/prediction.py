@@ -14,11 +14,11 @@ import warnings
 import numpy as np
 
 import stepdiv
-from stepdiv.toolkit.classifiers.rankings import single_signals
-from stepdiv.toolkit.classifiers.registry import make_classifier
-from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows, group_keys
-from stepdiv.toolkit.evaluation.bootstrap import resample
-from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
+from stepdiv.metrics.answer_metrics import auroc_of_rows, group_keys
+from stepdiv.metrics.bootstrap import resample
+from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.predict.rankings import single_signals
+from stepdiv.toolkit.predict.registry import make_classifier
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results", "answer_span", "options"]
 LOGITS = [*SCALARS, "csd", "sfc", "focused"]

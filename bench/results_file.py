@@ -13,7 +13,7 @@ import torch
 from sizes import GPU, HEADLINE, TINY
 
 from stepdiv import _cpu
-from stepdiv.toolkit.cli.doctor import versions
+from stepdiv.cli.doctor import versions
 
 _BENCH = Path(__file__).parent
 _FOLDER = _BENCH.parent / "build" / "tiny-results" if TINY else _BENCH / "results"

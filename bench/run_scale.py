@@ -27,12 +27,12 @@ from memory import peak_mb
 
 import stepdiv
 from stepdiv import TraceFeatures
-from stepdiv.toolkit.cli.app import app
-from stepdiv.toolkit.data.problems import Problem, read_problems
-from stepdiv.toolkit.runner.ranks import Ranks
-from stepdiv.toolkit.runner.run_config import RunConfig
-from stepdiv.toolkit.runner.run_folder import RunFolder
-from stepdiv.toolkit.runner.run_loop import RunLoop
+from stepdiv.cli.app import app
+from stepdiv.toolkit.files.problems import Problem, read_problems
+from stepdiv.toolkit.runs.ranks import Ranks
+from stepdiv.toolkit.runs.run_config import RunConfig
+from stepdiv.toolkit.runs.run_folder import RunFolder
+from stepdiv.toolkit.runs.run_loop import RunLoop
 
 TOKENS, STEPS, BATCH, WIDTH = 200, 10, 16, 1000
 

@@ -26,10 +26,10 @@ import stepdiv
 from stepdiv.core.ops import MEASURES
 from stepdiv.core.scoring import evaluating, teacher_force, tokenize
 from stepdiv.core.scoring.tree_attention import tree_inputs
-from stepdiv.toolkit.data.problems import read_problems
-from stepdiv.toolkit.models.local import load_model
-from stepdiv.toolkit.runner.pipeline import messages_for
-from stepdiv.toolkit.runner.run_config import RunConfig
+from stepdiv.hosts.loading import load_model
+from stepdiv.toolkit.files.problems import read_problems
+from stepdiv.toolkit.runs.pipeline import messages_for
+from stepdiv.toolkit.runs.run_config import RunConfig
 
 EDGES = -torch.tensor([12, 9, 7, 5, 4, 3, 2, 1.4, 0.9, 0.5, 0.2, 0.05, 0.01])
 CUE, MOST_CANDIDATES = "\nThe answer is", 6

@@ -5,7 +5,7 @@ import random
 import sys
 from pathlib import Path
 
-from stepdiv.toolkit.cli.demo import _problems
+from stepdiv.cli.demo import _problems
 
 rows = json.loads(Path(sys.argv[1]).read_text())
 lucky = [row for row in rows if row["label"] >= 0 and row["final_answer_correct"]]

@@ -13,7 +13,7 @@ from sizes import DEVICE, GPU, HEADLINE, TINY
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepdiv
-from stepdiv.core.integrations.hooks import Call
+from stepdiv.hosts.hooks import Call
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 8 if TINY else 128 if GPU else 64

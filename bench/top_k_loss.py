@@ -16,13 +16,13 @@ import torch
 
 import stepdiv
 from stepdiv.core.scoring import evaluating, teacher_force, tokenize
-from stepdiv.toolkit.data.problems import read_problems
-from stepdiv.toolkit.evaluation.answer_metrics import auroc_of_rows
-from stepdiv.toolkit.evaluation.bootstrap import bootstrap
-from stepdiv.toolkit.evaluation.cross_validation import CrossValidation
-from stepdiv.toolkit.models.local import load_model
-from stepdiv.toolkit.runner.pipeline import messages_for
-from stepdiv.toolkit.runner.run_config import RunConfig
+from stepdiv.hosts.loading import load_model
+from stepdiv.metrics.answer_metrics import auroc_of_rows
+from stepdiv.metrics.bootstrap import bootstrap
+from stepdiv.toolkit.files.problems import read_problems
+from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
+from stepdiv.toolkit.runs.pipeline import messages_for
+from stepdiv.toolkit.runs.run_config import RunConfig
 
 KS = (20, 5, 0)
 

@@ -3,9 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepdiv import _moved
 from stepdiv._version import __version__
-from stepdiv.core.integrations.completions import from_completion
 from stepdiv.core.ops.divergence import divergences, pairwise_divergences
 from stepdiv.core.ops.linear import linear_divergences, linear_token_stats
 from stepdiv.core.ops.results import Divergences, TokenStats
@@ -16,56 +14,55 @@ from stepdiv.core.trace.storage import load, save, scan
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import Step
 from stepdiv.core.tracking.tracker import Tracker
-
-_moved.install()
+from stepdiv.hosts.completions import from_completion
 
 # These need transformers or scikit-learn, which take seconds to import.
 _LAZY = {
-    "ConfidenceCut": "core.integrations.cutting",
-    "CorrectnessClassifier": "toolkit.classifiers.correctness_classifier",
-    "Evaluation": "toolkit.evaluation.evaluate",
-    "Gate": "toolkit.classifiers.gate",
-    "Grade": "toolkit.data.grading",
-    "Recording": "core.integrations.recording",
-    "SequenceClassifier": "toolkit.classifiers.sequence_classifier",
-    "StepClassifier": "toolkit.classifiers.step_classifier",
-    "StepDivProcessor": "core.integrations.processor",
-    "TraceFeatures": "toolkit.classifiers.features",
-    "evaluate": "toolkit.evaluation.evaluate",
-    "grade": "toolkit.data.grading",
-    "load_estimator": "toolkit.classifiers.persistence",
-    "record": "core.integrations.recording",
-    "same_answer": "toolkit.data.equivalence",
-    "save_estimator": "toolkit.classifiers.persistence",
+    "ConfidenceCut": "hosts.cutting",
+    "CorrectnessClassifier": "toolkit.predict.correctness_classifier",
+    "Evaluation": "toolkit.predict.evaluation.evaluate",
+    "Gate": "toolkit.predict.gate",
+    "Grade": "core.answers.grading",
+    "Recording": "hosts.recording",
+    "SequenceClassifier": "toolkit.predict.sequence_classifier",
+    "StepClassifier": "toolkit.predict.step_classifier",
+    "StepDivProcessor": "hosts.processor",
+    "TraceFeatures": "toolkit.predict.features",
+    "evaluate": "toolkit.predict.evaluation.evaluate",
+    "grade": "core.answers.grading",
+    "load_estimator": "toolkit.predict.persistence",
+    "record": "hosts.recording",
+    "same_answer": "core.answers.equivalence",
+    "save_estimator": "toolkit.predict.persistence",
     "score": "core.scoring.score",
-    "settled": "toolkit.classifiers.voting",
-    "review": "toolkit.report.review",
-    "Doubt": "toolkit.report.review",
-    "read_labels": "toolkit.data.verdicts",
-    "to_pandas": "toolkit.report.export",
-    "vote": "toolkit.classifiers.voting",
+    "settled": "toolkit.predict.voting",
+    "review": "toolkit.predict.review",
+    "Doubt": "toolkit.predict.review",
+    "read_labels": "toolkit.files.verdicts",
+    "to_pandas": "toolkit.files.export",
+    "vote": "toolkit.predict.voting",
 }
 _MODULES = ("estimators", "metrics", "plot", "report", "vllm")
 
 if TYPE_CHECKING:
     from stepdiv import estimators, metrics, plot, report, vllm
-    from stepdiv.core.integrations.cutting import ConfidenceCut
-    from stepdiv.core.integrations.processor import StepDivProcessor
-    from stepdiv.core.integrations.recording import Recording, record
+    from stepdiv.core.answers.equivalence import same_answer
+    from stepdiv.core.answers.grading import Grade, grade
     from stepdiv.core.scoring.score import score
-    from stepdiv.toolkit.classifiers.correctness_classifier import CorrectnessClassifier
-    from stepdiv.toolkit.classifiers.features import TraceFeatures
-    from stepdiv.toolkit.classifiers.gate import Gate
-    from stepdiv.toolkit.classifiers.persistence import load_estimator, save_estimator
-    from stepdiv.toolkit.classifiers.sequence_classifier import SequenceClassifier
-    from stepdiv.toolkit.classifiers.step_classifier import StepClassifier
-    from stepdiv.toolkit.classifiers.voting import settled, vote
-    from stepdiv.toolkit.data.equivalence import same_answer
-    from stepdiv.toolkit.data.grading import Grade, grade
-    from stepdiv.toolkit.data.verdicts import read_labels
-    from stepdiv.toolkit.evaluation.evaluate import Evaluation, evaluate
-    from stepdiv.toolkit.report.export import to_pandas
-    from stepdiv.toolkit.report.review import Doubt, review
+    from stepdiv.hosts.cutting import ConfidenceCut
+    from stepdiv.hosts.processor import StepDivProcessor
+    from stepdiv.hosts.recording import Recording, record
+    from stepdiv.toolkit.files.export import to_pandas
+    from stepdiv.toolkit.files.verdicts import read_labels
+    from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
+    from stepdiv.toolkit.predict.evaluation.evaluate import Evaluation, evaluate
+    from stepdiv.toolkit.predict.features import TraceFeatures
+    from stepdiv.toolkit.predict.gate import Gate
+    from stepdiv.toolkit.predict.persistence import load_estimator, save_estimator
+    from stepdiv.toolkit.predict.review import Doubt, review
+    from stepdiv.toolkit.predict.sequence_classifier import SequenceClassifier
+    from stepdiv.toolkit.predict.step_classifier import StepClassifier
+    from stepdiv.toolkit.predict.voting import settled, vote
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from stepdiv.toolkit.cli.app import main
+from stepdiv.cli.app import main
 
 main()

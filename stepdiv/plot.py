@@ -13,11 +13,11 @@ import numpy as np
 
 from stepdiv import Divergences
 from stepdiv.core.trace import Trace, as_traces, palette, shakiest_step, uncertainty
-from stepdiv.toolkit.classifiers.signals import added_columns
-from stepdiv.toolkit.evaluation.scores import Confidence
-from stepdiv.toolkit.report import confidence_charts, split_charts, step_charts
-from stepdiv.toolkit.report.confidence import confidence_of
-from stepdiv.toolkit.report.drawing import axes_of, draw
+from stepdiv.core.trace.signals import added_columns
+from stepdiv.report import confidence_charts, split_charts, step_charts
+from stepdiv.report.drawing import axes_of, draw
+from stepdiv.toolkit.predict.confidence import Confidence
+from stepdiv.toolkit.predict.evaluation.held_out import confidence_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -145,7 +145,7 @@ def _matrix_of(source: Trace | Divergences, measure: str, model: Any) -> Any:
         raise ValueError("this trace has no steps")
     if model is None:
         return step_charts.stored_matrix(source, measure)
-    from stepdiv.toolkit.report.divergence_matrix import recomputed  # this imports transformers
+    from stepdiv.report.divergence_matrix import recomputed
 
     return recomputed(model, source, measure)
 

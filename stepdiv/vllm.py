@@ -11,8 +11,14 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
-from stepdiv.core.integrations.vllm_requests import KEY
-from stepdiv.core.integrations.vllm_support import (
+from stepdiv.core.scoring.chat import Prompt, encode_prompt
+from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.distributions import warn_of_limit
+from stepdiv.core.tracking.rules import parse_rule, parse_span
+from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.hosts.vllm_requests import KEY
+from stepdiv.hosts.vllm_support import (
     NO_PROCESSOR,
     NO_ROW,
     check_config,
@@ -22,20 +28,14 @@ from stepdiv.core.integrations.vllm_support import (
     keyed,
     worker_settings,
 )
-from stepdiv.core.integrations.vllm_watcher import Watcher
-from stepdiv.core.scoring.chat import Prompt, encode_prompt
-from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
-from stepdiv.core.tracking.distributions import warn_of_limit
-from stepdiv.core.tracking.rules import parse_rule, parse_span
-from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.hosts.vllm_watcher import Watcher
 
 if TYPE_CHECKING:
-    from stepdiv.core.integrations.cutting import ConfidenceCut
+    from stepdiv.hosts.cutting import ConfidenceCut
 
 __all__ = ["engine_arguments", "generate"]
 
-_WORKER = "stepdiv.core.integrations.vllm_worker"
+_WORKER = "stepdiv.hosts.vllm_worker"
 
 
 class _Request(NamedTuple):

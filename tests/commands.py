@@ -7,7 +7,7 @@ import tiny
 import toy
 from typer.testing import CliRunner
 
-from stepdiv.toolkit.cli.app import app
+from stepdiv.cli.app import app
 
 
 def save_model(seed=0):

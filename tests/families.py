@@ -10,7 +10,7 @@ import trl
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from stepdiv.core.trace.markers import TAG
+from stepdiv.core.answers.markers import TAG
 
 TEMPLATES = {
     path.stem: path.read_text("utf-8")

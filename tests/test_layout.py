@@ -14,20 +14,17 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # A package may import only those before it.
-CORE = ["ops", "trace", "tracking", "integrations", "scoring", "vllm"]
-TOOLKIT = ["data", "models", "classifiers", "confidence", "evaluation", "runner", "report", "cli"]
-ORDER = CORE + TOOLKIT
-# What stands beside the two halves belongs with these. `stepdiv.vllm` has a place of its own.
-BESIDE = {"kernels": "ops", "vllm": "vllm", "estimators": "confidence", "metrics": "evaluation"}
-BESIDE |= {"plot": "report", "report": "report", "__main__": "cli"}
+CORE = ["ops", "answers", "trace", "tracking", "scoring"]
+ORDER = [*CORE, "hosts", "metrics", "files", "predict", "runs", "report", "estimators", "cli"]
+# What stands beside the packages belongs with these.
+BESIDE = {"kernels": "ops", "vllm": "hosts", "plot": "report", "__main__": "cli"}
 
 OF_THE_CORE = {"torch", "numpy", "safetensors"}
 # The library that a package adapts, and those that come with it.
 ADAPTED = {
     "ops": {"triton"},
-    "integrations": {"transformers", "vllm"},
+    "answers": {"regex", "dateutil", "sympy", "math_verify"},  # only to compare answers
     "scoring": {"transformers", "jinja2"},  # which raises a chat template's errors
-    "vllm": {"vllm"},
 }
 # Only for showing a trace, and so only inside a function. `re` has no grapheme clusters.
 FOR_DISPLAY = {"trace": {"pandas", "regex"}}
@@ -42,7 +39,9 @@ def package_of(name):
     library, first, second, *_ = f"{name}..".split(".")
     if library != "stepdiv":
         return None
-    return (second or None) if first in ("core", "toolkit") else BESIDE.get(first)
+    if first in ("core", "toolkit"):
+        return second or None
+    return BESIDE.get(first, first if first in ORDER else None)
 
 
 def is_private(name):
@@ -150,30 +149,32 @@ def the_core_needs_few_libraries(modules):
             yield from ((module.path, name) for name in module.libraries - allowed)
 
 
-def the_core_never_imports_the_toolkit(modules):
+def packages_import_only_earlier_ones(modules):
+    for module in modules.values():
+        shared = module.path.count("/") == 1 or module.name in ("stepdiv.core", "stepdiv.toolkit")
+        if module.package not in ORDER and not shared:
+            yield module.path, "has no place in the order"
     for module, name, other in edges(modules):
-        if module.package in CORE and other in TOOLKIT:
+        if module.package in ORDER and other in ORDER[ORDER.index(module.package) :]:
             yield module.path, name
 
 
-def packages_import_only_earlier_ones(modules):
-    for module in modules.values():
-        if module.package not in (None, *ORDER):
-            yield module.path, "has no place in the order"
+def the_core_is_used_only_by_what_it_publishes(modules):
+    """The hosts are exempt, since they feed the tracker's own machinery."""
     for module, name, other in edges(modules):
-        for half in (CORE, TOOLKIT):
-            if module.package in half and other in half[half.index(module.package) :]:
-                yield module.path, name
-
-
-def the_toolkit_uses_only_what_the_core_publishes(modules):
-    for module, name, other in edges(modules):
-        if module.package in TOOLKIT and other in CORE:
+        if module.package not in (*CORE, "hosts") and other in CORE:
             parts = name.split(".")
-            depth = {"core": 3, "vllm": 2}.get(parts[1], 1)
+            depth = 3 if parts[1] == "core" else 1
             owner = modules[".".join(parts[:depth])]
             if parts[depth:] and parts[depth] not in owner.published:
                 yield module.path, ".".join(parts[: depth + 1])
+
+
+def no_file_only_forwards(modules):
+    for module in modules.values():
+        entry = module.path.endswith(("__init__.py", "__main__.py"))
+        if not entry and not module.defines - {"__all__"}:
+            yield module.path, "defines nothing"
 
 
 def no_package_touches_anothers_private_names(modules):
@@ -220,30 +221,30 @@ BREACHES = {
         ("core/tracking/new.py", "def f():\n    from transformers import AutoConfig"),
         ("core/scoring/new.py", "optional('sklearn', 'all')"),
     ],
-    the_core_never_imports_the_toolkit: [
-        ("core/trace/new.py", "from stepdiv.toolkit.data import grading"),
-        ("core/trace/new.py", "import stepdiv\nstepdiv.Gate()"),
-        ("core/trace/new.py", "from stepdiv import metrics"),
-    ],
     packages_import_only_earlier_ones: [
         ("core/ops/new.py", "from ..trace import Trace"),
-        ("toolkit/data/new.py", "from stepdiv import vote"),
+        ("core/trace/new.py", "import stepdiv\nstepdiv.Gate()"),
+        ("core/trace/new.py", "from stepdiv import metrics"),
+        ("toolkit/files/new.py", "from stepdiv import vote"),
+        ("report/new.py", "from stepdiv.estimators import Judge"),
         ("toolkit/other/new.py", ""),
+        ("other/new.py", ""),
     ],
-    the_toolkit_uses_only_what_the_core_publishes: [
-        ("toolkit/cli/new.py", "from stepdiv.core.tracking.tracker import Tracker"),
-        ("toolkit/cli/new.py", "from stepdiv.core import ops\nops.dispatch.choose"),
-        ("toolkit/cli/new.py", "import stepdiv.kernels"),
+    the_core_is_used_only_by_what_it_publishes: [
+        ("cli/new.py", "from stepdiv.core.tracking.tracker import Tracker"),
+        ("cli/new.py", "from stepdiv.core import ops\nops.dispatch.choose"),
+        ("cli/new.py", "import stepdiv.kernels"),
     ],
+    no_file_only_forwards: [("cli/new.py", "from stepdiv import vote\n__all__ = ['vote']")],
     no_package_touches_anothers_private_names: [
-        ("toolkit/cli/new.py", "from stepdiv.toolkit.data.fields import _anything"),
-        ("toolkit/cli/new.py", "def f(folder):\n    folder._recorded = True"),
-        ("toolkit/cli/new.py", "def f(folder):\n    return getattr(folder, '_recorded')"),
+        ("cli/new.py", "from stepdiv.toolkit.files.fields import _anything"),
+        ("cli/new.py", "def f(folder):\n    folder._recorded = True"),
+        ("cli/new.py", "def f(folder):\n    return getattr(folder, '_recorded')"),
     ],
-    no_two_files_share_a_name: [("toolkit/cli/tracker.py", "")],
+    no_two_files_share_a_name: [("cli/tracker.py", "")],
     every_library_is_declared_and_on_windows_too: [
-        ("toolkit/cli/new.py", "import yaml"),
-        ("toolkit/cli/new.py", "import fcntl"),
+        ("cli/new.py", "import yaml"),
+        ("cli/new.py", "import fcntl"),
     ],
 }
 

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from stepdiv.core.trace import container
-from stepdiv.toolkit.data.limits import DEEPEST, LARGEST_FILE, LARGEST_ROW
-from stepdiv.toolkit.data.problems import read_problems
+from stepdiv.toolkit.files.limits import DEEPEST, LARGEST_FILE, LARGEST_ROW
+from stepdiv.toolkit.files.problems import read_problems
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
 

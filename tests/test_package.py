@@ -25,7 +25,7 @@ with warnings.catch_warnings(record=True) as said:
     import stepdiv
     entropies = [stepdiv.entropy(torch.zeros(4)).item() for _ in range(2)]
 print(json.dumps([stepdiv.__file__, entropies, [str(each.message) for each in said]]))
-from stepdiv.toolkit.cli.app import app
+from stepdiv.cli.app import app
 
 app(["doctor", "--json"])
 """

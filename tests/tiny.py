@@ -8,7 +8,7 @@ import toy
 import transformers
 
 from stepdiv.estimators import LocalModel
-from stepdiv.toolkit.models.language_model import LanguageModel
+from stepdiv.estimators.models.language_model import LanguageModel
 
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}>{{ m.content }}<eos>{% endfor %}"

@@ -194,7 +194,7 @@ def install(monkeypatch, version="0.35.0"):
     for name, contents in modules.items():
         monkeypatch.setitem(sys.modules, name, Namespace(**contents))
     # The module is made anew on the stand-in, and forgotten with it.
-    worker = "stepdiv.core.integrations.vllm_worker"
+    worker = "stepdiv.hosts.vllm_worker"
     monkeypatch.setitem(sys.modules, worker, None)
     del sys.modules[worker]
     importlib.import_module(worker)

@@ -1,6 +1,6 @@
-"""The reply cache that release 0.1.0 wrote, and the estimators' objects that it pickled."""
+"""The reply cache that release 0.1.0 wrote, and in replies.json what it answered then."""
 
-import pickle
+import json
 from pathlib import Path
 from shutil import copy
 
@@ -35,12 +35,7 @@ def ask(model, cache):
     return [np.concatenate(values), local.write(["Hi"], 4), served.write(["Hi"], 4, 0.5)]
 
 
-@pytest.fixture(scope="module")
-def kept():
-    return pickle.loads((HERE / "estimators.pickle").read_bytes())
-
-
-def test_a_cache_still_answers_every_request(kept, tmp_path, monkeypatch):
+def test_a_cache_still_answers_every_request(tmp_path, monkeypatch):
     def refuse(*arguments, **options):
         pytest.fail("a request was not found in the cache")
 
@@ -48,16 +43,6 @@ def test_a_cache_still_answers_every_request(kept, tmp_path, monkeypatch):
     model.register_forward_pre_hook(refuse)
     monkeypatch.setattr(Completions, "create", refuse)
     values, *texts = ask(model, copy(HERE / "replies.sqlite", tmp_path))
-    np.testing.assert_allclose(values, kept["answers"][0], 1e-6, equal_nan=False)
-    assert texts == kept["answers"][1:]
-
-
-def test_pickled_objects_are_of_the_public_classes(kept):
-    assert kept["cases"] == CASES
-    assert kept["missing"] == e.Missing("busy")
-    assert kept["dialogue"] == e.Dialogue(["It hoots."], "owl", aliases=["tawny"])
-    assert (kept["turns"].guesses, kept["turns"].confidence.tolist()) == (["owl"], [0.5])
-    assert kept["parsed"] == kept["tags"].parse("a [sure]\nb")
-    assert kept["written"].whole([e.Case("Q", ["a [unsure]"])]).tolist() == [0.3]
-    assert kept["written"].missing == {"the step has no tag": 1}
-    assert kept["names"] == {name: getattr(e, name) for name in kept["names"]}
+    kept = json.loads((HERE / "replies.json").read_text())
+    np.testing.assert_allclose(values, kept[0], 1e-6, equal_nan=False)
+    assert texts == kept[1:]

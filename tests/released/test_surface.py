@@ -116,7 +116,7 @@ def test_every_name_takes_what_it_took(released):
 
 
 def test_every_command_takes_what_it_took(released):
-    from stepdiv.toolkit.cli.app import app
+    from stepdiv.cli.app import app
 
     now = commands(typer.main.get_command(app))
     assert released["commands"].keys() <= now.keys()

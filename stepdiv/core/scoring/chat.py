@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from stepdiv.core.answers.markers import find_thinking
 from stepdiv.core.scoring.encoding import encode
-from stepdiv.core.trace.markers import find_thinking
 from stepdiv.core.tracking.thinking import left_open, markers_of
 from stepdiv.core.tracking.vocabulary import is_mistrals, template_of, vocabulary_of
 

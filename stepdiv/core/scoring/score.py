@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from stepdiv.core.answers.extraction import final_answer
 from stepdiv.core.ops.checks import whole_number
 from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.scoring.answer_probe import CUE, probe_answers
@@ -20,7 +21,6 @@ from stepdiv.core.scoring.split_model import check_fits, output_layer
 from stepdiv.core.scoring.splitting import Splitter, setting_of, step_starts
 from stepdiv.core.scoring.teacher_forcing import ForcedPass, choose_layer, padded, teacher_force
 from stepdiv.core.scoring.tokenization import Response, Tokenized, tokenize
-from stepdiv.core.trace.answers import final_answer
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
 from stepdiv.core.tracking.rules import Steps, parse_span

@@ -9,9 +9,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from stepdiv.core.answers.markers import TAG, Markers, find_thinking
 from stepdiv.core.scoring.chat import MARK, Messages, content_of, form_of, render_chat
 from stepdiv.core.scoring.tree_attention import shared_length
-from stepdiv.core.trace.markers import TAG, Markers, find_thinking
 from stepdiv.core.tracking.thinking import markers_of
 
 Render = Callable[..., str]

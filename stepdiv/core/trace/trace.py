@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv._extras import optional
+from stepdiv.core.answers.markers import after_thinking
 from stepdiv.core.trace import display, notebook
-from stepdiv.core.trace.markers import after_thinking
 from stepdiv.core.trace.spans import Span, fields_of, span_of
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Columns = dict[str, Any]
 """Columns of equal length by name: numpy arrays of one or more dimensions, or lists of strings."""
+
+Floats = NDArray[np.float64]
 
 _NAN = np.full(1, np.nan, np.float32)
 _DIGIT = re.compile(r"\d")

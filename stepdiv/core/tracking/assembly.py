@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from stepdiv.core.answers.extraction import final_answer
+from stepdiv.core.answers.markers import find_thinking
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.core.trace.answers import final_answer
-from stepdiv.core.trace.markers import find_thinking
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import Table

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.trace.markers import Thinking
+from stepdiv.core.answers.markers import Thinking
 from stepdiv.core.tracking.rules import Counted, Rule, has_letter
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace.markers import (
+from stepdiv.core.answers.markers import (
     KNOWN,
     TAG,
     THINK,

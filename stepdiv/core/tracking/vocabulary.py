@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from stepdiv.core.trace.markers import KNOWN, TAG
+from stepdiv.core.answers.markers import KNOWN, TAG
 
 _TAGS = {tag for form in KNOWN for tag in TAG.findall("".join(form))}
 

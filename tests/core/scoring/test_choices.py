@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from stepdiv.estimators import LocalModel, Missing
-from stepdiv.toolkit.models.case import user
-from stepdiv.toolkit.models.language_model import Prompt
+from stepdiv.estimators.models.case import user
+from stepdiv.estimators.models.language_model import Prompt
 
 STORY = "A long shared beginning, as the steps of one response have. "
 QUESTIONS = [STORY + "One?", STORY + "One? Two?", STORY + "Three?", "Another.", STORY * 2]

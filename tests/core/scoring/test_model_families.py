@@ -17,7 +17,7 @@ from tokenizers import processors
 
 import stepdiv
 from stepdiv.core.scoring import encode_prompt, split_model, tokenize
-from stepdiv.toolkit.models.local import load_model
+from stepdiv.hosts.loading import load_model
 
 PROMPT, TEXT = "Sum?", "One\ntwo and\nthree"
 MISTRAL = Path(mistral_common.__file__).parent / "data"

@@ -5,7 +5,7 @@ import torch
 
 from stepdiv.core.scoring import prefill, shares_prefixes
 from stepdiv.estimators import LocalModel
-from stepdiv.toolkit.models.language_model import Prompt
+from stepdiv.estimators.models.language_model import Prompt
 
 STORY = "A long shared beginning, as the steps of one response have. "
 TEXTS = [STORY + "One? Two?", "Another.", STORY + "One?", STORY * 2, STORY + "One?", "Hi"]

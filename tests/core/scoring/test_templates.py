@@ -10,7 +10,7 @@ from stepdiv.core.scoring import render_chat, tokenize
 from stepdiv.core.tracking.thinking import left_open, markers_of
 from stepdiv.core.tracking.vocabulary import vocabulary_of
 from stepdiv.estimators import LocalModel
-from stepdiv.toolkit.models.language_model import Prompt
+from stepdiv.estimators.models.language_model import Prompt
 
 
 def chat(*texts):

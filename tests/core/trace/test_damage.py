@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import stepdiv
 from stepdiv.core.trace import container, folder
-from stepdiv.toolkit.runner.run_folder import RunFolder
+from stepdiv.toolkit.runs.run_folder import RunFolder
 
 TESTS = Path(__file__).parents[2]
-TRACES = TESTS / "toolkit/classifiers/files/judged-v1.safetensors"
-GATE = TESTS / "toolkit/classifiers/files/gate-v1.safetensors"
-RUN = TESTS / "toolkit/runner/files/run-v1"
+TRACES = TESTS / "toolkit/predict/files/judged-v1.safetensors"
+GATE = TESTS / "toolkit/predict/files/gate-v1.safetensors"
+RUN = TESTS / "toolkit/runs/files/run-v1"
 
 ODD_VALUES = st.sampled_from(
     [None, True, -1, 0, 1, 2**31, 2**63, 1.5, "", "2", "9" * 5000, "F32", "BF16", "F8_E4M3", [], {}]

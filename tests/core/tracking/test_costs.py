@@ -12,9 +12,9 @@ from remote import Accelerator, Remote
 from stepping import assert_steps
 
 import stepdiv
-from stepdiv.core.integrations.cutting import ConfidenceCut, Windows
 from stepdiv.core.ops import backend_torch
 from stepdiv.core.tracking import counts
+from stepdiv.hosts.cutting import ConfidenceCut, Windows
 
 WIDTH = 5000
 

@@ -1,0 +1,66 @@
+"""The commands, and how their errors are shown."""
+
+import gc
+import re
+import sys
+import warnings
+
+import typer
+
+from stepdiv.cli import (
+    classifier_commands,
+    demo,
+    doctor,
+    estimate,
+    import_command,
+    run_commands,
+    serve,
+    study_commands,
+    trace_commands,
+)
+from stepdiv.cli.terminal import fail, note
+
+app = typer.Typer(
+    help="Watch a language model reason, and see step by step how far to trust it.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    demo.demo,
+    run_commands.generate,
+    run_commands.score,
+    trace_commands.show,
+    trace_commands.export,
+    trace_commands.review,
+    trace_commands.report,
+    estimate.estimate,
+    classifier_commands.fit,
+    classifier_commands.predict,
+    classifier_commands.evaluate,
+    doctor.doctor,
+):
+    app.command()(command)
+app.command("import")(import_command.import_log)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    serve.serve
+)
+app.add_typer(study_commands.app, name="study")
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    said: set[str] = set()
+
+    def show(message: Warning | str, *where: object, **more: object) -> None:
+        # A command that works a batch at a time meets the same thing in each, with other figures.
+        if (kind := re.sub(r"[-\d.]+", "", str(message))) not in said:
+            said.add(kind)
+            note(f"warning: {message}")
+
+    warnings.showwarning = show
+    gc.freeze()  # or every collection goes through all that torch has imported
+    try:
+        app(prog_name="stepdiv")
+    except (ValueError, OSError, ImportError) as error:
+        fail(str(error))

@@ -1,0 +1,203 @@
+"""`stepdiv fit`, `stepdiv predict` and `stepdiv evaluate`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option, echo
+
+import stepdiv
+from stepdiv.cli.outputs import check_output
+from stepdiv.cli.terminal import Json, note, print_json, print_table, progress, working
+from stepdiv.cli.trace_commands import CLASSIFIER_FILE, RunPath, Verdicts, score_name, traces_in
+from stepdiv.core.trace import Trace, in_batches, printable
+from stepdiv.toolkit.files.table_files import as_part, write_table
+from stepdiv.toolkit.files.verdicts import WithVerdicts
+
+_FEW = 30
+CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
+Features = Annotated[
+    list[str] | None,
+    Option("--feature", help="A step column, or for the first four a feature group. Repeatable."),
+]
+
+
+def fit(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="The file to save the classifier in.")],
+    classifier: Annotated[str, Option(help=CLASSIFIERS)] = "logistic",
+    features: Features = None,
+    risk: Annotated[
+        float | None, Option(help="Fit a gate: the most that may be wrong among what it accepts.")
+    ] = None,
+    confidence: Annotated[float, Option(help="How sure the gate's bound is.")] = 0.95,
+    labels: Annotated[
+        list[str] | None,
+        Option(help='"agreement" to learn with no labels; or a filled-in review list, repeatable.'),
+    ] = None,
+    calibrate: Annotated[
+        list[Path] | None,
+        Option(help="With --labels agreement: a random review list, to set the scale. Repeatable."),
+    ] = None,
+    score: Annotated[
+        str | None, Option(help="With --risk: gate this signal or meta column, and fit nothing.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Fit a classifier of right and wrong answers, or with --risk a gate."""
+    from stepdiv.toolkit.predict.labels import Learnable
+    from stepdiv.toolkit.predict.registry import make_classifier
+    from stepdiv.toolkit.predict.selection_bias import warn_of_selection_bias
+
+    by_agreement = "agreement" in (labels or ())
+    check_output(output, run, *labels or (), *calibrate or ())
+    if by_agreement and set(labels or ()) != {"agreement"}:
+        raise ValueError("with --labels agreement, give a review list as --calibrate")
+    if calibrate and not by_agreement:
+        raise ValueError("--calibrate goes with --labels agreement; other fits are calibrated")
+    if score and risk is None:
+        raise ValueError("--score makes a gate, so it needs --risk")
+    verdicts = calibrate if by_agreement else labels
+    traces = Learnable(traces_in(run, verdicts), need_labels=not by_agreement)
+    estimator: Any = score or make_classifier(
+        classifier, features, "agreement" if by_agreement else None
+    )
+    sample: list[Trace] = []
+    with working("fitting"):
+        if verdicts:
+            warn_of_selection_bias(traces_in(run, verdicts))
+        if risk is None:
+            estimator.fit(traces)
+        else:
+            estimator = stepdiv.Gate(estimator, risk, confidence).fit(traces)
+        if calibrate and risk is None:
+            sample = WithVerdicts(stepdiv.scan(run), *calibrate).labelled()
+            estimator.calibrate(sample)
+    stepdiv.save_estimator(estimator, output)
+    result: dict[str, Any] = {"model": str(output), "traces": traces.count}
+    line = f"{output}: fitted on {traces.count} traces"
+    if sample:
+        result["calibration_labels"] = len(sample)
+        line += f", and calibrated on {len(sample)} labels"
+    if (count := len(sample) or traces.count) < _FEW:
+        note(f"warning: {count} answers are too few to trust the result; use {_FEW} at the least")
+    if score_name(estimator) == "agreement":
+        line += "; it predicts agreement, so it misses a mistake that the model makes every time"
+    if risk is not None:
+        result |= {x: getattr(estimator, f"{x}_") for x in ("threshold", "bound", "coverage")}
+        line += f"; the gate accepts {estimator.coverage_:.0%} of the held-out problems"
+    if json:
+        print_json(result)
+    else:
+        echo(printable(line))
+
+
+def predict(
+    run: RunPath,
+    file: Annotated[Path, Option(*CLASSIFIER_FILE, help="What `stepdiv fit` wrote.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A .csv or .parquet table, or .safetensors traces."),
+    ] = None,
+    accepted_only: Annotated[
+        bool, Option("--accepted-only", help="Keep only what the gate accepts.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Give each trace's probability of being right, and whether a gate accepts it."""
+    from stepdiv.toolkit.files.export import identity, trace_rows
+    from stepdiv.toolkit.predict.drift import checked_for_drift
+
+    check_output(output, file, run)
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
+    classifier, counts, saved = stepdiv.load_estimator(file), Counter[str](), []
+    rows: list[dict[str, Any]] = []
+    if accepted_only and not isinstance(classifier, stepdiv.Gate):
+        raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
+
+    def batches() -> Iterator[list[tuple[Trace, dict[str, Any]]]]:
+        for traces in checked_for_drift(classifier, in_batches(stepdiv.scan(run))):
+            pairs = list(zip(traces, _predicted(classifier, traces), strict=True))
+            counts.update(traces=len(pairs), accepted=sum(x.get("accepted", 0) for _, x in pairs))
+            kept = [pair for pair in pairs if not accepted_only or pair[1]["accepted"]]
+            rows.extend(identity(trace) | own for trace, own in kept if json or not output)
+            yield kept
+
+    def table(kept: list[tuple[Trace, dict[str, Any]]]) -> dict[str, Any]:
+        facts = zip(kept, trace_rows([trace for trace, _ in kept]), strict=True)
+        return as_part([identity(trace) | own | row | own for (trace, own), row in facts])
+
+    with working("predicting"):
+        if output and output.suffix != ".safetensors":
+            note(f"wrote {write_table(map(table, batches()), output)} rows to {output}")
+        else:
+            for trace, own in chain.from_iterable(batches()):
+                trace.meta |= own
+                saved += [trace] * bool(output)
+    if output and output.suffix == ".safetensors":
+        stepdiv.save(saved, output)
+        note(f"wrote {len(saved)} traces to {output}")
+    if json:
+        print_json(rows)
+    elif rows:
+        print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if isinstance(classifier, stepdiv.Gate):
+        note(f"accepted {counts['accepted']} of {counts['traces']}")
+
+
+def _predicted(classifier: Any, traces: list[Trace]) -> list[dict[str, Any]]:
+    from stepdiv.toolkit.predict.confidence import predictions
+
+    found = predictions(classifier, traces, range(len(traces)))
+    columns = {} if found.accepted is None else {"accepted": found.accepted.tolist()}
+    columns[score_name(classifier)] = found.values.tolist()
+    if found.first_error:
+        columns["predicted_first_error"] = list(found.first_error.values())
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def evaluate(
+    run: RunPath,
+    classifiers: Annotated[
+        list[str] | None, Option("--classifier", help=f"{CLASSIFIERS} Repeatable.")
+    ] = None,
+    features: Features = None,
+    by: Annotated[list[str] | None, Option(help="Also report by this meta column.")] = None,
+    risk: Annotated[float, Option(min=0, max=1, help="The risk for the coverage.")] = 0.1,
+    folds: Annotated[int, Option(min=2, help="Each holds whole problems.")] = 5,
+    repeats: Annotated[int, Option(min=1, help="Of the cross-validation.")] = 1,
+    seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
+    divergence_table: Annotated[
+        bool, Option("--divergence-table", help="Add CSD and SFC, by measure, by classifier.")
+    ] = False,
+    labels: Verdicts = None,
+    json: Json = False,
+) -> None:
+    """Cross-validate classifiers, beside length and the other single signals."""
+    from stepdiv.toolkit.predict.selection_bias import warn_of_selection_bias
+
+    traces = list(traces_in(run, labels))
+    if labels:
+        warn_of_selection_bias(traces)
+    with progress() as bar:
+        task = bar.add_task("cross-validating", total=None)
+        found = stepdiv.evaluate(
+            traces,
+            classifiers=classifiers,
+            features=features,
+            by=by,
+            risk=risk,
+            folds=folds,
+            repeats=repeats,
+            seed=seed,
+            divergence_table=divergence_table,
+            on_progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    if json:
+        print_json({name: x for name, x in asdict(found).items() if x != {} or name == "by"})
+    else:
+        echo(found)

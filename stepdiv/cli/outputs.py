@@ -1,0 +1,21 @@
+"""What a command's output must not replace."""
+
+from pathlib import Path
+
+from stepdiv.core.trace import folder
+from stepdiv.toolkit.files.verdicts import is_review_list
+
+
+def check_output(output: Path | None, *inputs: str | Path | None) -> None:
+    if output is None:
+        return
+    for source in map(Path, filter(None, inputs)):
+        if output.exists() and source.exists() and output.samefile(source):
+            raise ValueError(
+                f"-o would overwrite {source}, which this command reads; choose another"
+            )
+    for path in (output.absolute(), output.resolve()):
+        if folder.is_part(path):
+            raise ValueError(f"-o names a part of the run {path.parent}; choose another file")
+    if output.is_file() and is_review_list(output):
+        raise ValueError(f"{output} is a review list, and may hold verdicts; choose another name")

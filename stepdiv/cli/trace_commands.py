@@ -1,0 +1,161 @@
+"""`stepdiv show`, `stepdiv export`, `stepdiv review` and `stepdiv report`."""
+
+import enum
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import stepdiv
+from stepdiv.cli.outputs import check_output
+from stepdiv.cli.terminal import Json, note, out, print_json, print_steps, working
+from stepdiv.core.trace import CUT_OFF, Trace, in_batches, number, printable, scan
+from stepdiv.toolkit.files.table_files import as_part, write_table
+from stepdiv.toolkit.files.verdicts import WithVerdicts
+
+RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
+CLASSIFIER_FILE = ("--classifier-file", "--model")
+
+ClassifierFile = Annotated[
+    Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
+]
+Verdicts = Annotated[
+    list[Path] | None,
+    Option("--labels", help="A review list, whose verdicts replace the labels. Repeatable."),
+]
+
+
+def traces_in(run: Path, verdicts: Sequence[Path | str] | None = None) -> Iterable[Trace]:
+    """They are read a shard at a time, in each loop over them."""
+    return WithVerdicts(scan(run), *verdicts) if verdicts else scan(run)
+
+
+class Level(enum.StrEnum):
+    TRACE = "trace"
+    STEP = "step"
+    TOKEN = "token"
+
+
+def print_trace(trace: Trace) -> None:
+    verdict = {True: "right", False: "wrong", None: "not graded"}[trace.label]
+    notes = [f"answer {trace.answer}", verdict]
+    notes += [f"expected {x}" for x in [trace.meta.get("reference")] if x and not trace.label]
+    notes += ["cut off"] * (trace.finish_reason in CUT_OFF) + ["broken"] * trace.broken
+    heading = f"Problem {trace.group}" + f", sample {trace.sample}" * (trace.sample > 0)
+    out.print(printable(f"{heading}: {trace.meta.get('question', '')}"), style="bold")
+    out.print(printable(", ".join(notes)))
+    print_steps(trace)
+
+
+def show(
+    run: RunPath,
+    problem: Annotated[str | None, Option(help="Only this problem.")] = None,
+    limit: Annotated[int, Option(min=1, help="The most traces to show.")] = 10,
+    doubtful: Annotated[bool, Option("--doubtful", help="Show the most doubtful first.")] = False,
+    json: Json = False,
+) -> None:
+    """Print traces step by step."""
+    from stepdiv.toolkit.files.export import identity
+
+    traces, total = list[Trace](), 0
+    for batch in in_batches(t for t in scan(run) if problem in (None, str(t.group))):
+        traces, total = traces + batch, total + len(batch)
+        traces = (
+            [x.trace for x in stepdiv.review(traces, budget=limit)] if doubtful else traces[:limit]
+        )
+    if problem is not None and not traces:
+        raise ValueError(f"{run} has no problem {problem!r}")
+    if json:
+        print_json([identity(t) | {"meta": t.meta, "steps": t.to_dict()} for t in traces])
+    else:
+        for doubt in sorted(stepdiv.review(traces, budget=limit), key=lambda each: each.index):
+            print_trace(doubt.trace)
+            where = f"; least sure of {doubt.span.text!r}" if doubt.span else ""
+            out.print(
+                printable(f"score {number(doubt.confidence)} (no probability){where}"), end="\n\n"
+            )
+    if total > limit:
+        note(f"{total - limit} more traces; see them with --limit or --problem")
+
+
+def export(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="A .csv or .parquet file.")],
+    by: Annotated[Level, Option(help="What each row is.")] = Level.STEP,
+    labels: Verdicts = None,
+) -> None:
+    """Write a run as a table."""
+    from stepdiv.toolkit.files.export import parts_of
+
+    check_output(output, run, *labels or ())
+    note(f"wrote {write_table(parts_of(traces_in(run, labels), by), output)} rows to {output}")
+
+
+def _budget(text: str) -> float:
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return float(text) if "." in text else int(text)
+    except ValueError:
+        raise ValueError(f"--budget takes a share such as 5%, or a count; got {text!r}") from None
+
+
+def review(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="A new CSV file.")] = Path("review.csv"),
+    budget: Annotated[str, Option(help="A share such as 5%, or a count.")] = "5%",
+    file: ClassifierFile = None,
+    random: Annotated[
+        bool, Option("--random", help="List a random sample, as calibration and gates need.")
+    ] = False,
+    seed: Annotated[int, Option(min=0, help="Of that sample.")] = 0,
+) -> None:
+    """List the answers that are most worth a look, with a column for your verdicts."""
+    from stepdiv.toolkit.predict.review import doubts, review_row
+
+    check_output(output, run, file)
+    if output.exists():
+        raise ValueError(f"{output} exists, and may hold verdicts; choose another name with -o")
+    estimator = file and stepdiv.load_estimator(file)
+    found = doubts(scan(run), estimator, _budget(budget), seed if random else None)
+    rows = {rank: review_row(doubt, score_name(estimator)) for rank, doubt in found}
+    write_table([as_part([rows[rank] for rank in sorted(rows)])], output)
+    flag = "--calibrate or --labels" if random else "--labels"
+    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file as {flag}')
+
+
+def score_name(estimator: Any) -> str:
+    """What a column of its values may be called."""
+    if not hasattr(estimator, "predict_proba"):
+        return "score"
+    agrees = getattr(getattr(estimator, "estimator_", estimator), "predicts_agreement", False)
+    return "agreement" if agrees else "probability"
+
+
+def report(
+    run: RunPath,
+    output: Annotated[Path, Option("--output", "-o", help="An HTML file.")] = Path("report.html"),
+    file: ClassifierFile = None,
+    confidence: Annotated[
+        str | None,
+        Option(help='Or from a signal ("mean entropy"), a stored confidence or a meta column.'),
+    ] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(help="Split by this meta column; by default difficulty or level. Repeatable."),
+    ] = None,
+    title: Annotated[str | None, Option(help="By default the run's name.")] = None,
+    labels: Verdicts = None,
+) -> None:
+    """Write one self-contained page of a run's figures and traces."""
+    check_output(output, run, file, *labels or ())
+    if file and confidence:
+        raise ValueError(
+            "--classifier-file and --confidence both give the confidence; give only one"
+        )
+    source, traces = stepdiv.load_estimator(file) if file else confidence, [*traces_in(run, labels)]
+    title = title or run.resolve().name
+    with working("making the report"):
+        stepdiv.report.write_report(traces, output, confidence=source, by=by, title=title)
+    note(f"wrote {len(traces)} trace{'s' * (len(traces) != 1)} to {output}")

@@ -1,0 +1,287 @@
+"""Finds a response's final answer: a number or a formula, an option's letter, or words."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from stepdiv.core.answers.numerals import CURRENCIES, IN_WORDS, QUANTITY, as_number, plain
+from stepdiv.core.answers.statements import Statement, all_statements, read_response
+
+# The full stop of an initial, as in "J. K. Rowling" or "St. Louis", ends nothing.
+_SENTENCE_END = (
+    r"(?<!\b[SM]t)(?<!\b[DM]r)(?<!\bMrs)(?<!\b[A-Z]\. [A-Z])(?<!\b[ap]\.m)\.(?! [A-Z]\. )"
+    r"\**(?:\s|$)|[。\n]|(?<=[a-z])[!?](?:\s|$)"
+)
+_CLAUSE_END = re.compile(
+    rf"{_SENTENCE_END}|;(?! ?-?\d)|, (?!or\b|and\b|pi\b|sqrt)(?=[a-z]{{2}})"
+    r"| \(?(?:because|since|which)\b"
+)
+_FORMULA = re.compile(
+    r"\$\$(.+?)\$\$|\$([^$\s](?:[^$]*[^$\s])?|\s[^$]*[\\^=][^$]*)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]",
+    re.DOTALL,
+)
+_FUNCTIONS = r"sqrt|pi|sin|cos|tan|log|ln|exp|infty|inf|or|and"
+_PROSE = re.compile(
+    rf"(?<![\\a-zA-Z])(?!(?:{_FUNCTIONS})(?![a-z]))[a-zA-Z]{{3}}|[\u0400-\u1fff\u3040-\ud7ff]"
+    rf"|\d (?!(?:{_FUNCTIONS}|x)\b)[a-zA-Z]"
+)
+_OR = r",? \(?(?:or|and/or|to|oder|ou|o)(?: (?:maybe|perhaps|possibly))? | ?(?:或者?|–|-(?=\d)) ?"
+_ASIDE = re.compile(
+    r"\b(?:after|in|for|over|within|per|on|during|from|with|all|the|each|every|these|those|her|his"
+    r"|their|out of|than|by|at)(?: the| a)? \$?\Z",
+    re.IGNORECASE,
+)
+_COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| named)?:? |: |是")
+_TAIL = 300  # characters
+_MARKUP = " \t\r\n*_`"
+
+
+def _clause(statement: Statement) -> str:
+    """The words that an announcement introduces."""
+    if statement.marked:
+        return statement.text
+    text = statement.text.lstrip(_MARKUP)
+    if display := re.match(r"\$\$.+?\$\$|\\\[.+?\\\]", text, re.DOTALL):
+        return display[0]
+    return _CLAUSE_END.split(text, maxsplit=1)[0].strip(_MARKUP)
+
+
+def _last_sentences(text: str) -> Iterator[str]:
+    return filter(str.strip, reversed(re.split(_SENTENCE_END, text[-20_000:])))
+
+
+def _tidy(quantity: str) -> str:
+    return re.sub(f"[{CURRENCIES}]", "", quantity)
+
+
+def _with_alternatives(text: str, found: list[re.Match[str]], at: int) -> str:
+    """ "8 or 9" commits to neither. "2 hours or 120 minutes" and "1/2 or 0.5" say one thing."""
+
+    def alternatives(a: re.Match[str], b: re.Match[str]) -> bool:
+        link = re.fullmatch(rf"\$?( [a-z]+)?(?:{_OR})\$?", text[a.end() : b.start()])
+        if not link or (link[1] and not text.startswith(link[1], b.end())):
+            return False
+        x, y = as_number(a[0]), as_number(b[0])
+        changes = re.search(r"\bfrom \$?\Z", text[: a.start()])
+        if x is None or y is None or changes:
+            return not changes
+        rounded = "/" in a[0] + b[0] and abs(x - y) < 0.01
+        return not (x == y or rounded or ("%" in a[0]) != ("%" in b[0]))
+
+    if at and alternatives(found[at - 1], found[at]):
+        at -= 1
+    elif not (found[at + 1 :] and alternatives(found[at], found[at + 1])):
+        return _tidy(found[at][0])
+    return f"{_tidy(found[at][0])} or {_tidy(found[at + 1][0])}"
+
+
+def _number_in(sentence: str, announced: bool) -> str | None:
+    """
+    The one in bold, or after the last equals sign, or that opens an announcement. Else the last
+    that is no aside, as 3 is in "She earns $18 in 3 days".
+    """
+    text = plain(re.sub(r"<<[^<>]*>>|^\s*(?:\d+[.)]|\W*Step \d+\W*) (?=\D)", "", sentence))
+    found = list(QUANTITY.finditer(text))
+    if not found:
+        return None
+    bold = [m.span() for m in re.finditer(r"\*\*[^*]+(?:\*\*|$)", text)]
+    equals = max(text.rfind("="), text.rfind("≈"))
+    places = range(len(found))
+    ranked = (
+        [i for i in places if any(a < found[i].start() < b for a, b in bold)][-1:]
+        if equals < max(bold, default=(0, 0))[0]
+        else [],
+        [i for i in places if found[i].start() > equals >= 0][:1],
+        [0] if announced and not re.search(r"\w{2}", text[: found[0].start()]) else [],
+        [i for i in places if not _is_aside(text, found[i])][-1:],
+        [len(found) - 1],
+    )
+    at = next(some[0] for some in ranked if some)
+    if announced and found[1:] and not (ranked[0] or ranked[1]):
+        link = text[found[0].end() : found[1].start()]
+        if re.fullmatch(r"(?: [a-z]+){0,3},? and \$?", link):  # as in "4 blue and 6 red"
+            return f"{_tidy(found[0][0])}, {_tidy(found[1][0])}"
+    return _with_alternatives(text, found, at)
+
+
+def _is_aside(text: str, number: re.Match[str]) -> bool:
+    before = text[max(0, number.start() - 100) : number.start()]
+    in_brackets = re.search(r"[a-z] \([^()]*\Z", before)
+    return bool(in_brackets or _ASIDE.search(before) or re.match(r"-[a-z]", text[number.end() :]))
+
+
+def _mathematics(formula: str) -> str | None:
+    """A number without its unit, or the formula. Of "x = 2 + 2 = 4", the 4."""
+    formula = formula.strip(_MARKUP).removesuffix(".")
+    if not re.search(r"\w|[√π∞∅]", formula):
+        return None
+    left, _, right = re.sub(r"\\approx|≈", "=", formula).rpartition("=")
+    subject = re.sub(r"\\text\{[^{}]*\}|\\[a-z]+|[A-Za-z]{3,}", "", left.partition("=")[0]).strip()
+    solved = re.fullmatch(r"[^a-zA-Z]*|[a-zA-Z]{1,2}(?:_\{?\w+\}?)?(?:\(\d+\))?", subject)
+    if left and (not solved or re.search(r",|\bor\b|\band\b|[<>]", left)):
+        return formula
+    number = re.fullmatch(
+        rf"\s*[{CURRENCIES}]?({QUANTITY.pattern})(?:°\w?|\^\{{?\\circ\}}?)?(?:\s+[^\W\d]+\.?)*\s*",
+        plain(right),
+    )
+    unit = right[-1:] == "}" or not number or _PROSE.search(right) or as_number(right) is not None
+    if number and unit and not re.search(rf"\b(?:{_FUNCTIONS})\b", right):
+        return _tidy(number[1])
+    return formula if re.search(r"(?<![\\a-z])[a-z](?![a-z])", right) and left else right.strip()
+
+
+def _value_in(sentence: str, announced: bool) -> str | None:
+    formulas = list(_FORMULA.finditer(sentence))
+    outside = _FORMULA.sub("\0", sentence)
+    before = outside[: outside.find("\0")] if announced and "\0 =" not in outside else outside
+    if formulas and not re.search(r"\d", before):
+        parts = [next(filter(None, formula.groups())) for formula in formulas]
+        if re.search(r"\0(?:,|,? (?:and|or)) \0", outside):
+            return ", ".join(dict.fromkeys(filter(None, map(_mathematics, parts)))) or None
+        return _mathematics(parts[0 if announced else -1])
+    bare = sentence.strip(_MARKUP)
+    if not announced:  # what follows "is" or "=" may be a formula too
+        bare = _COPULA.split(bare)[-1] if re.search(r"sqrt|[√π^\\]|\bpi\b", bare) else ""
+    if bare and not _PROSE.search(bare) and not re.search(r" or |\d\s*\(.*[\d%]\)$", bare):
+        return _mathematics(bare)
+    if root := re.search(r"[-\d./(]* ?(?:√|sqrt|π|\bpi\b)[\d\s./()]*", bare):
+        return root[0].strip(" .")
+    return _number_in(sentence, announced)
+
+
+def _stated_value(statement: Statement) -> str | None:
+    if statement.marked:
+        prose = _PROSE.search(
+            re.sub(r"\\(?:text\w*|math\w*|begin|end)\{[^{}]*\}", "", statement.text)
+        )
+        found = _value_in(statement.text, True) if prose or "$" in statement.text else None
+        return found or _mathematics(statement.text)
+    lines = statement.text.strip().splitlines()
+    if lines[0].removesuffix(".").isdecimal() and lines[0].isascii():  # as most are
+        return lines[0].removesuffix(".")
+    if lines[1:] and re.match(r"[\s*#]*(?:\d+[.)] +\D|Step \d)", lines[0]):
+        return None  # a heading, with the working under it
+    clause = _clause(statement)
+    if words := IN_WORDS.match(clause):
+        return None if re.match(r"(?i)one (?:of|that)\b", clause) else str(as_number(words[0]))
+    rest = statement.text.lstrip(_MARKUP)[len(clause) :]
+    if _PROSE.match(clause) and rest.startswith(", ") and not re.search(r"[=$]", clause):
+        clause += re.split(_SENTENCE_END, rest, maxsplit=1)[0]  # "After 3 days, she has 19"
+    return _value_in(clause, True)
+
+
+def final_expression(text: str) -> str | None:
+    """The number or formula that is stated last; else that of the last sentence with one."""
+    text, statements = read_response(text)
+    if stated := next(filter(None, map(_stated_value, statements)), None):
+        return stated
+    if found := next(
+        filter(None, (_value_in(each, False) for each in _last_sentences(text))), None
+    ):
+        return found
+    words = IN_WORDS.findall(next(_last_sentences(text), ""))
+    return str(as_number(words[-1])) if words else None
+
+
+def _unwrapped(text: str) -> str:
+    text = re.sub(r"\\(?:text\w*|math\w*|boxed)\{([^{}]*)\}", r"\1", text)
+    return text.replace("**", "").strip(_MARKUP + '"“”$').removesuffix(".").strip(_MARKUP + '"“”$')
+
+
+def _letters_in(clause: str, letters: str) -> str | None:
+    """The letters that a clause names, as "A" or "A, C"."""
+    clause = _unwrapped(clause)
+    lower = rf"^(?:(?i:option|choice) )?\(?([{letters.lower()}])(?:\)|\.? ?$|[.:] )"
+    clause = re.sub(rf"{lower}|\(([{letters.lower()}])\)", lambda m: m[0].upper(), clause)
+    letter = rf"(?<![A-Za-z0-9\\'-])[{letters}](?![A-Za-z0-9'-])"
+    # "A" and "I" are also words, which the next word gives away.
+    word = r"(?<=[AI]) (?!(?:is|as|and|or|given|based|for|in|with|due|seems|but|because)\b)[a-z]"
+    found = re.search(rf"{letter}(?!{word})", clause)
+    if not found or re.search(r"(?:\bnot|[Vv]itamin|[Hh]epatitis) \(?$", clause[: found.start()]):
+        return None
+    link = r"\)?(?:[.:]? [^,()]{1,30}?)??(?: ?[,/&、和或] ?|,? (?:and|or)(?: maybe| possibly)? )"
+    more = re.compile(rf"{link}(?:option )?\(?({letter})(?!{word})")
+    named, at = [found[0]], found.end()
+    while following := more.match(clause, at):
+        listed = following[0].endswith(f"({following[1]}") or len(following[0]) < 20
+        if not listed or re.match(r"\)? (?:is|are)\b", clause[following.end() :]):
+            break
+        named, at = [*named, following[1]], following.end()
+    return ", ".join(sorted(set(named)))
+
+
+def final_option(text: str, letters: Collection[str]) -> str | None:
+    """The letter that is chosen; several, as "A, C", if the response names several."""
+    (text, statements), known = read_response(text), "".join(letters)
+    for statement in statements:
+        line = statement.text.strip(_MARKUP).partition("\n")[0]
+        opens = re.match(rf"\W*[{known}][.):]", line)
+        if found := _letters_in(line if opens and " or " in line else _clause(statement), known):
+            return found
+    letter = rf"\(?\b([{known}])\b(?!['-])\)?"
+    chooses = (
+        r"(?i:go with|choose|pick|select|opt for|it(?:'s| is| must be)|选择?)"
+        rf" ?(?i:option |choice )?\**(?={letter})"
+    )
+    for sentence in _last_sentences(text):
+        verdict = rf"{letter}\** (?:is|seems) (?:the )?(?:correct|right|best|most)"
+        chosen = re.search(chooses, sentence)
+        meant = chosen and not re.search(r"\bnot\b|n't", sentence[: chosen.end()])
+        if chosen and meant and (named := _letters_in(sentence[chosen.end() :], known)):
+            return named
+        if len(praised := re.findall(verdict, sentence)) == 1:
+            return praised[0]
+    rejected = r"(?![^\n.]{0,40}\b(?:not|wrong|incorrect)\b)"
+    opening = rf"^[^\w\n]*([{known}])(?:[.):]|[^\w\n]*$)"
+    for pattern in (opening, rf"(?i:option|choice) {letter}", rf"\(([{known}])\)"):
+        if len(set(re.findall(pattern, text, re.MULTILINE))) == 1:
+            return next(iter(re.findall(pattern + rejected, text, re.MULTILINE)), None)
+    return _letters_in(text, known) if len(text.strip()) < 12 else None
+
+
+def stated_words(text: str) -> str | None:
+    statements = read_response(text)[1]
+    return next(filter(None, (_unwrapped(_clause(each)) for each in statements)), None)
+
+
+def answer_span(text: str) -> tuple[int, int] | None:
+    """Where the answer is stated, near the end of a text. A few words alone are all answer."""
+    start = max(0, len(text) - _TAIL)
+    for statement in reversed(all_statements(text[start:])):
+        if (clause := _clause(statement)) and (
+            at := text.find(clause, start + statement.start)
+        ) >= 0:
+            return at, at + len(clause)
+    few_words = not start and 0 < len(text.split()) <= 8 and not any(map(str.isdecimal, text))
+    return (0, len(text)) if few_words else None
+
+
+def phrases(text: str) -> list[str]:
+    """What may be the answer in words, the likeliest first: "X is Y" may mean either side."""
+    stated = stated_words(text)
+    whole = stated or _unwrapped(next(_last_sentences(read_response(text)[0]), ""))
+    whole = re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", whole)
+    *before, after = _COPULA.split(whole)
+    sides = [after, before[0]] if before else []
+    if (
+        before
+        and re.match(r"(?:the|an?) [a-z]", after)
+        and not re.match(r"The |It\b|Th\w+$", whole)
+    ):
+        sides.reverse()
+    found = [whole, *sides] if stated else [*sides, whole]
+    return [phrase for phrase in map(_unwrapped, found) if phrase]
+
+
+def final_words(text: str) -> str | None:
+    return next(iter(phrases(text)), None)
+
+
+def final_answer(text: str) -> str | None:
+    """For a response whose kind of answer is not known: a letter, a value, or stated words."""
+    stated = stated_words(text) or ""
+    if option := re.match(r"(?i:option )?\(?([A-J])(?:\)|[.:] |$)", stated):
+        return final_option(text, "ABCDEFGHIJ") or option[1]
+    in_words = _PROSE.search(stated) and not re.search(r"[\d\\√π]|\bpi\b", stated)
+    if in_words and len(stated.split()) <= 4 and not IN_WORDS.match(stated):
+        return stated
+    return final_expression(text) or stated or None

@@ -1,0 +1,118 @@
+"""What a recording puts into one decoding loop: a first logits processor, and its criteria."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
+
+from stepdiv.core.trace.trace import Trace
+from stepdiv.hosts.cutting import ConfidenceCut, Windows
+from stepdiv.hosts.generation import RESCORE, Generation
+
+
+def refuse(what: str) -> NoReturn:
+    raise ValueError(f"stepdiv.record cannot follow {what}. {RESCORE}")
+
+
+class Call:
+    def __init__(
+        self,
+        model: Any,
+        begin: Callable[[Tensor, list[int]], Generation],
+        arguments: dict[str, Any],
+    ) -> None:
+        """
+        Args:
+            begin: Starts following these prompts, whose sequences have these end tokens.
+            arguments: Those of the model's `_get_logits_processor`.
+        """
+        self._model, self._new_generation = model, begin
+        self._mask = (arguments.get("model_kwargs") or {}).get("attention_mask")
+        self._source = arguments.get("encoder_input_ids")
+        self._samples = arguments["generation_config"].num_return_sequences or 1
+        self._generation: Generation | None = None
+        self._sequences: Tensor | None = None
+        self._windows: dict[ConfidenceCut, Windows] = {}
+        self.criteria: list[Any] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._generation is None:
+            self._generation = self._begin(input_ids)
+            cuts = [each for each in self.criteria if isinstance(each, ConfidenceCut)]
+            settings = self._generation.tracker.settings
+            self._windows = {cut: Windows(cut, settings, scores) for cut in cuts}
+        elif not self._generation.continues(input_ids):
+            refuse("a decoding method that does not add one token at a time")
+        self._generation.observe(input_ids, scores)
+        return scores
+
+    def _begin(self, input_ids: Tensor) -> Generation:
+        if input_ids.is_cpu and self._model.device.type != "cpu":
+            warnings.warn(
+                "input_ids are on the CPU, so generate copies every row of logits to the host; "
+                "move the inputs with .to(model.device)",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        ends = [each.eos_token_id for each in self.criteria if type(each) is EosTokenCriteria]
+        end_ids = [i for ids in ends for i in ids.flatten().tolist()]
+        return self._new_generation(input_ids, end_ids)
+
+    def should_stop(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        self._sequences = input_ids
+        if self._windows and self._generation:
+            self._generation.commit(input_ids)
+            confidence = self._generation.tracker.committed("top_k_confidence")
+            for windows in self._windows.values():
+                windows.add(confidence)
+        stopped = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        for criterion in self.criteria:
+            if isinstance(criterion, ConfidenceCut):
+                done, reason = self._windows[criterion].fallen(), "confidence"
+            else:
+                done = criterion(input_ids, scores, **kwargs)
+                reason = "stop" if isinstance(criterion, StopStringCriteria) else "criterion"
+            # The tracker sees end tokens for itself, and the length limit ends every row at once.
+            if self._generation and type(criterion) not in (EosTokenCriteria, MaxLengthCriteria):
+                self._generation.stop((torch.zeros_like(stopped) | done).bool(), reason)
+            stopped = stopped | done
+        return stopped
+
+    def finish(self) -> list[Trace]:
+        if self._generation is None or self._sequences is None:
+            return []
+        prompts, name = self._prompts(self._generation.prompt), self._model.config.name_or_path
+        traces = self._generation.finish(self._sequences, prompts, model=name or None, logits="raw")
+        for i, trace in enumerate(traces):
+            trace.sample = i % self._samples
+        return traces
+
+    def _prompts(self, ids: Tensor) -> list[np.ndarray]:
+        source, mask = self._source, self._mask
+        if self._model.config.is_encoder_decoder:
+            if source is None or source.ndim != 2 or source.is_floating_point():
+                source = ids[:, :0]
+            ids = source.repeat_interleave(len(ids) // len(source), 0)
+        rows = ids.cpu().numpy()
+        if mask is None or mask.ndim != 2 or not 0 < ids.shape[1] <= mask.shape[1]:
+            return list(rows)
+        real = mask[:, -ids.shape[1] :].bool().cpu().numpy()
+        return [row[keep] for row, keep in zip(rows, real, strict=True)]
+
+
+class WatchedCriteria(StoppingCriteriaList):
+    def __init__(self, criteria: list[Any], call: Call) -> None:
+        super().__init__(criteria)
+        self._call, call.criteria = call, list(criteria)
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        return self._call.should_stop(input_ids, scores, **kwargs)

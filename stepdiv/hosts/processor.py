@@ -1,0 +1,188 @@
+"""stepdiv as a plain transformers LogitsProcessor."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import LogitsProcessor, StopStringCriteria
+
+from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.config import EndIds, parse_end_ids
+from stepdiv.core.tracking.rules import parse_rule
+from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.hosts.generation import RESCORE, Generation, tracker_for
+
+_MOST_UNFINISHED_BYTES = 4e9
+_NOT_PLAIN = (
+    "Beam search, assisted decoding and prompt lookup show a processor other logits than those of "
+    f"the returned tokens. {RESCORE}"
+)
+
+
+class StepDivProcessor(LogitsProcessor):
+    """
+    Watches the scores that `generate` passes it, and returns them untouched.
+
+        processor = StepDivProcessor(tokenizer)
+        traces = processor.finish(model.generate(**inputs, logits_processor=[processor]))
+
+    It sees the scores after penalties and bans, and before temperature, top-k and top-p. It cannot
+    see the generation config. `record` has neither limit.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        eos_token_id: The id or ids that end a sequence, if not the tokenizer's.
+        stop_strings: The `stop_strings` that `generate` is given.
+        on_step: Called with each finished `Step`, in order, on another thread. `finish` waits for
+            it and raises its exception, and then keeps the traces for the next `finish`.
+        **options: Those of `Tracker`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        eos_token_id: EndIds = None,
+        stop_strings: str | Sequence[str] | None = None,
+        on_step: OnStep | None = None,
+        **options: Unpack[TrackerOptions],
+    ) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        parse_rule(options.get("steps", "line"))
+        Tracker(tokenizer, **options)  # a wrong option is reported here, not during generate
+        self._end_ids = parse_end_ids(eos_token_id, tokenizer)
+        strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or ())
+        self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None
+        self._generations: list[Generation] = []
+        self._callback = None if on_step is None else CallbackThread(on_step)
+        self._kept: list[Trace] = []
+        """The traces of a `finish` that raised the callback's exception."""
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._generations and self._generations[-1].continues(input_ids):
+            self._check_stop_strings(self._generations[-1], input_ids)
+        else:
+            self._begin(input_ids)
+        self._generations[-1].observe(input_ids, scores)
+        return scores
+
+    def finish(self, output: Any) -> list[Trace]:
+        """
+        One trace for each generated sequence. The processor can then be used again.
+
+        Args:
+            output: What `generate` returned, which holds the last tokens. After several calls, a
+                list of what each returned. From a pipeline, its result with `return_tensors=True`.
+        """
+        rows = list(_sequences(output))
+        if self._generations or not self._kept:
+            self._kept = self._finish_all(rows)
+        if self._callback is not None:
+            self._callback.wait()
+            self._callback.raise_error("finish(output) again gives them")
+        traces, self._kept = self._kept, []
+        return traces
+
+    def reset(self) -> None:
+        """Forget what has not been finished, such as a `generate` that raised."""
+        self._generations, self._kept = [], []
+
+    def _finish_all(self, rows: list[np.ndarray]) -> list[Trace]:
+        generations, self._generations = self._generations, []
+        if not generations:
+            raise RuntimeError(
+                "the processor has seen no logits since it was last finished. Pass it as "
+                'logits_processor=[processor]; cache_implementation="paged" and generate_batch '
+                f"never call it. {RESCORE}"
+            )
+        if (seen := sum(generation.size for generation in generations)) != len(rows):
+            raise _mismatch(f"it saw {seen} sequences begin, and was given {len(rows)}")
+        traces: list[Trace] = []
+        for generation in generations:
+            traces += self._finish(generation, rows[len(traces) : len(traces) + generation.size])
+        return traces
+
+    def _begin(self, input_ids: Tensor) -> None:
+        if sum(each.tracker.nbytes for each in self._generations) > _MOST_UNFINISHED_BYTES:
+            calls, self._generations = len(self._generations), []
+            raise RuntimeError(
+                f"the processor holds {calls} unfinished generate calls, and over 4 GB. Call "
+                f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
+            )
+        first_row = sum(each.size for each in self._generations)
+        on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
+        tracker = tracker_for(
+            self._tokenizer, input_ids, eos_token_id=self._end_ids, on_step=on_step, **self._options
+        )
+        self._generations.append(Generation(tracker, input_ids))
+
+    def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:
+        if self._stop_strings is not None:
+            generation.stop(self._stop_strings(input_ids, None), "stop")
+
+    def _finish(self, generation: Generation, rows: list[np.ndarray]) -> list[Trace]:
+        start, prompts = generation.start, generation.prompt.cpu().numpy()
+        length = start + generation.length
+        # generate drops its last token if it ran one too far.
+        if min(map(len, rows)) < max(length - 1, start + 1) or max(map(len, rows)) > length:
+            raise _mismatch(f"it saw {length} tokens a sequence, and was given {len(rows[0])}")
+        returned = np.stack(rows)
+        if not np.array_equal(returned[:, :start], prompts):
+            raise _mismatch("the prompts differ")
+        sequences = torch.from_numpy(returned).to(generation.prompt.device)
+        self._check_stop_strings(generation, sequences)
+        pad = self._tokenizer.pad_token_id
+        unpadded = [prompt[np.cumsum(prompt != pad) > 0] for prompt in prompts]
+        traces = generation.finish(sequences, unpadded, logits="processed")
+        for trace, row in zip(traces, returned[:, start:], strict=True):
+            whole = trace.finish_reason != "length" or trace.n_tokens == generation.length
+            if not whole or not np.array_equal(trace.token_ids, row[: trace.n_tokens]):
+                raise _mismatch("the generated tokens differ")
+        _warn_of_unknown_ends(traces, pad)
+        return traces
+
+
+def _mismatch(detail: str) -> ValueError:
+    return ValueError(
+        f"the output is not what the processor saw being generated: {detail}. finish() needs the "
+        f"whole output of every generate call since the last finish() or reset(). {_NOT_PLAIN}"
+    )
+
+
+def _warn_of_unknown_ends(traces: list[Trace], pad: int | None) -> None:
+    cut = [i for i, trace in enumerate(traces) if trace.finish_reason == "length"]
+    padded = [i for i in cut if traces[i].token_ids[-1] == pad]
+    if padded:
+        warnings.warn(
+            f"Sequences {padded} end in padding with no end token, so their traces run past their "
+            "real ends. Give the processor generate's eos_token_id and stop_strings, or use "
+            "stepdiv.record, which finds them and follows any stopping criterion.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
+def _sequences(output: Any) -> Iterator[np.ndarray]:
+    if isinstance(output, Mapping):
+        for key in ("sequences", "generated_token_ids"):
+            if key in output:
+                yield from _sequences(output[key])
+                return
+    elif isinstance(output, Tensor | np.ndarray):
+        yield from _sequences(output.tolist())
+        return
+    elif isinstance(output, list | tuple):
+        if output and isinstance(output[0], int):
+            yield np.array(output, np.int64)
+        else:
+            for item in output:
+                yield from _sequences(item)
+        return
+    raise TypeError(
+        f"finish() needs the token ids that generate returned, got a {type(output).__name__} "
+        "without them. With a pipeline, use stepdiv.record, or pass return_tensors=True"
+    )

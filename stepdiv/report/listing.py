@@ -1,0 +1,160 @@
+"""What the page knows of each trace: a row of the list, and the detail that a click opens."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stepdiv.core.trace import (
+    CUT_OFF,
+    STEP_CONFIDENCE,
+    Span,
+    Trace,
+    has_logits,
+    offsets,
+    pieces_of,
+    shakiest_step,
+    spelled_out,
+    step_confidences,
+    uncertainty,
+    usable,
+)
+from stepdiv.core.trace.signals import extra_stats, is_probability
+from stepdiv.report.step_charts import DIVERGENCES, curve
+from stepdiv.toolkit.files.export import HEADLINE_STATS
+from stepdiv.toolkit.files.verdicts import trace_id
+from stepdiv.toolkit.predict.confidence import Confidence
+from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.review import doubtful_span, least_confident
+from stepdiv.toolkit.predict.voting import vote
+
+_INTERNAL = ("row_checksum",)
+
+
+def _rounded(values: Any, digits: int) -> Any:
+    """As lists for JSON, which has no NaN or infinity."""
+    numbers = np.asarray(values, np.float64)
+    return [x if math.isfinite(x) else None for x in numbers.round(digits).tolist()]
+
+
+def _cell(value: Any) -> Any:
+    """A number that JavaScript holds exactly, text, or None."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or (type(value) is int and abs(value) < 2**53):
+        return value
+    as_text = (
+        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    )
+    return spelled_out(as_text)
+
+
+def _flags(trace: Trace) -> list[str]:
+    flags = {
+        "broken": trace.broken,
+        "empty": not trace.broken and not usable(trace),
+        "cut off": trace.finish_reason in CUT_OFF,
+        "SFC missing": trace.sfc_missing,
+    }
+    return [name for name, raised in flags.items() if raised]
+
+
+def _votes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    """For each problem with several samples: their positions, and their answers' shares."""
+    samples = defaultdict(list)
+    for position, problem in enumerate(problem_numbers(traces)):
+        samples[problem].append(position)
+    return [
+        {
+            "samples": own,
+            "shares": [[_cell(x), p] for x, p in vote(traces[i] for i in own).shares.items()],
+        }
+        for own in samples.values()
+        if own[1:]
+    ]
+
+
+def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
+    """The list, as columns. `fields` and `meta` can be sorted and filtered by."""
+    fields: dict[str, Any] = {
+        "problem": [_cell(trace.group) for trace in traces],
+        "sample": [_cell(trace.sample) for trace in traces],
+        "answer": [_cell(trace.answer) for trace in traces],
+        "label": [None if t.label is None else "right" if t.label else "wrong" for t in traces],
+        "confidence": [_cell(value) for value in confidence.values],
+        "steps": [trace.n_steps for trace in traces],
+        "tokens": [trace.n_tokens for trace in traces],
+        "flags": [", ".join(_flags(trace)) or None for trace in traces],
+    }
+    if confidence.accepted is not None:
+        fields["gate"] = ["accepted" if each else "rejected" for each in confidence.accepted]
+    names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _INTERNAL)
+    stored = {name.removeprefix(STEP_CONFIDENCE) for t in traces for name in step_confidences(t)}
+    return {
+        "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
+        "fields": list(fields.items()),
+        "ids": [trace_id(trace) for trace in traces],
+        "toReview": least_confident(confidence.values, 0.05).tolist(),
+        "votes": _votes(traces),
+        "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
+        "texts": [spelled_out(trace.text) for trace in traces],
+        "prompts": ["" if t.meta.get("question") else spelled_out(t.prompt) for t in traces],
+    }
+
+
+def _suspect(trace: Trace, first_error: int | None) -> dict[str, Any] | None:
+    if first_error is not None:
+        why = "the first step that the classifier calls wrong"
+        return {"step": first_error, "why": why} if first_error >= 0 else None
+    if (step := shakiest_step(trace)) is None:
+        return None
+    name, values = uncertainty(trace.steps)
+    why = f"its {name} is NaN" if np.isnan(values[step]) else f"highest mean {name}"
+    return {"step": step, "why": why}
+
+
+def shown_steps(trace: Trace) -> list[str]:
+    """The step columns that the page can draw."""
+    if not has_logits(trace):
+        between = [name.replace("/", "/top_k/") for name in DIVERGENCES]
+        return ["top_k_entropy", "logprob", "top_k_mass", *step_confidences(trace), *between]
+    return [*HEADLINE_STATS, *extra_stats(trace), *step_confidences(trace), *DIVERGENCES]
+
+
+def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any]:
+    pieces = pieces_of(trace)
+    curves = {name: curve(trace, name) for name in shown_steps(trace)}
+    if position in confidence.steps:
+        curves[f"{STEP_CONFIDENCE}classifier"] = confidence.steps[position]
+    starts = offsets(trace)[np.cumsum([0, *pieces.tokens])[:-1]]
+
+    def among_pieces(span: Span) -> list[int]:
+        return [
+            int(starts.searchsorted(span.start, "right")) - 1,
+            int(starts.searchsorted(span.end)),
+        ]
+
+    doubtful, _ = doubtful_span(trace)
+    fields = trace.fields() if trace.tokens else {}
+    return {
+        "doubtful": doubtful and among_pieces(doubtful),
+        "fields": [
+            [_cell(path), _cell(x.text), _cell(x.probability), among_pieces(x)]
+            for path, x in fields.items()
+        ],
+        "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
+        "pieces": pieces.text,
+        "measure": uncertainty(trace.tokens)[0],
+        "entropy": _rounded(pieces.entropy, 2),
+        "logprob": _rounded(pieces.logprob, 2),
+        "merged": {i: count for i, count in enumerate(pieces.tokens) if count > 1},
+        "excluded": [i for i, included in enumerate(pieces.included) if not included],
+        "starts": np.searchsorted(pieces.step, np.arange(trace.n_steps + 1)).tolist(),
+        "thinking": np.flatnonzero(trace.steps.get("thinking", ())).tolist(),
+        "curves": {name: _rounded(values, 3) for name, values in curves.items() if len(values)},
+        "suspect": _suspect(trace, confidence.first_error.get(position)),
+    }

@@ -1,1 +1,0 @@
-"""Uncertainty estimators: judges, self-consistency, trained heads and tags."""

@@ -1,1 +1,0 @@
-"""Files of problems, their answers, and grading."""

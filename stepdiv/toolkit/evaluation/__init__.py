@@ -1,1 +1,0 @@
-"""How good answers and confidences are: metrics, cross-validation and studies."""

@@ -1,0 +1,1 @@
+"""Reads files of problems and logs, and writes tables."""

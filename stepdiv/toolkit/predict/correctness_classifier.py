@@ -1,0 +1,142 @@
+"""The default classifier of right and wrong answers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from stepdiv.core.trace import Floats, Trace, as_traces, in_batches
+from stepdiv.toolkit.predict import fitting
+from stepdiv.toolkit.predict.agreement import Same
+from stepdiv.toolkit.predict.features import TraceFeatures
+from stepdiv.toolkit.predict.hidden_probe import apply_probe, fit_probe
+from stepdiv.toolkit.predict.labels import folds, labels_of
+from stepdiv.toolkit.predict.provenance import kind_of, provenance_of, warn_of_difference
+from stepdiv.toolkit.predict.trace_classifier import TraceClassifier
+from stepdiv.toolkit.predict.training_set import TrainingSet
+
+# Many weak features would dilute the few strong ones. Scaling a standardised feature up lowers
+# its penalty, so these groups need less evidence, and the divergences of wording need more.
+_EMPHASIS = {"numbers": 1.5, "results": 1.5, "csd": 0.5, "sfc": 0.5, "hidden": 3.0}
+
+
+class CorrectnessClassifier(TraceClassifier):
+    """
+    The calibrated probability that a trace's answer is right, from whatever signals it holds.
+
+    Regularisation and calibration come from folds inside `fit` that keep each problem together.
+
+    Args:
+        model: "logistic", "svm", "forest" or "xgboost".
+        groups: Those of `TraceFeatures`, and "hidden" for a linear probe on hidden states. By
+            default, all that the traces in `fit` hold.
+        C: The inverse regularisation of "logistic" and "svm". By default it is cross-validated.
+        random_state: Seeds the folds and the model.
+        labels: "agreement" learns with no labels, from several samples of each problem. It then
+            judges a single trace, and gives the chance that another sample would agree with it. So
+            it misses a mistake that the model makes every time. `calibrate` sets the scale.
+
+    Attributes:
+        groups_: The groups in use. A trace that lacks one is an error.
+    """
+
+    def __init__(
+        self,
+        model: str = "logistic",
+        groups: Sequence[str] | None = None,
+        C: float | None = None,
+        random_state: int | None = 0,
+        *,
+        labels: str | None = None,
+    ) -> None:
+        self.model = model
+        self.groups = groups
+        self.C = C
+        self.random_state = random_state
+        self.labels = labels
+
+    def fit(
+        self,
+        X: Iterable[Trace],
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        same: Same | None = None,
+    ) -> Self:
+        """
+        Args:
+            X: Traces. They are read once, a batch at a time, unless hidden states are probed.
+            y: True where the answer is right; by default the traces' labels. Agreement ignores it.
+            sample_weight: The number of traces that each counts for.
+            same: For agreement: whether two answers are the same, in place of `same_answer`.
+        """
+        if self.labels not in (None, "agreement"):
+            raise ValueError(f'labels must be None or "agreement", got {self.labels!r}')
+        named = [self.groups] if isinstance(self.groups, str) else self.groups
+        plain = None if named is None else [group for group in named if group != "hidden"]
+        seen = TrainingSet(X, sample_weight, self.labels == "agreement", same, named)
+        features = TraceFeatures(plain) if plain or "hidden" not in (named or ()) else None
+        columns = [features.fit_transform(seen)] if features else []
+        rows, right, weights, problems = seen.targets(y)
+
+        probed = seen.hidden is not None
+        names = [*(features.names_ if features else ()), *["hidden/probe"] * probed]
+        self.features_, self.probe_ = features, None
+        self.groups_ = [*(features.groups_ if features else ()), *["hidden"] * probed]
+        self.signals_ = [*["hidden"] * probed, *(features.signals_ if features else ())]
+        columns = [x[rows] for x in columns]
+        if seen.hidden is not None:
+            splits, traces = folds(right, problems, 10, self.random_state), np.array(seen.hidden)
+            self.probe_, held_out = fit_probe(traces[rows].tolist(), right, weights, splits)
+            columns.append(held_out)
+        self.provenance_ = provenance_of(seen.settings, self.signals_)
+        self.profile_ = seen.sample.profile()
+        if features:  # or a difference would be warned of twice
+            features.provenance_ = kind_of(seen.settings[0])
+
+        self.__dict__.pop("calibration_", None)
+        self.model_ = fitting.fit_calibrated(
+            self.model,
+            np.column_stack(columns),
+            right,
+            weights,
+            folds(right, problems, 5, self.random_state),
+            self.random_state,
+            None if self.C is None else [self.C],
+            np.array([_EMPHASIS.get(name.rpartition("/")[0], 1.0) for name in names]),
+        )
+        return self
+
+    def calibrate(self, X: Iterable[Trace], y: Any = None) -> Self:
+        """
+        Turn the scores into probabilities of being right, from some 50 labelled traces or more.
+
+        They must be a random sample of the traces to come, and not the most doubtful. The order of
+        the scores is kept.
+        """
+        check_is_fitted(self)
+        traces = as_traces(X, "X")
+        right = labels_of(traces, y)
+        self.calibration_ = fitting.fit_correction(self._log_odds(traces), right)
+        return self
+
+    @property
+    def predicts_agreement(self) -> bool:
+        """Whether its probability is of agreement, and not yet of being right."""
+        return self.labels == "agreement" and not hasattr(self, "calibration_")
+
+    def decision_function(self, X: Iterable[Trace]) -> Floats:
+        """The log-odds that each answer is right."""
+        check_is_fitted(self)
+        log_odds = np.concatenate([np.zeros(0), *map(self._log_odds, in_batches(X, "X"))])
+        return fitting.calibrated(getattr(self, "calibration_", [1.0, 0.0]), log_odds)
+
+    def _log_odds(self, traces: list[Trace]) -> Floats:
+        columns = []
+        if self.features_ is not None:
+            columns.append(self.features_.transform(traces))
+        if self.probe_ is not None:
+            columns.append(apply_probe(self.probe_, traces))
+        warn_of_difference(self.provenance_, traces)
+        return fitting.log_odds(self.model_, np.column_stack(columns))

@@ -1,0 +1,130 @@
+"""Chooses the answers that are most worth a person's time, and the part of each to look at."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stepdiv.core.answers import NUMBER, answer_span
+from stepdiv.core.trace import Floats, Span, Trace, as_traces, in_batches, usable
+from stepdiv.metrics.arguments import Indices
+from stepdiv.toolkit.files.verdicts import trace_id
+from stepdiv.toolkit.predict.confidence import predictions
+from stepdiv.toolkit.predict.drift import checked_for_drift
+from stepdiv.toolkit.predict.rankings import DEFAULT, plain_scores
+
+_AROUND = 60  # characters
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """
+    Attributes:
+        trace: An answer to look at.
+        index: Its place among the traces that were given.
+        confidence: A classifier's probability, or a plain score; NaN if it is empty or broken.
+        span: Its most doubtful part, if it has any text.
+        field: That part's path, if it is a value of JSON.
+    """
+
+    trace: Trace
+    index: int
+    confidence: float
+    span: Span | None
+    field: str | None
+
+
+def doubtful_span(trace: Trace) -> tuple[Span | None, str | None]:
+    """The least likely value of JSON; else of the answer and its numbers; else of its words."""
+
+    def least_likely(spans: Iterable[Span]) -> Span | None:
+        chosen = (span for span in spans if span.n_tokens)
+        return min(
+            chosen, key=lambda x: -math.inf if math.isnan(x.logprob) else x.logprob, default=None
+        )
+
+    if not trace.tokens:
+        return None, None
+    if span := least_likely((fields := trace.fields()).values()):
+        return span, next(path for path, each in fields.items() if each is span)
+    text = trace.answer_text if trace.answer_text.strip() else trace.text
+    start, stated = len(trace.text) - len(text), answer_span(text)
+    values = [stated, *(match.span() for match in NUMBER.finditer(text))]
+    for places in (values, (m.span() for m in re.finditer(r"\w+|\S", text))):
+        if span := least_likely(trace.span(start + a, start + b) for a, b in filter(None, places)):
+            return span, None
+    return None, None
+
+
+def scores_of(traces: list[Trace], estimator: Any) -> Floats:
+    if estimator is None or isinstance(estimator, str) or callable(estimator):
+        return plain_scores(estimator or DEFAULT, traces)
+    return predictions(estimator, traces, [i for i, t in enumerate(traces) if usable(t)]).values
+
+
+def how_many(budget: float, size: int) -> int:
+    if isinstance(budget, bool) or not 0 < budget <= (
+        math.inf if isinstance(budget, numbers.Integral) else 1
+    ):
+        raise ValueError(
+            f"budget must be a share above 0 and up to 1.0, or a count; got {budget!r}"
+        )
+    return (
+        int(budget) if isinstance(budget, numbers.Integral) else math.ceil(round(budget * size, 9))
+    )
+
+
+def least_confident(scores: Floats, budget: float) -> Indices:
+    """Those with no score come first."""
+    return np.argsort(np.nan_to_num(scores, nan=-np.inf), kind="stable")[
+        : how_many(budget, len(scores))
+    ]
+
+
+def doubts(
+    traces: Iterable[Trace], estimator: Any, budget: float, seed: int | None = None
+) -> Iterator[tuple[int, Doubt]]:
+    """The chosen traces with their ranks, in the order given. A seed chooses at random."""
+    how_many(budget, 0)
+    batches = checked_for_drift(estimator, in_batches(traces))
+    scores = np.concatenate([np.zeros(0), *(scores_of(x, estimator) for x in batches)])
+    by = scores if seed is None else np.random.default_rng(seed).random(len(scores))
+    ranks = {index: rank for rank, index in enumerate(least_confident(by, budget).tolist())}
+    for index, trace in enumerate(traces):
+        if index in ranks:
+            yield ranks[index], Doubt(trace, index, float(scores[index]), *doubtful_span(trace))
+
+
+def review(traces: Iterable[Trace], estimator: Any = None, budget: float = 0.05) -> list[Doubt]:
+    """
+    The answers that are most worth a person's time, the most doubtful first.
+
+    Args:
+        traces: With or without labels.
+        estimator: A fitted classifier or gate, or a plain score as `Gate` takes it. By default they
+            are ranked by the log-probability of their numbers and answer.
+        budget: A share of the traces, as a float, or a count, as an int.
+    """
+    traces = as_traces(traces) if isinstance(traces, Iterator) else traces
+    return [doubt for _, doubt in sorted(doubts(traces, estimator, budget), key=lambda x: x[0])]
+
+
+def review_row(doubt: Doubt, score_name: str) -> dict[str, Any]:
+    """A row of the list that a person fills in."""
+    trace, span, context = doubt.trace, doubt.span, None
+    if span:
+        before, after = trace.text[: span.start][-_AROUND:], trace.text[span.end :][:_AROUND]
+        context = f"{before}[[{span.text}]]{after}"
+    row: dict[str, Any] = {
+        "trace_id": trace_id(trace),
+        "verdict": None,
+        "group": trace.group,
+        "sample": trace.sample,
+    }
+    row |= {"question": trace.meta.get("question") or trace.prompt, "answer": trace.answer}
+    row |= {score_name: doubt.confidence, "doubtful": span and span.text, "field": doubt.field}
+    return row | {"context": context, "response": trace.answer_text or trace.text}

@@ -1,1 +1,0 @@
-"""A run's figures, and the page that shows them with its traces."""
