@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -7,8 +8,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import stepdiv
+from stepdiv.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 
@@ -73,3 +76,9 @@ def test_with_no_compiler_the_wheel_has_all_but_the_kernels_and_says_so(tmp_path
     assert "not built" in warning and "torch" in warning
     checks = {check["backend"]: check for check in json.loads(doctor)["backends"]}
     assert "not built" in checks["cpu"]["detail"] and checks["torch"]["status"] == "ok"
+
+
+def test_the_command_gives_the_version_that_the_changelog_opens_with():
+    said = CliRunner().invoke(app, ["--version"])
+    newest = re.search(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"))[1]
+    assert (said.exit_code, said.output) == (0, f"stepdiv {newest}\n")

@@ -4,9 +4,11 @@ import gc
 import re
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from stepdiv import __version__
 from stepdiv.cli import (
     classifier_commands,
     demo,
@@ -21,7 +23,6 @@ from stepdiv.cli import (
 from stepdiv.cli.terminal import fail, note
 
 app = typer.Typer(
-    help="Watch a language model reason, and see step by step how far to trust it.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -46,6 +47,24 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
     serve.serve
 )
 app.add_typer(study_commands.app, name="study")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stepdiv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Watch a language model reason, and see step by step how far to trust it."""
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from typer import Option, echo
 import stepdiv
 from stepdiv.cli.outputs import check_output
 from stepdiv.cli.terminal import Json, note, print_json, print_table, progress, working
-from stepdiv.cli.trace_commands import CLASSIFIER_FILE, RunPath, Verdicts, score_name, traces_in
+from stepdiv.cli.trace_commands import RunPath, Verdicts, score_name, traces_in
 from stepdiv.core.trace import Trace, in_batches, printable
 from stepdiv.toolkit.files.table_files import as_part, write_table
 from stepdiv.toolkit.files.verdicts import WithVerdicts
@@ -97,7 +97,7 @@ def fit(
 
 def predict(
     run: RunPath,
-    file: Annotated[Path, Option(*CLASSIFIER_FILE, help="What `stepdiv fit` wrote.")],
+    file: Annotated[Path, Option("--classifier-file", help="What `stepdiv fit` wrote.")],
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A .csv or .parquet table, or .safetensors traces."),

@@ -45,10 +45,10 @@ class EstimatorOptions:
     max_new_tokens: Annotated[int, Option(min=1, help="The longest that a model may reason.")] = 256
     url: Annotated[
         str | None,
-        _option("--base-url", "--url", help="A server that runs --model. Its key: OPENAI_API_KEY."),
+        _option("--base-url", help="A server that runs --model. Its key: OPENAI_API_KEY."),
     ] = None
     judge: Annotated[
-        str | None, _option("--judge-model", "--judge", help="The judge, if it is not --model.")
+        str | None, _option("--judge-model", help="The judge, if it is not --model.")
     ] = None
     judge_url: Annotated[str | None, _option(help="A server that runs the judge.")] = None
     reward_model: Annotated[str | None, _option(help="A trained sequence classifier.")] = None

@@ -15,10 +15,8 @@ from stepdiv.toolkit.files.table_files import as_part, write_table
 from stepdiv.toolkit.files.verdicts import WithVerdicts
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
-CLASSIFIER_FILE = ("--classifier-file", "--model")
-
 ClassifierFile = Annotated[
-    Path | None, Option(*CLASSIFIER_FILE, help="Take the confidence from what `fit` wrote.")
+    Path | None, Option("--classifier-file", help="Take the confidence from what `fit` wrote.")
 ]
 Verdicts = Annotated[
     list[Path] | None,

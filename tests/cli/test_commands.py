@@ -111,15 +111,26 @@ def test_fit_predict_and_filter():
     stepdiv.save(solutions(240), "seen")
     stepdiv.save(solutions(seed=1), "unseen")
     assert run("fit", "seen", "-o", "gate", "--risk", 0.2, "--json")["bound"] <= 0.2
-    verdicts = run("predict", "unseen", "--model", "gate", "--json")
-    run("predict", "unseen", "--model", "gate", "--accepted-only", "-o", "kept.safetensors")
+    verdicts = run("predict", "unseen", "--classifier-file", "gate", "--json")
+    run(
+        "predict",
+        "unseen",
+        "--classifier-file",
+        "gate",
+        "--accepted-only",
+        "-o",
+        "kept.safetensors",
+    )
     accepted = [verdict["group"] for verdict in verdicts if verdict["accepted"]]
     assert 0 < len(accepted) < len(verdicts)
     assert [trace.group for trace in stepdiv.load("kept.safetensors")] == accepted
     run("fit", "seen", "-o", "steps", "--classifier", "steps")
-    assert "predicted_first_error" in run("predict", "unseen", "--model", "steps", "--json")[0]
+    assert (
+        "predicted_first_error"
+        in run("predict", "unseen", "--classifier-file", "steps", "--json")[0]
+    )
     with pytest.raises(ValueError, match="not a gate"):
-        run("predict", "unseen", "--model", "steps", "--accepted-only")
+        run("predict", "unseen", "--classifier-file", "steps", "--accepted-only")
 
 
 def test_evaluate():
@@ -162,7 +173,7 @@ def test_an_error_is_one_line():
 
 def test_an_output_never_replaces_what_is_being_read(tmp_path):
     stepdiv.save([], path := tmp_path / "t.safetensors")
-    for command in (["fit", path], ["predict", path, "--model", path]):
+    for command in (["fit", path], ["predict", path, "--classifier-file", path]):
         with pytest.raises(ValueError, match="would overwrite"):
             run(*command, "-o", path)
     assert stepdiv.load(path) == []

@@ -36,7 +36,7 @@ def exported(by):
     [
         "show run",
         "show run --json",
-        "predict run --model model",
+        "predict run --classifier-file model",
         pytest.param("evaluate run --by level --folds 2 --feature length", marks=pytest.mark.slow),
     ],
 )
@@ -79,7 +79,7 @@ def test_odd_traces_show_export_and_report(tmp_path):
 def test_report_takes_a_model(tmp_path):
     stepdiv.save(solutions()[:30], "run")
     run("fit run -o model --feature length")
-    run("report run -o page.html --model model --by level")
+    run("report run -o page.html --classifier-file model --by level")
     assert "classifier that was fitted beforehand" in (tmp_path / "page.html").read_text("utf-8")
     with pytest.raises(ValueError, match="give only one"):
-        run("report run --model model --confidence length")
+        run("report run --classifier-file model --confidence length")

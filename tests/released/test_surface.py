@@ -2,7 +2,8 @@
 Every call, command line and op of release 0.1.0 is still accepted.
 
 `surface.json` is what `calls`, `commands` and `ops` below gave for that release, less the methods
-that scikit-learn generates. A later release adds its own names, and none is ever taken out.
+that scikit-learn generates. A later release adds its own names, and changes one only with an
+upgrade step in CHANGELOG.md.
 """
 
 import importlib
