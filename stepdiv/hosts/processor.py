@@ -10,10 +10,11 @@ from torch import Tensor
 from transformers import LogitsProcessor, StopStringCriteria
 
 from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking import check_options
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.config import EndIds, parse_end_ids
 from stepdiv.core.tracking.rules import parse_rule
-from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.core.tracking.tracker import TrackerOptions
 from stepdiv.hosts.generation import RESCORE, Generation, tracker_for
 
 _MOST_UNFINISHED_BYTES = 4e9
@@ -53,7 +54,7 @@ class StepDivProcessor(LogitsProcessor):
     ) -> None:
         self._tokenizer, self._options = tokenizer, options
         parse_rule(options.get("steps", "line"))
-        Tracker(tokenizer, **options)  # a wrong option is reported here, not during generate
+        check_options(tokenizer, **options)  # a wrong option is reported here, not during generate
         self._end_ids = parse_end_ids(eos_token_id, tokenizer)
         strings = [stop_strings] if isinstance(stop_strings, str) else list(stop_strings or ())
         self._stop_strings = StopStringCriteria(tokenizer, strings) if strings else None

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Self, Unpack
 from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking import check_options
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
@@ -186,5 +187,5 @@ def record(
     if "eos_token_id" in options:
         raise TypeError("record() finds the end tokens by itself; pass eos_token_id to generate")
     parse_rule(options.get("steps", "line"))
-    Tracker(tokenizer, **options)  # a wrong option is reported here, not during generate
+    check_options(tokenizer, **options)  # a wrong option is reported here, not during generate
     return Recording(model, functools.partial(tracker_for, tokenizer, **options), on_step)

@@ -1,6 +1,5 @@
 """Traces for text that already exists."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
@@ -25,7 +24,7 @@ from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
 from stepdiv.core.tracking.rules import Steps, parse_span
 from stepdiv.core.tracking.thinking import thinking_of
-from stepdiv.core.tracking.tracker import Tracker
+from stepdiv.core.tracking.tracker import Tracker, check_options
 
 Extract = Callable[[str], str | None]
 
@@ -141,9 +140,8 @@ def score(
     splitter = steps if callable(steps) or isinstance(steps, re.Pattern) else None
     rule = setting_of(splitter) if splitter else ""
     options |= {"eos_token_id": [], "exclude": exclude}
-    tracker_for: Callable[..., Tracker] = functools.partial(Tracker, tokenizer, **options)
     steps = "given" if splitter else steps
-    tracker_for(steps=steps)  # a wrong option is no text's fault
+    check_options(tokenizer, steps=steps, **options)  # a wrong option is no text's fault
     end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
 
     def prepare(prompt: Prompt, response: Response) -> Tokenized:
@@ -186,7 +184,8 @@ def score(
         thinking = options.get("thinking") or thinking_of(tokenizer, [texts[i].prompt])
         kinds.setdefault((texts[i].steps is not None, thinking and tuple(thinking)), []).append(i)
     for (given, thinking), some in kinds.items():
-        tracker = tracker_for(steps="given" if given else steps, thinking=thinking)
+        kind: dict[str, Any] = {"steps": "given" if given else steps, "thinking": thinking}
+        tracker = Tracker(tokenizer, **{**options, **kind})
         with evaluating(model):
             for start in range(0, len(some), batch_size):
                 run(tracker, some[start : start + batch_size])

@@ -1,5 +1,6 @@
 """The tracker: what any decoding loop feeds, and what every host adapts."""
 
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
@@ -470,6 +471,14 @@ class Tracker:
                     stacklevel=3,
                 )
         return traces
+
+
+def check_options(tokenizer: Any, **options: Any) -> None:
+    """Raise now what a `Tracker` with these options would, for a host that makes its own later."""
+    arguments = inspect.signature(Tracker).bind(tokenizer, **options)
+    arguments.apply_defaults()
+    del arguments.arguments["on_step"]
+    TrackerConfig(**arguments.arguments)
 
 
 def _flags(

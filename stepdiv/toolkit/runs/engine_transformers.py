@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from stepdiv import Trace, Tracker, record
+from stepdiv import Trace, record
 from stepdiv.core.scoring import check_fits, context_length
+from stepdiv.core.tracking import check_options
 from stepdiv.hosts import loading
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
 
 class TransformersEngine:
     def __init__(self, model: Any, tokenizer: Any, **tracking: Any) -> None:
-        Tracker(tokenizer, **tracking)  # a wrong option is no row's fault
+        check_options(tokenizer, **tracking)  # a wrong option is no row's fault
         self.model, self.tokenizer, self._tracking = model, tokenizer, tracking
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.on_token: Callable[[], None] | None = None

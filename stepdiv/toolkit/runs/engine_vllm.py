@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import stepdiv.vllm
-from stepdiv import Trace, Tracker
+from stepdiv import Trace
 from stepdiv._extras import optional
+from stepdiv.core.tracking import check_options
 from stepdiv.hosts import check_config
 from stepdiv.hosts.loading import check_dtype
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
@@ -76,5 +77,5 @@ def load(config: RunConfig) -> VllmEngine:
     except TypeError as error:
         raise ValueError(f"vLLM does not take this --engine-arg: {error}") from None
     check_config(engine_config)
-    Tracker(cached_tokenizer_from_config(engine_config.model_config), **config.tracking)
+    check_options(cached_tokenizer_from_config(engine_config.model_config), **config.tracking)
     return VllmEngine(LLM(**arguments))
