@@ -6,6 +6,7 @@ The modules that compare need `regex` and `dateutil`, so they are imported only 
 
 from stepdiv.core.answers.extraction import (
     answer_span,
+    complete_statement,
     final_answer,
     final_expression,
     final_option,
@@ -26,6 +27,7 @@ __all__ = [
     "answer_span",
     "as_number",
     "boxed",
+    "complete_statement",
     "equivalence",
     "final_answer",
     "final_expression",

@@ -31,6 +31,9 @@ _ASIDE = re.compile(
     re.IGNORECASE,
 )
 _COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| named)?:? |: |是")
+_WORKING = re.compile(
+    r"\s*\n[ *]*\d+[.)]|[\s*]*(?:Step \d|(?:[A-Za-z',]{2,} ){2,}\$?\d|(?:[A-Za-z',]{2,} ){5})"
+)
 _TAIL = 300  # characters
 _MARKUP = " \t\r\n*_`"
 
@@ -276,8 +279,33 @@ def final_words(text: str) -> str | None:
     return next(iter(phrases(text)), None)
 
 
-def final_answer(text: str) -> str | None:
-    """For a response whose kind of answer is not known: a letter, a value, or stated words."""
+def complete_statement(text: str) -> str:
+    """Of a response that was cut off: the last statement of an answer that ends before the cut."""
+    text, statements = read_response(text)
+    for statement in statements:
+        clause = _clause(statement)
+        start = text.find(statement.text, statement.start)
+        if statement.marked:
+            if start < 0 or text[start + len(clause) :].strip(" "):
+                return f"<answer>{clause}</answer>"
+            continue
+        end = text.find(clause, start) + len(clause)
+        cue = text[statement.start : start]
+        # "Answer:" may also head the working, and the numbers in that are no answer.
+        working = not re.search(r"\bis\b|\bbe\b|是", cue) and _WORKING.match(statement.text)
+        if clause and not working and _CLAUSE_END.match(text[end:].lstrip("*_`")):
+            return text[statement.start : end]
+    return ""
+
+
+def final_answer(text: str, *, cut_off: bool = False) -> str | None:
+    """
+    For a response whose kind of answer is not known: a letter, a value, or stated words.
+
+    One that was `cut_off` has an answer only if it states one completely.
+    """
+    if cut_off:
+        text = complete_statement(text)
     stated = stated_words(text) or ""
     if option := re.match(r"(?i:option )?\(?([A-J])(?:\)|[.:] |$)", stated):
         return final_option(text, "ABCDEFGHIJ") or option[1]

@@ -12,6 +12,7 @@ import numpy as np
 from stepdiv.core.answers import (
     after_thinking,
     boxed,
+    complete_statement,
     final_answer,
     final_expression,
     final_option,
@@ -110,10 +111,10 @@ class Grader:
     def needs_math_verify(self) -> bool:
         return not (self.options or self.own) and "formula" in map(kind_of, self.accepted)
 
-    def __call__(self, response: str) -> Grade:
-        text = after_thinking(response)
+    def __call__(self, response: str, *, cut_off: bool = False) -> Grade:
+        text = complete_statement(response) if cut_off else after_thinking(response)
         if self.own:
-            return self._by_own(self.own, text)
+            return self._by_own(self.own, text and after_thinking(response), cut_off)
         if self.options:
             answer = final_option(text, self.options) or self._option_by_text(text)
             return Grade(answer, answer in self.accepted if self.accepted else None)
@@ -121,8 +122,10 @@ class Grader:
             return Grade(final_answer(text), None)
         return _best([_against(text, reference) for reference in self.accepted])
 
-    def extract(self, response: str) -> str | None:
+    def extract(self, response: str, *, cut_off: bool = False) -> str | None:
         """The user's own grader may be slow or paid for, so this never calls it."""
+        if cut_off:
+            response = complete_statement(response)
         if self.own:
             return Grader(None, self.options)(response).answer
         if (
@@ -133,16 +136,18 @@ class Grader:
             return final_expression(response)
         return self(response).answer
 
-    def given(self, response: str, label: bool | None) -> Grade:
+    def given(self, response: str, label: bool | None, *, cut_off: bool = False) -> Grade:
         """A label that came with the response is taken as it is."""
-        return self(response) if label is None else Grade(self.extract(response), label)
+        if label is None:
+            return self(response, cut_off=cut_off)
+        return Grade(self.extract(response, cut_off=cut_off), label)
 
     def _option_by_text(self, text: str) -> str | None:
         texts = {letter: own for letter, own in self.options.items() if own.strip()}
         named = [letter for letter, own in texts.items() if _against(text, own).correct]
         return named[0] if len(named) == 1 else None
 
-    def _by_own(self, own: OwnGrader, text: str) -> Grade:
+    def _by_own(self, own: OwnGrader, text: str, cut_off: bool) -> Grade:
         if not text.strip():
             return Grade(None, None if self.reference is None else False)
         result = own(text, self.reference)
@@ -154,7 +159,7 @@ class Grader:
             raise TypeError(
                 f"a grader must return True, False, None or a Grade, got {result!r:.80}"
             )
-        return Grade(self.extract(text), None if result is None else bool(result))
+        return Grade(self.extract(text, cut_off=cut_off), None if result is None else bool(result))
 
 
 def lettered(options: Sequence[Any] | Mapping[str, Any]) -> dict[str, str]:
@@ -214,6 +219,7 @@ def grade(
     options: Sequence[str] | Mapping[str, str] | None = None,
     *,
     grader: OwnGrader | None = None,
+    cut_off: bool = False,
 ) -> Grade:
     """
     The answer that a response commits to after its thinking, and whether it is right.
@@ -224,7 +230,9 @@ def grade(
         options: Of a multiple-choice question: texts, lettered from A, or a dict by letter.
         grader: Your own function, from the text after the thinking and the reference to True,
             False, None or a `Grade`.
+        cut_off: Whether the response stopped at the token limit. It then has an answer only if it
+            states one completely, and is otherwise wrong.
     """
     if not isinstance(response, str):
         raise TypeError(f"response must be a string, got {type(response).__name__}")
-    return grader_for(reference, lettered(options or {}), grader)(response)
+    return grader_for(reference, lettered(options or {}), grader)(response, cut_off=cut_off)
