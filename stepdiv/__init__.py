@@ -28,6 +28,7 @@ _LAZY = {
     "StepClassifier": "toolkit.predict.step_classifier",
     "StepDivProcessor": "hosts.processor",
     "TraceFeatures": "toolkit.predict.features",
+    "confidence": "toolkit.predict.confidence",
     "evaluate": "toolkit.predict.evaluation.evaluate",
     "grade": "core.answers.grading",
     "load_estimator": "toolkit.predict.persistence",

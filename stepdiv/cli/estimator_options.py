@@ -9,7 +9,9 @@ from typing import Annotated, Any
 from typer import Option
 
 import stepdiv
+from stepdiv.cli.run_commands import DEVICE_MAP_HELP, json_or_text
 from stepdiv.cli.terminal import note, progress
+from stepdiv.hosts.placement import DeviceMap, check_device_map
 
 # Each takes `stepdiv.estimators`, which is slow to import, and an `EstimatorLoader`.
 ESTIMATORS: dict[str, Callable[[Any, "EstimatorLoader"], Any]] = {
@@ -23,7 +25,9 @@ ESTIMATORS: dict[str, Callable[[Any, "EstimatorLoader"], Any]] = {
     "regression_head": lambda e, x: e.RegressionHead(x.model),
     "activations": lambda e, x: e.ActivationRegressor(x.model),
     "reward": lambda e, x: e.RewardHead(x.model),
-    "reward_model": lambda e, x: e.RewardModel(x.options.reward_model, device=x.options.device),
+    "reward_model": lambda e, x: e.RewardModel(
+        x.options.reward_model, device=x.options.device, device_map=x.device_map
+    ),
     "tag_logits": lambda e, x: e.TagConfidence(x.model),
     "written_tags": lambda e, x: e.TagConfidence(),
 }
@@ -54,6 +58,7 @@ class EstimatorOptions:
     reward_model: Annotated[str | None, _option(help="A trained sequence classifier.")] = None
     batch_size: Annotated[int, _option(help="How many replies are written at once.", min=1)] = 16
     device: Annotated[str | None, _option(help="By default a GPU if there is one.")] = None
+    device_map: Annotated[str | None, _option(help=DEVICE_MAP_HELP)] = None
     dtype: Annotated[
         str, _option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")
     ] = "auto"
@@ -68,6 +73,8 @@ class EstimatorLoader:
         self._task = self.progress.add_task("preparing", total=None)
         self._made: list[Any] = []
         self.cap: dict[str, int] = {"max_new_tokens": options.max_new_tokens}
+        self.device_map: DeviceMap | None = options.device_map and json_or_text(options.device_map)
+        check_device_map(self.device_map, options.device)
         if options.judge_url and not options.judge:
             raise ValueError("--judge-url needs the model's name there, as --judge-model")
         defaults = [name for name in defaults if not (options.url and name in _WHITE_BOX)]
@@ -93,7 +100,9 @@ class EstimatorLoader:
             model: Any = Endpoint(name, base_url=url, workers=size, cache=self._cache)
         else:
             note(f"loading {name}")
-            loaded = load_model(name, self.options.device, self.options.dtype, images=True)
+            loaded = load_model(
+                name, self.options.device, self.options.dtype, self.device_map, images=True
+            )
             model = LocalModel(*loaded, batch_size=size, cache=self._cache)
         model.on_progress = functools.partial(self.progress.update, self._task)
         return model

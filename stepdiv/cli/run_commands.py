@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 from typer import Argument, Option
 
@@ -20,6 +19,7 @@ from stepdiv.cli.option_groups import with_option_groups
 from stepdiv.cli.terminal import Json, note, print_json, progress
 from stepdiv.core.trace import printable
 from stepdiv.core.tracking import BUILT_IN, parse_rule
+from stepdiv.hosts.placement import computes_on_cpu
 from stepdiv.toolkit.files.problems import read_problems
 from stepdiv.toolkit.runs.ranks import connected
 from stepdiv.toolkit.runs.run_config import BATCH_SIZES, RunConfig, Sampling
@@ -31,6 +31,8 @@ _input, _prompt, _signal, _sampling, _server = (
 )
 Model = Annotated[str, Option(help="The language model, by its name on the Hub or its folder.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
+DEVICE_MAP_HELP = "For a model too large for one GPU: auto, or JSON with each module's place."
+DeviceMap = Annotated[str | None, Option(help=DEVICE_MAP_HELP)]
 Limit = Annotated[int | None, _input(help="Take only the file's first rows.", min=1)]
 Split = Annotated[str | None, _input(help="A data set's split (test), or a sheet.")]
 Column = Annotated[str | None, _input(help="The column's name, if it is not a usual one.")]
@@ -102,6 +104,7 @@ class RunOptions:
     model: Model
     output: Annotated[Path, Option("--output", "-o", help="The run folder, new or to resume.")]
     device: Device = None
+    device_map: DeviceMap = None
     dtype: Annotated[str, Option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")] = (
         "auto"
     )
@@ -136,6 +139,7 @@ class RunOptions:
         return RunConfig(
             self.model,
             device=self.device,
+            device_map=self.device_map and json_or_text(self.device_map),
             dtype=self.dtype,
             tracking={
                 "steps": steps,
@@ -273,7 +277,6 @@ def score(
 ) -> None:
     """Make and save traces of responses that already exist, by teacher forcing."""
     # On a CPU one text already fills the cores, so padding is all that a batch adds.
-    size = batch_size or (
-        1 if options.device == "cpu" or not torch.accelerator.is_available() else 8
-    )
-    _run(options, options.config(), size, response=response_column, correct=correct_column)
+    config = options.config()
+    size = batch_size or (1 if computes_on_cpu(config.device, config.device_map) else 8)
+    _run(options, config, size, response=response_column, correct=correct_column)

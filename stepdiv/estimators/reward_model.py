@@ -11,7 +11,8 @@ from stepdiv.estimators.estimator import Estimator
 from stepdiv.estimators.models.case import Case, chat
 from stepdiv.estimators.models.local import BROKEN, TOO_LONG
 from stepdiv.hosts.client import Missing
-from stepdiv.hosts.loading import choose_device
+from stepdiv.hosts.loading import from_pretrained
+from stepdiv.hosts.placement import DeviceMap
 
 
 class RewardModel(Estimator):
@@ -21,22 +22,29 @@ class RewardModel(Estimator):
     Args:
         name: The model's name or folder. It has one output, or two of which the second is "good".
         device: By default a GPU if there is one.
+        device_map: transformers' `device_map`, for a model that one device cannot hold.
         **options: For `from_pretrained`, such as `dtype`.
     """
 
     name = "reward_model"
     is_probability = False
 
-    def __init__(self, name: str, *, device: str | None = None, **options: Any) -> None:
-        place = choose_device(device)
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            name, output_loading_info=True, **options
+    def __init__(
+        self,
+        name: str,
+        *,
+        device: str | None = None,
+        device_map: DeviceMap | None = None,
+        **options: Any,
+    ) -> None:
+        model, lacking = from_pretrained(
+            AutoModelForSequenceClassification, name, device, device_map, **options
         )
-        if lacking := sorted(report["missing_keys"]):
+        if lacking:
             raise ValueError(f"{name} is not a trained reward model: it lacks {lacking[0]}")
         if model.config.num_labels > 2:
             raise ValueError(f"{name} has {model.config.num_labels} outputs, and a reward is one")
-        self.model = model.to(place)
+        self.model = model
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
     def estimate(self, cases: list[Case], whole: bool) -> Sequence[float | Missing]:
@@ -58,6 +66,6 @@ class RewardModel(Estimator):
         limit = min(context_length(self.model) or torch.inf, self.tokenizer.model_max_length)
         if inputs["input_ids"].shape[1] > limit:
             return TOO_LONG
-        logits = self.model(**inputs.to(self.model.device)).logits[0].double()
+        logits = self.model(**inputs.to(self.model.device)).logits[0].cpu().double()
         reward = logits[0] if len(logits) == 1 else logits[1] - logits[0]
         return reward.sigmoid().item() if reward.isfinite() else BROKEN

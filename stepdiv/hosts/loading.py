@@ -8,7 +8,9 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from stepdiv._extras import optional
 from stepdiv.core.scoring import evaluating
+from stepdiv.hosts.placement import DeviceMap, check_device_map, choose_device, computes_on_cpu
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -19,27 +21,36 @@ def check_dtype(name: str) -> str:
     return name
 
 
-def choose_device(name: str | None) -> torch.device:
-    found = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        device = torch.device(name or found)
-    except RuntimeError:
-        device = None
-    counts = {found.type: torch.accelerator.device_count(), "cpu": 1}
-    if device is None or (device.index or 0) >= counts.get(device.type, 0):
-        raise ValueError(f"there is no device {name!r} here; `stepdiv doctor` lists them")
-    return device
+def from_pretrained(
+    kind: Any, name: str, device: str | None, device_map: DeviceMap | None, **options: Any
+) -> tuple[Any, list[str]]:
+    """The model in its place, and the names of the weights that its files lack."""
+    check_device_map(device_map, device)
+    if device_map is None:
+        place = choose_device(device)
+        if place.type != "cpu" and place.index is not None:
+            torch.accelerator.set_device_index(place.index)  # or each rank takes memory on GPU 0
+    else:
+        optional("accelerate", "gpu")
+    model, report = kind.from_pretrained(
+        name, device_map=device_map, output_loading_info=True, **options
+    )
+    return model.to(place) if device_map is None else model, sorted(report["missing_keys"])
 
 
 def load_model(
-    name: str, device: str | None = None, dtype: str = "auto", *, images: bool = False
+    name: str,
+    device: str | None = None,
+    dtype: str = "auto",
+    device_map: DeviceMap | None = None,
+    *,
+    images: bool = False,
 ) -> tuple[Any, Any]:
     """With `images`, a model that can see comes whole, with its processor for a tokenizer."""
-    place = choose_device(device)
-    if check_dtype(dtype) == "auto" and place.type == "cpu":
+    check_device_map(device_map, device)
+    if computes_on_cpu(device, device_map) and dtype == "auto":
         dtype = "float32"  # most processors multiply bfloat16 several times slower
-    if place.type != "cpu" and place.index is not None:
-        torch.accelerator.set_device_index(place.index)  # or every rank takes memory on the first
+    check_dtype(dtype)
     transformers.logging.disable_progress_bar()
     try:
         config = AutoConfig.from_pretrained(name)
@@ -50,7 +61,7 @@ def load_model(
                 kind = transformers.AutoModelForImageTextToText
             reader = transformers.AutoProcessor if images else reader
         tokenizer = reader.from_pretrained(name)
-        return kind.from_pretrained(name, dtype=dtype).to(place), tokenizer
+        return from_pretrained(kind, name, device, device_map, dtype=dtype)[0], tokenizer
     except (OSError, ValueError) as error:
         raise OSError(f"cannot load the model {name!r}: {error}") from None
 

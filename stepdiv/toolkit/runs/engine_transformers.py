@@ -40,5 +40,7 @@ class TransformersEngine:
 
 
 def load(config: RunConfig) -> TransformersEngine:
-    model, tokenizer = loading.load_model(config.model, config.device, config.dtype)
+    model, tokenizer = loading.load_model(
+        config.model, config.device, config.dtype, config.device_map
+    )
     return TransformersEngine(model, tokenizer, **config.tracking)

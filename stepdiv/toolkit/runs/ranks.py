@@ -48,6 +48,11 @@ class Ranks:
         """On rank 0, every rank's value. The others do not wait, and get none."""
         return [value]
 
+    @property
+    def local_size(self) -> int:
+        """How many ranks this machine has."""
+        return 1
+
     def device(self, asked: str | None) -> str | None:
         return asked
 
@@ -92,9 +97,13 @@ class TorchrunRanks(Ranks):
         self._store.set(f"{name}/{self.rank}", _packed(value))
         return [self._wait_for(name, r, meanwhile) for r in range(self.size) if self.rank == 0]
 
+    @property
+    def local_size(self) -> int:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
+
     def device(self, asked: str | None) -> str | None:
         found = torch.accelerator.current_accelerator()
-        index, here = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        index, here = int(os.environ["LOCAL_RANK"]), self.local_size
         count = torch.accelerator.device_count()
         if not found or not count or (asked or found.type).partition(":")[0] != found.type:
             return asked

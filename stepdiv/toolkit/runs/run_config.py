@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from stepdiv import Trace
 from stepdiv.core.tracking import rule_settings
+from stepdiv.hosts.placement import DeviceMap, check_device_map
 
 BATCH_SIZES = {"transformers": 16, "vllm": 256, "server": 64}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
@@ -54,6 +55,7 @@ class RunConfig:
     model: str
     engine: str = "transformers"
     device: str | None = None
+    device_map: DeviceMap | None = None
     dtype: str = "auto"
     arguments: dict[str, Any] = field(default_factory=dict)
     """The engine's own."""
@@ -81,8 +83,14 @@ class RunConfig:
         if self.engine not in BATCH_SIZES:
             raise ValueError(f"--engine takes {' or '.join(BATCH_SIZES)}, got {self.engine!r}")
         if self.engine == "transformers":
+            check_device_map(self.device_map, self.device)
             if self.arguments:
                 raise ValueError("--engine-arg is for --engine vllm; transformers takes none")
+        elif self.device_map is not None:
+            raise ValueError(
+                "--device-map is for --engine transformers; vLLM spreads a model with "
+                "--engine-arg tensor_parallel_size=N, and a server places its own"
+            )
         elif asked := [name for name, wanted in self.probes.items() if wanted]:
             raise ValueError(
                 f"--engine {self.engine} cannot serve --{asked[0].replace('_', '-')}, which runs "

@@ -49,6 +49,11 @@ class RunLoop:
         self, path: Path, read: Callable[..., Problems], limit: int | None = None
     ) -> Summary | None:
         """Make the traces that the folder lacks of `read(limit=limit)`. Rank 0 gets the summary."""
+        if self.config.device_map is not None and self.ranks.local_size > 1:
+            raise ValueError(
+                f"--device-map would put {self.ranks.local_size} copies of the model on this "
+                "machine's devices; run without torchrun, or with --nproc-per-node 1"
+            )
         file, settings = read(limit=limit), self.config.settings()
         problems, done = file.problems, list[bool]()
         file.check_gradable()
@@ -102,7 +107,9 @@ class RunLoop:
             )
 
     def _load_model(self, run: RunFolder) -> Pipeline:
-        config = replace(self.config, device=self.ranks.device(self.config.device))
+        config = self.config
+        if config.device_map is None:
+            config = replace(config, device=self.ranks.device(config.device))
         if self.ranks.rank == 0:
             ranks = f" on {self.ranks.size} ranks" if self.ranks.size > 1 else ""
             self.note(f"{'asking' if config.base_url else 'loading'} {config.model}{ranks}")

@@ -59,6 +59,7 @@ SEEN_IN_THE_ROWS = {"file", "split", "limit", "samples"} | {
 OF_SETTLING = {"until_settled", "classifier_file"}
 OF_A_SERVER = {"base_url", "top_logprobs"}
 OF_NO_TRACE = {"output", "json", "batch_size", "device", "sfc_memory_mb", "concurrency", "retries"}
+OF_NO_TRACE |= {"device_map"}
 
 
 def keys(folder="run"):
