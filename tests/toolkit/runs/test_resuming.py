@@ -19,7 +19,7 @@ from commands import run, save_model, sums, write
 
 import stepdiv
 from stepdiv.cli import run_commands
-from stepdiv.estimators.models import local as models
+from stepdiv.hosts import loading as models
 from stepdiv.toolkit.runs import engine_transformers, lock
 from stepdiv.toolkit.runs.batching import AdaptiveBatcher, split_into_batches
 from stepdiv.toolkit.runs.fingerprint import checksums
