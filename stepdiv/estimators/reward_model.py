@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from stepdiv.core.scoring import context_length, evaluating
+from stepdiv.core.scoring import context_length, evaluating, input_device
 from stepdiv.estimators.estimator import Estimator
 from stepdiv.estimators.models.case import Case, chat
 from stepdiv.estimators.models.local import BROKEN, TOO_LONG
@@ -66,6 +66,6 @@ class RewardModel(Estimator):
         limit = min(context_length(self.model) or torch.inf, self.tokenizer.model_max_length)
         if inputs["input_ids"].shape[1] > limit:
             return TOO_LONG
-        logits = self.model(**inputs.to(self.model.device)).logits[0].cpu().double()
+        logits = self.model(**inputs.to(input_device(self.model))).logits[0].cpu().double()
         reward = logits[0] if len(logits) == 1 else logits[1] - logits[0]
         return reward.sigmoid().item() if reward.isfinite() else BROKEN

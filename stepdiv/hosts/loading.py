@@ -1,5 +1,8 @@
 """Loads a transformers model by its name, and has it generate."""
 
+import functools
+import tempfile
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from stepdiv._extras import optional
-from stepdiv.core.scoring import evaluating
+from stepdiv.core.scoring import evaluating, input_device
 from stepdiv.hosts.placement import DeviceMap, check_device_map, choose_device, computes_on_cpu
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -26,16 +29,20 @@ def from_pretrained(
 ) -> tuple[Any, list[str]]:
     """The model in its place, and the names of the weights that its files lack."""
     check_device_map(device_map, device)
+    load = functools.partial(kind.from_pretrained, name, output_loading_info=True)
     if device_map is None:
         place = choose_device(device)
         if place.type != "cpu" and place.index is not None:
             torch.accelerator.set_device_index(place.index)  # or each rank takes memory on GPU 0
+        model, report = load(**options)
+        model = model.to(place)
     else:
         optional("accelerate", "gpu")
-    model, report = kind.from_pretrained(
-        name, device_map=device_map, output_loading_info=True, **options
-    )
-    return model.to(place) if device_map is None else model, sorted(report["missing_keys"])
+        # For weights on disk that cannot be read from the model's own files, such as experts'.
+        folder = tempfile.TemporaryDirectory(prefix="stepdiv-offload-")
+        model, report = load(device_map=device_map, **{"offload_folder": folder.name} | options)
+        weakref.finalize(model, folder.cleanup)
+    return model, sorted(report["missing_keys"])
 
 
 def load_model(
@@ -70,7 +77,7 @@ def generate(
     model: Any, tokenizer: Any, prompts: Sequence[Sequence[int]], seed: int, **options: Any
 ) -> torch.Tensor:
     """The new tokens of a batch of prompts. The caller's random state is left as it was."""
-    device, seq2seq = model.device, model.config.is_encoder_decoder
+    device, seq2seq = input_device(model), model.config.is_encoder_decoder
     side, pad = (
         "right" if seq2seq else "left",
         tokenizer.pad_token_id or tokenizer.eos_token_id or 0,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepdiv.core.scoring.offloading import input_device
 from stepdiv.core.scoring.sharing import hooked
 
 LOGITS_AT_ONCE = 1 << 24
@@ -147,7 +148,7 @@ class SplitModel:
     def head(self, states: Tensor) -> Tensor:
         if self._finish:
             return self._finish(self._head(states))
-        token = torch.zeros((1, 1), dtype=torch.int64, device=self.model.device)
+        token = torch.zeros((1, 1), dtype=torch.int64, device=input_device(self.model))
         inputs = {"decoder_input_ids": token} if self.model.config.is_encoder_decoder else {}
         flat = states.reshape(1, -1, states.shape[-1])
         with hooked(self._head.register_forward_pre_hook, lambda module, arguments: flat):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from stepdiv.core.scoring.offloading import input_device
 from stepdiv.core.scoring.split_model import SplitModel, decoder_layers
 
 Rows = Sequence[Sequence[int]]
@@ -34,12 +35,13 @@ def padded(rows: Sequence[Any], value: int, device: torch.device) -> Tensor:
 
 def model_inputs(model: Any, sources: Rows, rows: Rows) -> dict[str, Tensor]:
     """`rows` for the decoder and `sources` for the encoder, if there is one."""
-    ids = padded(rows, 0, model.device)
+    device = input_device(model)
+    ids = padded(rows, 0, device)
     if not model.config.is_encoder_decoder:
         return {"input_ids": ids}  # which never sees the padding to its right, so needs no mask
     return {
-        "input_ids": padded(sources, 0, model.device),
-        "attention_mask": padded([[1] * len(source) for source in sources], 0, model.device),
+        "input_ids": padded(sources, 0, device),
+        "attention_mask": padded([[1] * len(source) for source in sources], 0, device),
         "decoder_input_ids": ids,
     }
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stepdiv.core.scoring.offloading import input_device
 from stepdiv.core.scoring.split_model import rope_switch
 from stepdiv.core.scoring.teacher_forcing import Rows, model_inputs, padded
 
@@ -81,7 +82,7 @@ def tree_inputs(
         paths: For each row, in that order, the places of each sequence's tokens.
         cached: How many places, from the first, are in the model's cache and not in `rows`.
     """
-    ids = padded(rows, 0, model.device)
+    ids = padded(rows, 0, input_device(model))
     itself = torch.arange(cached + ids.shape[1]) == cached + torch.arange(ids.shape[1])[:, None]
     seen = itself.repeat(len(rows), 1, 1)
     for own, sequences in zip(seen, paths, strict=True):
@@ -89,7 +90,7 @@ def tree_inputs(
         for path in sequences:
             own[done : path[-1] + 1 - cached, path] = True
             done = path[-1] + 1 - cached
-    seen = seen.to(model.device).tril(cached)
+    seen = seen.to(ids.device).tril(cached)
     mask = torch.zeros_like(seen, dtype=model.dtype).masked_fill(
         ~seen, torch.finfo(model.dtype).min
     )

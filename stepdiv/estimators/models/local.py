@@ -14,7 +14,9 @@ from stepdiv.core.scoring import (
     context_length,
     encode_chat,
     evaluating,
+    input_device,
     is_chat_model,
+    named_weights,
     output_layer,
     prefill,
     render_chat,
@@ -34,9 +36,12 @@ _QUESTIONS_AT_ONCE = 64
 
 def fingerprint(model: Any) -> str:
     """Tells apart two models of one name, by a sample of each of their weights."""
-    samples = [p.detach().flatten()[:: max(1, p.numel() // 16)] for p in model.parameters()]
-    values = [each.float().tolist() for each in samples if not each.is_meta]
-    return digest(type(model).__name__, str(model.dtype), values).hex()[:16]
+    tied = getattr(model, "all_tied_weights_keys", {})  # offloading parts them
+    samples: dict[tuple[str, str], list[float]] = {}
+    for name, weight in named_weights(model):
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // 16)].float().tolist()
+        samples[tied.get(name, name), repr(sample)] = sample
+    return digest(type(model).__name__, str(model.dtype), list(samples.values())).hex()[:16]
 
 
 class _Encoded(NamedTuple):
@@ -121,7 +126,7 @@ class LocalModel(LanguageModel):
         images = [[image.convert("RGB") for image in prompt.images]]
         processed = self._processor(
             text=[text], images=images, add_special_tokens=False, return_tensors="pt"
-        ).to(self.model.device, self.model.dtype)
+        ).to(input_device(self.model), self.model.dtype)
         return _Encoded(prompt, text, tuple(processed["input_ids"][0].tolist()), processed)
 
     def _in_batches(
