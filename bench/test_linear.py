@@ -16,6 +16,7 @@ import stepdiv
 SMALL_HEAD = (150, 32, HEADLINE) if TINY else (2048, 576, HEADLINE)
 SHAPES = [(*SMALL_HEAD, dtype) for dtype in DTYPES]
 SHAPES += [(4096, 3584, 152_064, "bf16")] * (GPU and not TINY)  # Qwen2.5-7B's head
+TOP_K = 20
 
 # As a share of the largest gradient. The logits are rounded to the dtype before any kernel runs.
 TOLERANCES = {"fp32": 1e-4, "bf16": 0.1}
@@ -34,6 +35,21 @@ def our_cross_entropy(hidden, weight, tokens, backend):
     return -stepdiv.linear_token_stats(hidden, weight, tokens, backend=backend).logprob.mean()
 
 
+def top_k_loss(logprobs):
+    """Distillation from a teacher whose top k are equally likely."""
+    return -logprobs.mean()
+
+
+def our_top_k(hidden, weight, ids, backend):
+    return top_k_loss(stepdiv.linear_logprobs(hidden, weight, ids, backend=backend))
+
+
+def eager_top_k(hidden, weight, ids):
+    logits = hidden @ weight.T
+    wide = torch.promote_types(logits.dtype, torch.float32)
+    return top_k_loss(logits.log_softmax(-1, dtype=wide).gather(-1, ids))
+
+
 def our_js(hidden, weight, *teacher, backend):
     found = stepdiv.linear_divergences(*teacher, hidden, weight, measures=("js",), backend=backend)
     return found.js.mean()
@@ -41,6 +57,7 @@ def our_js(hidden, weight, *teacher, backend):
 
 LOSSES = {
     "linear_token_stats": (our_cross_entropy, peers.for_linear_cross_entropy()),
+    "linear_logprobs": (our_top_k, {"eager": lambda: eager_top_k}),
     "linear_divergences": (our_js, peers.for_linear_js()),
 }
 
@@ -57,6 +74,8 @@ def inputs_for(op, rows, size, width, dtype):
     hidden, weight = normal(rows, size), normal(width, size).mul_(4 / size**0.5).to(dtype)
     if op == "linear_token_stats":
         others = [torch.randint(width, (rows,), generator=random, device=DEVICE)]
+    elif op == "linear_logprobs":
+        others = [torch.randint(width, (rows, TOP_K), generator=random, device=DEVICE)]
     else:
         others = [(0.9 * hidden + 0.3 * normal(rows, size)).to(dtype), weight.clone()]
     return hidden.to(dtype), weight, *others

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepdiv._version import __version__
 from stepdiv.core.ops.divergence import divergences, pairwise_divergences
-from stepdiv.core.ops.linear import linear_divergences, linear_token_stats
+from stepdiv.core.ops.linear import linear_divergences, linear_logprobs, linear_token_stats
 from stepdiv.core.ops.results import Divergences, TokenStats
 from stepdiv.core.ops.stats import entropy, logprobs, self_certainty, token_stats
 from stepdiv.core.trace.joining import join
@@ -104,6 +104,7 @@ __all__ = [
     "grade",
     "join",
     "linear_divergences",
+    "linear_logprobs",
     "linear_token_stats",
     "load",
     "load_estimator",

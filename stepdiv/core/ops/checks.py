@@ -17,6 +17,7 @@ from stepdiv.core.ops.layout import (
     PairOptions,
     Scale,
 )
+from stepdiv.core.ops.sharding import refuse_dtensor
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # The builtin types come first because they are much quicker to test for.
@@ -26,11 +27,13 @@ _COLDEST, _HOTTEST = 1e-10, 1e10
 
 
 def _check_dense_floats(logits: Any, name: str) -> None:
-    if not isinstance(logits, Tensor):
-        raise TypeError(
-            f"{name} must be a torch.Tensor, got {type(logits).__name__}; "
-            "convert it with torch.as_tensor"
-        )
+    if type(logits) is not Tensor:
+        if not isinstance(logits, Tensor):
+            raise TypeError(
+                f"{name} must be a torch.Tensor, got {type(logits).__name__}; "
+                "convert it with torch.as_tensor"
+            )
+        refuse_dtensor(logits, name)
     if logits.dtype not in DTYPES:
         raise TypeError(
             f"{name} must have dtype float32, bfloat16 or float16, got {logits.dtype}; "
@@ -90,6 +93,14 @@ def check_head(side: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"{side}bias must have shape [{len(weight)}], got {list(bias.shape)}")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.device != hidden.device:
+            advice = f"move {side}hidden to the head's device"
+            if tensor.is_meta:
+                advice = "read an offloaded head in with accelerate.utils.align_module_device"
+            raise ValueError(
+                f"{side}hidden is on {hidden.device} and {side}{name} on {tensor.device}; {advice}"
+            )
 
 
 def inverse_temperature(temperature: float) -> float:
@@ -113,6 +124,7 @@ def whole_number(value: int, name: str, least: int = 0) -> int:
 
 def as_tensor(values: Any, name: str, dtype: torch.dtype) -> Tensor:
     """`values` as int64 or bool, left on their own device."""
+    refuse_dtensor(values, name)
     if not isinstance(values, Tensor):
         try:
             values = torch.as_tensor(values, device="cpu")
@@ -172,6 +184,7 @@ def moved(values: Tensor, device: torch.device) -> Tensor:
 
 
 def _check_constant(temperature: Tensor) -> None:
+    refuse_dtensor(temperature, "temperature")
     if temperature.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "temperature requires a gradient, and gets none here; to learn it, pass "

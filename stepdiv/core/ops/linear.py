@@ -5,7 +5,6 @@ The tokens go in chunks: a matrix product, then the kernel. The backward pass re
 chunk, and adds the chunk's share to the gradients of the hidden states and of the head.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,12 +17,13 @@ from stepdiv.core.ops.divergence import divergences
 from stepdiv.core.ops.layout import MEASURES, STATS
 from stepdiv.core.ops.registration import first_order
 from stepdiv.core.ops.results import Divergences, TokenStats
-from stepdiv.core.ops.stats import token_stats
+from stepdiv.core.ops.sharding import gathered
+from stepdiv.core.ops.stats import logprobs, token_stats
 
 _FEWEST_IN_CHUNK = 64
 
 Reduce = Callable[..., Sequence[Tensor | None]]
-"""From a chunk's place among the tokens, and its logits under each head, to its results."""
+"""Takes a chunk's logits under each head, and gives results with an entry for each token."""
 
 
 class _Head(NamedTuple):
@@ -68,7 +68,7 @@ def _chunks(heads: Sequence[_Head]) -> list[slice]:
 
 
 class _InChunks(torch.autograd.Function):
-    """After `reduce` come the fields of each head."""
+    """`reduce` first takes a chunk's place among the tokens. Then come the fields of each head."""
 
     @staticmethod
     def forward(ctx: Any, reduce: Reduce, *fields: Any) -> tuple[Tensor | None, ...]:
@@ -121,6 +121,7 @@ def _head(
     side: str, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, softcap: Any
 ) -> _Head:
     """Checked, and in the dtype that `torch.nn.Linear` would compute in."""
+    weight, bias = gathered(weight), gathered(bias)
     checks.check_head(side, hidden, weight, bias)
     for name, number in (("scale", scale), ("softcap", 1 if softcap is None else softcap)):
         if not isinstance(number, int | float) or not 0 < number < math.inf:
@@ -137,31 +138,26 @@ def _head(
 
 
 def _run(
-    op: Callable[..., Any],
-    names: Sequence[str],
+    op: Reduce,
     heads: Sequence[_Head],
-    tokens: Any,
     temperature: float | Tensor,
-    mask: Any,
+    mask: Tensor | None,
+    **by_row: Tensor,
 ) -> list[Any]:
-    """The named fields of what `op` gives for the heads' logits."""
+    """What `op` gives for the heads' logits. `by_row` are its arguments with an entry a token."""
     if torch.compiler.is_compiling():  # the backward pass calls autograd, which cannot be traced
-        return torch.compiler.disable(_run)(op, names, heads, tokens, temperature, mask)
+        return torch.compiler.disable(_run)(op, heads, temperature, mask, **by_row)
     like, leading = heads[0].hidden, heads[0].hidden.shape[:-1]
     number, temperatures, mask = checks.op_options(like, temperature, mask)
-    by_row = {}
-    if tokens is not None:
-        by_row["tokens"] = checks.one_per_row(tokens, "tokens", leading, torch.int64)
     if temperatures is not None:
         by_row["temperature"] = checks.row_temperatures(temperatures, leading)
     if mask is not None:
         by_row["mask"] = checks.moved(mask.flatten(), like.device)
     by_row = {name: values.clone() for name, values in by_row.items()}  # for the backward pass
 
-    def reduce(chunk: slice, *logits: Tensor) -> list[Tensor | None]:
+    def reduce(chunk: slice, *logits: Tensor) -> Sequence[Tensor | None]:
         options = {"temperature": number} | {name: x[chunk] for name, x in by_row.items()}
-        result = op(*logits, **options)
-        return [getattr(result, name) for name in names]
+        return op(*logits, **options)
 
     fields: list[Any] = []
     for head in heads:
@@ -170,7 +166,7 @@ def _run(
         fields += [states if mask is None else states.where(by_row["mask"][:, None], 0), *head[1:]]
     with _without_autocast(like):
         results = _InChunks.apply(reduce, *fields)
-    return [None if x is None else x.view(leading) for x in results]
+    return [None if x is None else x.view(leading + x.shape[1:]) for x in results]
 
 
 def linear_token_stats(
@@ -193,15 +189,53 @@ def linear_token_stats(
 
     Args:
         hidden: [..., H], the input of the model's head.
-        weight: [V, H], such as `model.lm_head.weight`.
+        weight: [V, H], such as `model.lm_head.weight`. A DTensor is gathered, so every rank
+            must make the call; its gradient is the mean of theirs.
         tokens: [...] ids, for `logprob`.
         bias: [V].
         scale: What the head's output is multiplied by, such as Cohere's `logit_scale`.
         softcap: If given, the logits are then `softcap * tanh(logits / softcap)`, as in Gemma 2.
     """
     head = _head("", hidden, weight, bias, scale, softcap)
-    op = functools.partial(token_stats, confidence_k=confidence_k, backend=backend)
-    return TokenStats(*_run(op, STATS, [head], tokens, temperature, mask))
+    by_row = {}
+    if tokens is not None:
+        by_row["tokens"] = checks.one_per_row(tokens, "tokens", hidden.shape[:-1], torch.int64)
+
+    def op(logits: Tensor, **options: Any) -> list[Tensor | None]:
+        stats = token_stats(logits, confidence_k=confidence_k, backend=backend, **options)
+        return [getattr(stats, name) for name in STATS]
+
+    return TokenStats(*_run(op, [head], temperature, mask, **by_row))
+
+
+def linear_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    *,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """
+    `logprobs` of the [..., k] ids, from [..., H] hidden states and a [V, H] weight.
+
+    The logits are never held whole. The id −100 gives 0, and an id may be repeated. The options
+    and the gradients are those of `linear_token_stats`.
+
+    >>> linear_logprobs(torch.ones(1), torch.tensor([[3.0], [1.0]]).log(), torch.tensor([1, 0]))
+    tensor([-1.3863, -0.2877])
+    """
+    head = _head("", hidden, weight, bias, scale, softcap)
+    ids = checks.ids_by_row(hidden, checks.as_tensor(ids, "ids", torch.int64))
+
+    def op(logits: Tensor, **options: Any) -> list[Tensor]:
+        return [logprobs(logits, backend=backend, **options)]
+
+    return _run(op, [head], temperature, mask, ids=ids)[0]
 
 
 def linear_divergences(
@@ -237,5 +271,9 @@ def linear_divergences(
             f"{q_shape}; if the vocabularies differ in padding, slice the wider weight"
         )
     names = checks.measure_names(measures)
-    op = functools.partial(divergences, measures=names, beta=beta, backend=backend)
-    return Divergences(*_run(op, MEASURES, [p, q], None, temperature, mask))
+
+    def op(*logits: Tensor, **options: Any) -> list[Tensor | None]:
+        compared = divergences(*logits, measures=names, beta=beta, backend=backend, **options)
+        return [getattr(compared, name) for name in MEASURES]
+
+    return Divergences(*_run(op, [p, q], temperature, mask))

@@ -56,6 +56,61 @@ def test_statistics(on):
     assert stats.top_k_confidence is None
 
 
+def picked(log_p, ids):
+    return log_p.gather(-1, ids.clamp(min=0)).where(ids != -100, 0)
+
+
+# Repeated ids, padding, a row of padding alone, and the first and last entries.
+IDS = torch.tensor(
+    [[[3, 3, 3], [0, V - 1, -100], [-100] * 3], [[5, 9, 5], [-100, 2, 1], [8, 7, 6]]]
+)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_logprobs(on, softcap):
+    own, exact = leaves(head(), on), leaves(head(), torch.Tensor.double)
+    temperature = torch.tensor([[0.8], [1.5]])
+    options = {"bias": own[2], "scale": 0.5, "softcap": softcap, "temperature": on(temperature)}
+    got = stepdiv.linear_logprobs(*own[:2], on(IDS), backend=on.backend, **options)
+    log_p = log_softmax(*exact, 0.5, softcap, temperature[..., None].double())
+    assert got.dtype == torch.float32
+    assert_same_loss(got, own, picked(log_p, IDS), exact)
+
+
+def test_logprobs_with_masked_entries_and_masked_positions(on):
+    given, mask = head(), torch.tensor([[1, 1, 1], [1, 0, 1]]).bool()
+    given[2][10:40] = -torch.inf
+    own, exact = leaves(given, lambda x: on(x).clone()), leaves(given, torch.Tensor.double)
+    own[0].data[1, 1] = nan
+    options = {"bias": own[2], "mask": on(mask), "backend": on.backend}
+    got = stepdiv.linear_logprobs(*own[:2], on(IDS.where(mask[..., None], 999)), **options)
+    assert_same_loss(got, own, picked(log_softmax(*exact), IDS) * mask[..., None], exact)
+    ruled_out = stepdiv.linear_logprobs(*own[:2], on(torch.full((2, 3, 1), 10)), **options)
+    assert ruled_out[on(mask)].isneginf().all()
+
+
+@pytest.mark.parametrize(("leading", "k"), [((), 2), ((2, 0), 2), ((5,), 0), ((5,), 2 * V)])
+def test_logprobs_of_any_shape(leading, k):
+    given, ids = head(leading=leading), (torch.arange(k) % V).expand(*leading, k)
+    own, exact = leaves(given, torch.clone), leaves(given, torch.Tensor.double)
+    got = stepdiv.linear_logprobs(*own[:2], ids, bias=own[2])
+    assert_same_loss(got, own, picked(log_softmax(*exact), ids), exact)
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        (IDS + (IDS == V - 1), "id 70"),
+        (IDS - (IDS == 0).long(), "id -1"),
+        (IDS[..., 0], r"leading shape \[2, 3\] and then k"),
+        (IDS.float(), "must hold integers"),
+    ],
+)
+def test_wrong_ids(ids, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        stepdiv.linear_logprobs(*head()[:2], ids)
+
+
 @pytest.mark.parametrize("learning", [slice(0, 6), slice(3, 5), slice(1, 2)])
 def test_divergences_between_heads_of_two_sizes(learning):
     own, exact = head() + head(5, seed=1), leaves(head() + head(5, seed=1), torch.Tensor.double)
@@ -96,19 +151,31 @@ def test_no_tokens():
     assert (entropy.shape, weight.grad.abs().max()) == ((2, 0), 0)
 
 
+def peak_bytes(loss):
+    with profile(profile_memory=True) as events:
+        loss().sum().backward()
+    changes = [e for e in events.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return np.cumsum([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).max()
+
+
+def test_logprobs_hold_a_chunk_of_logits_and_its_gradient():
+    hidden, weight, _ = leaves(head(2, 1, (60,), 5000), torch.clone)
+    ids, chunk = torch.arange(60 * 5).view(60, 5), 4 * 5000 * 4
+    peak = peak_bytes(lambda: stepdiv.linear_logprobs(hidden, weight, ids))
+    assert 2 * chunk <= peak - weight.nbytes < 2.2 * chunk
+
+
 def test_only_a_chunk_of_logits_is_ever_held():
     p, q = head(2, leading=(60,), width=5000), leaves(head(2, 1, (60,), 5000), torch.clone)
-    with profile(profile_memory=True) as events:
-        stepdiv.linear_divergences(*p[:2], *q[:2], q_softcap=5).js.sum().backward()
-    changes = [e for e in events.profiler.kineto_results.events() if e.name() == "[memory]"]
-    peak = np.cumsum([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())]).max()
+    peak = peak_bytes(lambda: stepdiv.linear_divergences(*p[:2], *q[:2], q_softcap=5).js)
     chunk = 4 * 5000 * 4
     assert 3 * chunk <= peak - q[1].nbytes < 3.2 * chunk  # two of logits, and one's gradient
 
 
 def test_inside_compiled_code():
     def loss(hidden, weight):
-        return stepdiv.linear_token_stats(hidden * 2, weight).entropy.sum()
+        entropy = stepdiv.linear_token_stats(hidden * 2, weight, IDS[..., 0]).entropy
+        return entropy.sum() + stepdiv.linear_logprobs(hidden, weight, IDS).sum()
 
     given = leaves(head()[:2], torch.clone)
     got = torch.autograd.grad(torch.compile(loss, backend="aot_eager")(*given), given)
@@ -130,6 +197,7 @@ def test_a_second_derivative_is_refused():
         ({"weight": torch.nn.Linear(8, V)}, "weight must be a torch.Tensor, got Linear"),
         ({"weight": torch.zeros(V, 8).bfloat16()}, "same dtype"),
         ({"bias": torch.zeros(8)}, r"bias must have shape \[70\]"),
+        ({"weight": torch.zeros(V, 8, device="meta")}, "an offloaded head"),
         ({"softcap": 0}, "softcap must be a positive"),
         ({"scale": None}, "scale must be a positive"),
         ({"tokens": torch.zeros(2, 4).long()}, r"tokens must have shape \[2, 3\]"),
