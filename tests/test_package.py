@@ -41,6 +41,53 @@ def test_importing_loads_no_heavy_library():
     assert not {"transformers", "sklearn", "triton", "matplotlib", "pandas"} & set(loaded)
 
 
+# Hides every package but those three and what they themselves require.
+WITH_NO_DEPENDENCIES = """
+import sys
+from importlib import metadata
+from packaging.requirements import Requirement
+
+def needed(name):
+    required = map(Requirement, metadata.requires(name) or ())
+    plain = (r.name for r in required if not r.marker or r.marker.evaluate({"extra": ""}))
+    return {metadata.distribution(name).name}.union(*map(needed, plain))
+
+installed = needed("torch") | needed("numpy") | needed("safetensors") | {"stepdiv"}
+for module, owners in metadata.packages_distributions().items():
+    if installed.isdisjoint(owners) and module not in sys.stdlib_module_names:
+        sys.modules[module] = None
+assert sys.modules["transformers"] is sys.modules["regex"] is None
+
+import torch, stepdiv
+
+hidden, weight = torch.ones(2, 3), torch.zeros(4, 3, requires_grad=True)
+logits, ids = hidden @ weight.T, torch.tensor([[0], [1]])
+entropies = [
+    stepdiv.entropy(logits),
+    stepdiv.token_stats(logits, backend="torch").entropy,
+    stepdiv.linear_token_stats(hidden, weight).entropy,
+    torch.ops.stepdiv.entropy(logits),
+    -stepdiv.logprobs(logits, ids),
+    -stepdiv.linear_logprobs(hidden, weight, ids),
+]
+zeros = [
+    stepdiv.self_certainty(logits),
+    stepdiv.divergences(logits, logits).kl,
+    stepdiv.pairwise_divergences(logits).js,
+    stepdiv.linear_divergences(hidden, weight, hidden, weight).kl,
+]
+sum(x.sum() for x in entropies + zeros).backward()
+print([[x.mean().item() for x in entropies + zeros], weight.grad[:, 0].tolist()])
+"""
+
+
+def test_the_ops_need_only_torch_numpy_and_safetensors():
+    said = subprocess.check_output([sys.executable, "-P", "-c", WITH_NO_DEPENDENCIES])
+    values, gradient = json.loads(said)
+    assert values == pytest.approx([1.386294] * 6 + [0] * 4, abs=1e-5)
+    assert gradient == pytest.approx([-1, -1, 1, 1], abs=1e-5)
+
+
 def test_every_public_name_resolves():
     assert all(getattr(stepdiv, name) is not None for name in stepdiv.__all__)
     assert not hasattr(stepdiv, "nothing")
