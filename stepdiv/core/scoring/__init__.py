@@ -13,7 +13,7 @@ from stepdiv.core.scoring.chat import (
     skip_thinking,
 )
 from stepdiv.core.scoring.choices import choice_probabilities
-from stepdiv.core.scoring.offloading import input_device, named_weights
+from stepdiv.core.scoring.offloading import input_device
 from stepdiv.core.scoring.prefill import cache_argument, prefill, shares_prefixes
 from stepdiv.core.scoring.sharing import evaluating
 from stepdiv.core.scoring.split_model import check_fits, context_length, output_layer
@@ -32,7 +32,6 @@ __all__ = [
     "evaluating",
     "input_device",
     "is_chat_model",
-    "named_weights",
     "output_layer",
     "prefill",
     "render_chat",

@@ -1,9 +1,6 @@
 """Models with a device map. An offloaded weight is on the `meta` device except while it is used."""
 
-from collections.abc import Iterator
-
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 
@@ -15,15 +12,3 @@ def input_device(model: Module) -> torch.device:
     hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
     places = (getattr(hook, "execution_device", None) for hook in hooks)
     return torch.device(next((place for place in places if place is not None), device))
-
-
-def named_weights(model: Module) -> Iterator[tuple[str, Tensor]]:
-    """As `named_parameters`, with offloaded weights read in one at a time."""
-    for name, weight in list(model.named_parameters()):
-        if weight.is_meta:
-            from accelerate.utils import align_module_device
-
-            owner, _, attribute = name.rpartition(".")
-            with align_module_device(module := model.get_submodule(owner)):
-                weight = getattr(module, attribute)
-        yield name, weight
