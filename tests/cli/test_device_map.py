@@ -5,6 +5,7 @@ import pytest
 from commands import run, save_model, sums, write
 
 import stepdiv
+from stepdiv.cli.estimator_options import EstimatorLoader, EstimatorOptions
 from stepdiv.hosts.loading import load_model
 from stepdiv.toolkit.runs.ranks import Ranks
 
@@ -31,6 +32,13 @@ def test_a_run_goes_on_under_another_device_map(monkeypatch):
     run(*command, "-o", "plain", "--batch-size", 1)
     for mapped, plain in zip(stepdiv.load("run"), stepdiv.load("plain"), strict=True):
         assert mapped.tokens["entropy"] == pytest.approx(plain.tokens["entropy"], abs=1e-4)
+
+
+def test_the_models_that_estimators_ask_take_it_too(tmp_path):
+    options = EstimatorOptions("tiny", judge="tiny", device_map=json.dumps(LAYER_ON_DISK))
+    loader = EstimatorLoader(options, ["p_true"], tmp_path / "cache")
+    for local in (loader.model, loader.judge):
+        assert local.model.hf_device_map == LAYER_ON_DISK
 
 
 @pytest.mark.parametrize(
