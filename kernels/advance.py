@@ -12,7 +12,18 @@ import triton.language as tl
 
 from stepdiv.core.ops import layout
 from stepdiv.kernels.partials import WORDS, merge_slices, reduce_slice, write_stats
-from stepdiv.kernels.tiles import INF, LOG2_E, MASKED, PADDING, TILE, given, load_or, own_tiles
+from stepdiv.kernels.tiles import (
+    LOG2_E,
+    MASKED,
+    PADDING,
+    TILE,
+    given,
+    load_or,
+    load_tile,
+    own_tiles,
+    row_at,
+    store_tile,
+)
 
 STEP = tl.constexpr(layout.STEP)
 RULE_STATE = tl.constexpr(layout.RULE_STATE)
@@ -47,18 +58,18 @@ def accumulate(
     weight: tl.tensor,
     earlier: tl.tensor,
     sums: tl.tensor,
+    RUN: tl.constexpr,
 ) -> None:
-    # A token of no weight adds 0, even if its row is broken.
-    floor, factor = tl.where(weight > 0, MASKED, INF), tl.where(weight > 0, weight / total, 0.0)
+    # The row of a token with no weight is not read, so it adds 0 even if it is broken.
+    readable, factor = tl.where(weight > 0, width, 0), tl.where(weight > 0, weight / total, 0.0)
     while tile < last:
-        at = tile * TILE + tl.arange(0, TILE)
-        x = tl.load(row + at, mask=at < width, other=-INF).to(tl.float32)
+        x = load_tile(row, 1, tile, readable, RUN)
         # Squaring a scaled root reaches probabilities that exp2 alone would flush to 0.
         root = tl.exp2((x - top) * (rate / 2)) * ROOT_SUM_SCALE
-        added = tl.where(x > floor, root * root, 0.0) * factor
+        added = tl.where(x > MASKED, root * root, 0.0) * factor
         if earlier > 0:
-            added += tl.load(sums + at, mask=at < width, other=0.0)
-        tl.store(sums + at, added, mask=at < width)
+            added += load_tile(sums, 1, tile, width, RUN)
+        store_tile(sums, tile, added, width, RUN)
         tile += 1
 
 
@@ -134,13 +145,13 @@ def advance(
         earlier *= 1 - move % 2
 
         observed = partials + (slot * 2 + parity) * half
-        whole = merge_slices(observed, slices, k, rate)
+        top, _, total, _, _, _ = merge_slices(observed, slices, k, rate)
         c = 0
         while c < classes:
             weight = tl.load(weights + c * width + token, mask=inside & (include == 1), other=0.0)
             if (weight > 0) | (earlier == 0):
                 to = sums + ((slot * depth + step % depth) * classes + c) * width
-                accumulate(row, width, first, last, whole[0], whole[2], rate, weight, earlier, to)
+                accumulate(row, width, first, last, top, total, rate, weight, earlier, to, RUN)
             c += 1
         earlier += 1
 
@@ -159,9 +170,7 @@ def advance(
     if given(logits) & (rule_state != ENDED):
         parity = 1 - parity
         out = partials + (slot * 2 + parity) * half + part * (WORDS + k)
-        source = logits + r * stride
-        if RUN > 1:
-            source = tl.multiple_of(source, 16)
+        source = row_at(logits, r * stride, RUN)
         reduce_slice(source, column_step, width, first, last, rate, k, out, row, K, RUN)
         waiting = tl.where(late == 1, ITS_TOKEN, NEXT_LAUNCH)
     updated = (step, rule_state, earlier, waiting, new_token, new_flags, parity)

@@ -36,15 +36,13 @@ from stepdiv.kernels.tiles import (
     LANES,
     LOG2_E,
     MASKED,
-    TILE,
     find_row,
     given,
     lane_sum,
-    load_columns,
     load_or,
+    load_tile,
     load_word,
     own_tiles,
-    tile_columns,
 )
 
 JS_CEILING = tl.constexpr(layout.JS_CEILING)
@@ -104,20 +102,15 @@ def sum_slice(
 
     kl, p_lost = tl.zeros((LANES,), tl.float32), tl.full((LANES,), MASKED, tl.float32)
     reverse_kl, excess, js, squares, pq, pp, qq, pu, qv = kl, kl, kl, kl, kl, kl, kl, kl, kl
-    q_lost, columns = p_lost, tile_columns(RUN)
+    q_lost = p_lost
     # The tiles before the first masked entry or the row's end take a loop with no guards.
     for GUARDED in tl.static_range(2):
         while tile < (last if GUARDED else clean):
-            at = tile * TILE + columns
-            if GUARDED:
-                x = load_columns(p_row, at, p_step, at < width)
-                y = load_columns(q_row, at, q_step, at < width)
-                p_lost, q_lost = largest_lost(p_lost, x, y), largest_lost(q_lost, y, x)
-            else:
-                x = tl.load(p_row + at.to(tl.int64) * p_step).to(tl.float32)
-                y = tl.load(q_row + at.to(tl.int64) * q_step).to(tl.float32)
+            x = load_tile(p_row, p_step, tile, width if GUARDED else None, RUN)
+            y = load_tile(q_row, q_step, tile, width if GUARDED else None, RUN)
             u, v = tl.fma(x - p_top, rate / 2, p_offset), tl.fma(y - q_top, rate / 2, q_offset)
             if GUARDED:
+                p_lost, q_lost = largest_lost(p_lost, x, y), largest_lost(q_lost, y, x)
                 u = tl.where(x <= MASKED, LOWEST, tl.maximum(u, LOWEST))
                 v = tl.where(y <= MASKED, LOWEST, tl.maximum(v, LOWEST))
             a, b = tl.exp2(u), tl.exp2(v)

@@ -24,10 +24,11 @@ from stepdiv.kernels.tiles import (
     lane_sum,
     load_columns,
     load_or,
+    load_tile,
     load_word,
     not_a_number,
     own_tiles,
-    tile_columns,
+    store_tile,
 )
 
 DENSE = tl.constexpr(layout.DENSE_STATS)
@@ -107,12 +108,11 @@ def stats_backward(
     )
 
     first, last = own_tiles(tiles, width)
-    columns, tile = tile_columns(RUN), first
+    tile = first
     while tile < last:
-        at = tile * TILE + columns
-        x = load_columns(row, at, step, at < readable)
+        x = load_tile(row, step, tile, readable, RUN)
         gradient = tl.where(x <= MASKED, 0.0, dense_gradient(x, scale, slope) * scale)
-        tl.store(out + at, gradient, mask=at < width)
+        store_tile(out, tile, gradient, width, RUN)
         tile += 1
 
     # The tokens' own entries are written again, each by its first place in the list.
@@ -254,29 +254,23 @@ def divergences_backward(
         p_total, q_total = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
 
     tile, last = own_tiles(tiles, width)
-    columns = tile_columns(RUN)
     while tile < last:
-        at = tile * TILE + columns
-        x = load_columns(p_row, at, p_step, at < readable)
-        y = load_columns(q_row, at, q_step, at < readable)
+        x = load_tile(p_row, p_step, tile, readable, RUN)
+        y = load_tile(q_row, q_step, tile, readable, RUN)
         a = tl.where(x <= MASKED, 0.0, tl.exp2((x - p_slope[0]) * rate) * p_slope[1])
         b = tl.where(y <= MASKED, 0.0, tl.exp2((y - q_slope[0]) * rate) * q_slope[1])
         if p_out is not None:
             t = side_terms(x, y, a, b, scale, p_slope, q_slope[0], p_share, q_share, MEASURES, 0)
             if WRITE:
                 t = tl.where(x <= MASKED, 0.0, (t - a * a * p_total) * scale)
-                tl.store(
-                    find_row(p_out, p_out_picks, r, p_out_stride, RUN) + at, t, mask=at < width
-                )
+                store_tile(find_row(p_out, p_out_picks, r, p_out_stride, RUN), tile, t, width, RUN)
             else:
                 p_total += lane_sum(t)
         if q_out is not None:
             t = side_terms(y, x, b, a, scale, q_slope, p_slope[0], q_share, p_share, MEASURES, 1)
             if WRITE:
                 t = tl.where(y <= MASKED, 0.0, (t - b * b * q_total) * scale)
-                tl.store(
-                    find_row(q_out, q_out_picks, r, q_out_stride, RUN) + at, t, mask=at < width
-                )
+                store_tile(find_row(q_out, q_out_picks, r, q_out_stride, RUN), tile, t, width, RUN)
             else:
                 q_total += lane_sum(t)
         tile += 1

@@ -15,16 +15,14 @@ from stepdiv.kernels.tiles import (
     LANES,
     LOG2_E,
     MASKED,
-    TILE,
     find_row,
     lane_max,
     lane_sum,
-    load_columns,
     load_or,
+    load_tile,
     load_word,
     not_a_number,
     own_tiles,
-    tile_columns,
 )
 
 KL, REVERSE_KL, JS, HELLINGER, COSINE, ENTROPY_DIFF = (
@@ -106,13 +104,10 @@ def scan_slice(
     tile, last = own_tiles(tiles, width)
     p_top, p_total = tl.full((LANES,), MASKED, tl.float32), tl.zeros((LANES,), tl.float32)
     q_top, p_lost, q_lost, q_total, p_gap, q_gap = p_top, p_top, p_top, p_total, p_total, p_total
-    columns, clean = tile_columns(RUN), tl.zeros((LANES,), tl.int32) + last
+    clean = tl.zeros((LANES,), tl.int32) + last
     while tile < last:
-        at = tile * TILE + columns
-        x, y = (
-            load_columns(p_row, at, p_step, at < width),
-            load_columns(q_row, at, q_step, at < width),
-        )
+        x = load_tile(p_row, p_step, tile, width, RUN)
+        y = load_tile(q_row, q_step, tile, width, RUN)
         p_before, q_before = p_total, q_total
         p_top, p_total, p_shift, p_share, dx, ex = add_tile(x, p_top, p_total, rate, MASKS)
         q_top, q_total, q_shift, q_share, dy, ey = add_tile(y, q_top, q_total, rate, MASKS)

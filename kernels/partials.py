@@ -21,13 +21,13 @@ from stepdiv.kernels.tiles import (
     MASKED,
     MOST_SLICES,
     PADDING,
-    TILE,
     lane_max,
     lane_sum,
     load_columns,
+    load_tile,
     load_word,
     not_a_number,
-    tile_columns,
+    store_tile,
 )
 
 WORDS = tl.constexpr(layout.PARTIAL_WORDS)
@@ -74,13 +74,11 @@ def reduce_slice(
     top = tl.full((LANES,), MASKED, tl.float32)
     n = tl.zeros((LANES,), tl.float32)
     e, ed, edd, d = n, n, n, n
-    columns, tile = tile_columns(RUN), first
+    tile = first
     while tile < last:
-        at = tile * TILE + columns
-        x = tl.load(row + at.to(tl.int64) * step, mask=at < width, other=-INF)
+        x = load_tile(row, step, tile, width, RUN)
         if copy is not None:
-            tl.store(copy + at, x, mask=at < width)
-        x = x.to(tl.float32)
+            store_tile(copy, tile, x, width, RUN)
         new_top = tl.maximum(top, lane_max(x))
         shift = top - new_top
         share = tl.exp2(shift * rate)

@@ -40,14 +40,21 @@ def load_or(pointer: tl.tensor, at: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_at(base: tl.tensor, offset: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """`base + offset`, which the compiler is told is aligned unless RUN is 1."""
+    if RUN == 1:
+        return base + offset
+    # The sum is taken in integers. AMD's compiler takes a sum of pointers apart and loses the hint,
+    # and from Triton 3.8 a mere cast to an integer and back is dropped, with its hint.
+    address = base.to(tl.int64) + offset * (base.dtype.element_ty.primitive_bitwidth // 8)
+    return tl.multiple_of(address.to(base.dtype), 16)
+
+
+@triton.jit
 def find_row(
     base: tl.tensor, picks: tl.tensor, r: tl.tensor, stride: tl.tensor, RUN: tl.constexpr
 ) -> tl.tensor:
-    row = base + load_or(picks, r, r) * stride
-    if RUN > 1:
-        # Through an integer, or AMD's compiler loads from `base`, which it cannot know is aligned.
-        row = tl.multiple_of(row.to(tl.int64).to(row.dtype), 16)
-    return row
+    return row_at(base, load_or(picks, r, r) * stride, RUN)
 
 
 @triton.jit
@@ -64,9 +71,30 @@ def lane_columns(lane: tl.tensor, entry: tl.tensor, RUN: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def tile_columns(RUN: tl.constexpr) -> tl.tensor:
+def tile_columns(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     runs = tl.arange(0, IN_LANE // RUN)[:, None, None] * LANES + tl.arange(0, LANES)[None, :, None]
-    return runs * RUN + tl.arange(0, RUN)[None, None, :]
+    return tile * TILE + (runs * RUN + tl.arange(0, RUN)[None, None, :])
+
+
+@triton.jit
+def load_tile(
+    row: tl.tensor, step: tl.tensor, tile: tl.tensor, end: tl.tensor | None, RUN: tl.constexpr
+) -> tl.tensor:
+    """In float32, with -inf from column `end` on. Without `end`, the tile must lie in the row."""
+    at = tile_columns(tile, RUN)
+    if end is None:
+        x = tl.load(row + at.to(tl.int64) * step)
+    else:
+        x = tl.load(row + at.to(tl.int64) * step, mask=at < end, other=-INF)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def store_tile(
+    row: tl.tensor, tile: tl.tensor, x: tl.tensor, end: tl.tensor, RUN: tl.constexpr
+) -> None:
+    at = tile_columns(tile, RUN)
+    tl.store(row + at, x, mask=at < end)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """
 Compiles the Triton kernels for a GPU that need not be present, and prints what came out as JSON.
 
-    python tests/kernels/compile_ahead.py 80|90|gfx942 one|some|all
+    python tests/kernels/compile_ahead.py 80|120|gfx942|... one|some|all
 
 The backend's own launches are replayed, so Triton specialises them as it would on the card.
 """
@@ -21,6 +21,7 @@ from stepdiv.core.ops import backend_triton, layout
 from stepdiv.core.ops.layout import PLAIN_PAIR, PairOptions
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.state import Batch, Tables, TrackerState
+from stepdiv.kernels.tiles import IN_LANE, LANES
 
 WIDTH, RAGGED = 151_936, 50_257
 compiled = {}
@@ -28,16 +29,23 @@ compiled = {}
 
 def compile_instead(kernel, grid, device, options, *arguments):
     binary = kernel.warmup(*arguments, grid=grid, **options)
-    # A grid of one axis finishes rows from their slices' sums.
-    compiled.setdefault(binary.hash, (case, len(grid) == 2, binary))
+    compiled.setdefault(binary.hash, (case, binary))
 
 
-def describe(case, reads, binary):
+def tile_bytes(binary):
+    """What a thread loads and stores of whole tiles, if it passes each line of the kernel once."""
+    tile_access = rf"tt\.(?:load|store) .*: tensor<\d+x{LANES.value}x\d+x!tt\.ptr<b?f(\d+)>>"
+    return sum(
+        IN_LANE.value * int(bits) // 8 for bits in re.findall(tile_access, binary.asm["ttir"])
+    )
+
+
+def describe(case, binary):
     if "amdgcn" in binary.asm:
         code = binary.asm["amdgcn"]
         usage = r"vgpr_count:\s+(\d+)", r"private_segment_fixed_size:\s+(\d+)"
         registers, stack = (int(re.search(pattern, code)[1]) for pattern in usage)
-        wide = "load_dwordx4" in code
+        wide = re.findall(r"(?:global|buffer)_(?:load|store)_dwordx4", code)
     else:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(binary.asm["cubin"])
@@ -45,14 +53,14 @@ def describe(case, reads, binary):
             tool = triton.knobs.nvidia.cuobjdump.path
             usage = subprocess.check_output([tool, "--dump-resource-usage", file.name], text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        wide = re.search(r"ld\.global[\w.:]*\.(v4\.b32|v2\.b64)", binary.asm["ptx"]) is not None
+        wide = re.findall(r"(?:ld|st)\.global[\w.:]*\.(?:v4\.b32|v2\.b64)", binary.asm["ptx"])
     return {
         "case": case,
         "kernel": binary.name,
         "registers": registers,
         "stack": stack,
-        "reads": reads,
-        "wide": wide,
+        "tile_bytes": tile_bytes(binary),
+        "wide_bytes": 16 * len(wide),
     }
 
 
@@ -60,11 +68,11 @@ def logits(dtype, width=WIDTH, rows=4):
     return Rows(torch.empty(rows, width, dtype=dtype, device="meta"))
 
 
-def advance(rows, k):
+def advance(rows, k, held=None):
     integers = torch.zeros(3, 2, 5, dtype=torch.int32)
     state = TrackerState(Tables(integers, integers, torch.ones(2, rows.width)), 7, 1.0, k, True)
     state.grow(5)
-    state.hold(rows.base.dtype)
+    state.hold(held or rows.base.dtype)
     records = torch.zeros(64, layout.RECORD_WORDS, dtype=torch.int32)
     backend_triton.advance(state, Batch(4, rows.base, None, None, None, records, 0, 0, False))
 
@@ -104,6 +112,7 @@ def some_variants():
     global case
     case, rows = "aligned", logits(torch.float32)
     divergences(rows, rows, PairOptions(measures=0b1), (False, True))
+    advance(rows, 0)  # as the hosts call it
     case, rows = "ragged", logits(torch.float16, RAGGED)
     backend_triton.token_stats(rows, None, 1.0, 200)
     divergences(rows, rows, PairOptions(measures=0b100, beta=0.1), (False, False))
@@ -117,8 +126,11 @@ def every_variant():
             stats_backward(rows), divergences(rows, rows)
             for k in (0, 20, 200):
                 backend_triton.token_stats(rows, None, 1.0, k), advance(rows, k)
-        divergences(rows, rows, PairOptions(measures=0b11))
-        divergences(rows, rows, PairOptions(beta=0.1), (False, False))
+            divergences(rows, rows, PairOptions(measures=0b11))
+            divergences(rows, rows, PairOptions(beta=0.1), (False, False))
+    case, half, single = "mixed", logits(torch.bfloat16), logits(torch.float32)
+    divergences(half, single, wanted=(True, False)), advance(half, 20, held=torch.float32)
+    case = "strided"
     column_major = Rows(logits(torch.float32, 4, RAGGED).base.T)
     backend_triton.token_stats(logits(torch.float32, 1), None, 1.0, 1)
     backend_triton.token_stats(column_major, None, 1.0, 20)

@@ -17,9 +17,10 @@ READERS = [
     "side_gradient",
     "advance",
 ]
+SLOW = [pytest.param(target, marks=pytest.mark.slow) for target in ("sm_89", "sm_100", "sm_120")]
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+@pytest.fixture(scope="module", params=["sm_80", "sm_90", *SLOW])
 def compiled(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     command = ["nvcc", "-O3", "-std=c++17", f"-arch={request.param}", "--cubin", "--keep"]

@@ -6,9 +6,20 @@ from pathlib import Path
 
 import pytest
 
-# NVIDIA's A100 and H100, and AMD's MI300.
+# NVIDIA's A100 (80), L40 (89), H100 (90), B200 (100) and RTX 5090 (120), and AMD's MI300.
 QUICK = ["80 some", "90 one", "gfx942 one"]
-SLOW = [pytest.param(each, marks=pytest.mark.slow) for each in ("80 all", "90 all", "gfx942 some")]
+SLOW = [
+    pytest.param(f"{target} all", marks=pytest.mark.slow)
+    for target in (80, 89, 90, 100, 120, "gfx942")
+]
+OVER_ROWS = {
+    "slice_stats",
+    "slice_normalisers",
+    "compare_pairs",
+    "advance",
+    "stats_backward",
+    "divergences_backward",
+}
 
 
 @pytest.fixture(scope="module", params=QUICK + SLOW)
@@ -20,21 +31,14 @@ def binaries(request):
 
 
 def test_every_kernel_compiles_without_spills(binaries):
-    assert {binary["kernel"] for binary in binaries} == {
-        "slice_stats",
-        "finish_stats",
-        "slice_normalisers",
-        "compare_pairs",
-        "advance",
-        "stats_backward",
-        "divergences_backward",
-    }
+    assert {binary["kernel"] for binary in binaries} == OVER_ROWS | {"finish_stats"}
     assert [binary for binary in binaries if binary["stack"]] == []
 
 
-def test_aligned_logits_are_read_16_bytes_at_a_time(binaries):
-    readers = [b for b in binaries if b["case"] != "ragged" and b["reads"]]
-    assert {binary["wide"] for binary in readers} == {True}
+def test_aligned_rows_are_read_and_written_16_bytes_at_a_time(binaries):
+    aligned = [b for b in binaries if b["case"] in ("sweep", "aligned") and b["tile_bytes"]]
+    assert {binary["kernel"] for binary in aligned} == OVER_ROWS
+    assert [binary for binary in aligned if binary["wide_bytes"] < binary["tile_bytes"]] == []
 
 
 def test_batches_temperatures_and_optional_arguments_share_one_compile(binaries):
