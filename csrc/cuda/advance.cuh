@@ -48,7 +48,8 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
   const int32_t token = stashed ? field[kToken] : new_token;
 
   const float scale = t.scale, rate = scale * kLog2EFloat;
-  const Row pending = row_of(t.pending, t.pending_dtype, t.width, slot);
+  const int run = shared_run(t.pending_dtype, batch.logits.dtype);
+  const Row pending = row_of(t.pending, t.pending_dtype, t.width, slot, run);
   const int64_t half = t.slices * (kPartialWords + k);
   const Slice slice = own_slice(t.width, tiles);
 
@@ -63,7 +64,7 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
     const int64_t step = slot * t.depth + field[kStep] % static_cast<int>(t.depth);
     for (int c = 0; c < t.classes; ++c) {
       const float weight = move.include ? t.weights[c * t.width + token] : 0;
-      const Row sums = row_of(t.sums, kFloat32, t.width, step * t.classes + c);
+      const Row sums = row_of(t.sums, kFloat32, t.width, step * t.classes + c, run);
       if (weight > 0 || first) accumulate(pending, slice, whole, rate, weight, first, sums);
     }
 
@@ -85,7 +86,7 @@ __global__ __launch_bounds__(kThreads, 2) void advance(TrackerState t, Batch bat
     field[kParity] ^= 1;
     field[kWaiting] = batch.late ? kItsToken : kNextLaunch;
     float* out = t.partials + (slot * 2 + field[kParity]) * half + part * (kPartialWords + k);
-    reduce_slice(row_of(batch.logits, r), slice, rate, k, out, pending);
+    reduce_slice(row_of(batch.logits, r, run), slice, rate, k, out, pending);
   }
   field[kToken] = new_token, field[kFlags] = new_flags;
   if (!leader) return;

@@ -13,8 +13,9 @@
 namespace stepdiv {
 
 constexpr int kThreads = 256;
-constexpr int kTile = 4096;  // SLICE in stepdiv/core/ops/state.py
-constexpr int kRun = 8;      // adjacent entries: 16 bytes of bfloat16
+constexpr int kTile = 4096;   // SLICE in stepdiv/core/ops/state.py
+constexpr int kRun = 8;       // adjacent entries: 16 bytes of bfloat16
+constexpr int kFloatRun = 4;  // and of float32
 constexpr int kOwn = kTile / kThreads;
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
@@ -80,6 +81,7 @@ struct Row {
   int dtype;
   int64_t stride;  // in bytes
   int64_t width;
+  int run;  // how many adjacent entries of a tile a thread owns
 
   DEVICE char* at(int64_t i) const { return data + i * stride; }
 
@@ -98,24 +100,34 @@ struct Row {
   }
 };
 
-DEVICE Row row_of(const Rows& rows, int64_t r) {
-  return {const_cast<char*>(rows.row(r)), rows.dtype, rows.column_stride * rows.item_size(), rows.width};
+// The run of rows whose tiles meet in a thread. With the longer one, a warp's load or store of
+// float32 uses only half of each 32-byte sector that it touches.
+template <typename... Dtypes>
+DEVICE int shared_run(Dtypes... dtypes) {
+  return (... && (dtypes == kFloat32)) ? kFloatRun : kRun;
+}
+
+DEVICE Row row_of(const Rows& rows, int64_t r, int run) {
+  return {const_cast<char*>(rows.row(r)), rows.dtype, rows.column_stride * rows.item_size(), rows.width, run};
 }
 
 // Row r of a contiguous array.
-DEVICE Row row_of(void* values, int dtype, int64_t width, int64_t r) {
+DEVICE Row row_of(void* values, int dtype, int64_t width, int64_t r, int run) {
   const int size = dtype == kFloat32 ? 4 : 2;
-  return {static_cast<char*>(values) + r * width * size, dtype, size, width};
+  return {static_cast<char*>(values) + r * width * size, dtype, size, width, run};
 }
 
-// Where in a tile this thread's i-th entry is. It is the same for every dtype.
-DEVICE int own_column(int i) { return (i / kRun * kThreads + threadIdx.x) * kRun + i % kRun; }
+// Where in a tile this thread's i-th entry is.
+DEVICE int own_column(int i, int run) {
+  const int in_run = i & (run - 1);
+  return (i - in_run) * kThreads + threadIdx.x * run + in_run;
+}
 
 template <int dtype>
 DEVICE void load_halves(const uint16_t* from, float (&x)[kOwn]) {
 #pragma unroll
   for (int i = 0; i < kOwn; i += kRun) {
-    const uint4 packed = *reinterpret_cast<const uint4*>(from + own_column(i));
+    const uint4 packed = *reinterpret_cast<const uint4*>(from + own_column(i, kRun));
     const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
     for (int j = 0; j < kRun; ++j) x[i + j] = widen(j % 2 ? words[j / 2] >> 16 : words[j / 2] & 0xffff, dtype);
@@ -128,16 +140,16 @@ DEVICE void load_tile(const Row& row, int tile, float (&x)[kOwn]) {
   if (!row.aligned() || start + kTile > row.width) {
     const int left = row.width - start < kTile ? row.width - start : kTile;
 #pragma unroll
-    for (int run = 0; run < kOwn; run += kRun) {
-      const char* from = row.at(start + own_column(run));
+    for (int i = 0; i < kOwn; i += kFloatRun) {
+      const int column = own_column(i, row.run);
+      const char* from = row.at(start + column);
 #pragma unroll
-      for (int i = run; i < run + kRun; ++i, from += row.stride)
-        x[i] = own_column(i) < left ? row.read(from) : -INFINITY;
+      for (int j = 0; j < kFloatRun; ++j, from += row.stride) x[i + j] = column + j < left ? row.read(from) : -INFINITY;
     }
   } else if (row.dtype == kFloat32) {
 #pragma unroll
-    for (int i = 0; i < kOwn; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(row.data + 4 * (start + own_column(i)));
+    for (int i = 0; i < kOwn; i += kFloatRun) {
+      const float4 four = *reinterpret_cast<const float4*>(row.data + 4 * (start + own_column(i, row.run)));
       x[i] = four.x, x[i + 1] = four.y, x[i + 2] = four.z, x[i + 3] = four.w;
     }
   } else if (row.dtype == kBfloat16) {
@@ -151,7 +163,7 @@ template <int dtype>
 DEVICE void store_halves(uint16_t* to, const float (&x)[kOwn]) {
 #pragma unroll
   for (int i = 0; i < kOwn; i += kRun) {
-    *reinterpret_cast<uint4*>(to + own_column(i)) = {
+    *reinterpret_cast<uint4*>(to + own_column(i, kRun)) = {
         pack(x[i], x[i + 1], dtype), pack(x[i + 2], x[i + 3], dtype), pack(x[i + 4], x[i + 5], dtype),
         pack(x[i + 6], x[i + 7], dtype)};
   }
@@ -162,17 +174,21 @@ DEVICE void store_tile(const Row& row, int tile, const float (&x)[kOwn]) {
   if (!row.aligned() || start + kTile > row.width) {
     const int left = row.width - start < kTile ? row.width - start : kTile;
 #pragma unroll
-    for (int run = 0; run < kOwn; run += kRun) {
-      char* to = row.at(start + own_column(run));
+    for (int i = 0; i < kOwn; i += kFloatRun) {
+      const int column = own_column(i, row.run);
+      char* to = row.at(start + column);
 #pragma unroll
-      for (int i = run; i < run + kRun; ++i, to += row.stride) {
-        if (own_column(i) < left) row.write(to, x[i]);
+      for (int j = 0; j < kFloatRun; ++j, to += row.stride) {
+        if (column + j < left) row.write(to, x[i + j]);
       }
     }
   } else if (row.dtype == kFloat32) {
 #pragma unroll
-    for (int i = 0; i < kOwn; i += 4)
-      *reinterpret_cast<float4*>(row.data + 4 * (start + own_column(i))) = {x[i], x[i + 1], x[i + 2], x[i + 3]};
+    for (int i = 0; i < kOwn; i += kFloatRun) {
+      char* to = row.data + 4 * (start + own_column(i, row.run));
+      // nvcc may split a plain assignment into four stores, to share them with the first branch.
+      __stwb(reinterpret_cast<float4*>(to), float4{x[i], x[i + 1], x[i + 2], x[i + 3]});
+    }
   } else if (row.dtype == kBfloat16) {
     store_halves<kBfloat16>(reinterpret_cast<uint16_t*>(row.data) + start, x);
   } else {

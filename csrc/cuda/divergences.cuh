@@ -98,7 +98,8 @@ __global__ __launch_bounds__(kThreads, 3) void slice_pairs(PairCall call) {
   const int64_t r = blockIdx.x;
   const float rate = static_cast<float>(call.options.scale.of(r)) * kLog2EFloat;
   if (rate == 0) return;
-  const Row p = row_of(call.p, r), q = row_of(call.q, r);
+  const int run = shared_run(call.p.dtype, call.q.dtype);
+  const Row p = row_of(call.p, r, run), q = row_of(call.q, r, run);
   const Slice slice = own_slice(p.width, call.tiles);
 
   PairPartial own;
@@ -190,7 +191,8 @@ __global__ __launch_bounds__(kThreads, 3) void slice_roots(PairCall call) {
   if (rate == 0) return;
   const PairPartial whole = merge_slices<0>(call, r, rate);
   const LogRoots of_p(whole.top.at[0], whole.sums.at[kE], rate), of_q(whole.top.at[1], whole.sums.at[kE + 1], rate);
-  const Row p = row_of(call.p, r), q = row_of(call.q, r);
+  const int run = shared_run(call.p.dtype, call.q.dtype);
+  const Row p = row_of(call.p, r, run), q = row_of(call.q, r, run);
   const Slice slice = own_slice(p.width, call.tiles);
   const float p_share = call.options.beta, q_share = 1 - call.options.beta;
 

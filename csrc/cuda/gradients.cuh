@@ -66,7 +66,8 @@ DEVICE void write_spikes(const Row& row, const Row& out, Slice slice, const Stat
 
 __global__ __launch_bounds__(kThreads, 4) void stats_gradient(StatsBackwardCall call) {
   const int64_t r = blockIdx.x;
-  const Row row = row_of(call.logits, r), out = row_of(call.out, r);
+  const int run = shared_run(call.logits.dtype, call.out.dtype);
+  const Row row = row_of(call.logits, r, run), out = row_of(call.out, r, run);
   const Slice slice = own_slice(row.width, call.tiles);
   const float scale = call.scale.of(r);
   if (scale == 0) return write_zeros(out, slice);
@@ -171,7 +172,8 @@ struct SideSlope {
 template <bool writes>
 __global__ __launch_bounds__(kThreads, 2) void side_gradient(SideCall call) {
   const int64_t r = blockIdx.x;
-  const Row own = row_of(call.own, r), other = row_of(call.other, r), out = row_of(call.out, r);
+  const int run = shared_run(call.own.dtype, call.other.dtype, call.out.dtype);
+  const Row own = row_of(call.own, r, run), other = row_of(call.other, r, run), out = row_of(call.out, r, run);
   const Slice slice = own_slice(own.width, call.tiles);
   const float scale = call.options.scale.of(r);
   int weighted = 0;

@@ -17,7 +17,7 @@ struct StatsCall {
 };
 
 DEVICE void finish_row(const StatsCall& call, int64_t r, const Partial& whole, float scale) {
-  write_stats(whole, call.partials_of(r, 0), call.slices, call.k, scale, row_of(call.logits, r),
+  write_stats(whole, call.partials_of(r, 0), call.slices, call.k, scale, row_of(call.logits, r, kRun),
               call.tokens ? call.tokens[r] : kPadding, call.out + r, call.logits.count);
   if (threadIdx.x != 0 || !call.saved) return;
   const SavedRow saved = {whole.top, whole.n, whole.e, whole.mean * scale, whole.spread / whole.e * scale * scale};
@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kThreads, 4) void slice_stats(StatsCall call) {
     if (blockIdx.y == 0 && threadIdx.x < kStats) call.out[threadIdx.x * call.logits.count + r] = 0;
     return;
   }
-  const Row row = row_of(call.logits, r);
+  const Row row = row_of(call.logits, r, shared_run(call.logits.dtype));
   float* mine = call.partials_of(r, blockIdx.y);
   reduce_slice(row, own_slice(row.width, call.tiles), scale * kLog2EFloat, call.k, mine);
   if (call.slices > 1) return;

@@ -41,6 +41,12 @@ def test_logits_are_read_16_bytes_at_a_time(compiled, kernel):
     assert min(loads) >= 8  # 4 + 2 + 2 by dtype
 
 
+def test_a_tracker_writes_its_logits_and_sums_16_bytes_at_a_time(compiled):
+    (code,) = (part for part in compiled[1].split(".entry ")[1:] if "advance" in part.split("(")[0])
+    stores = re.findall(r"st\.global[.\w]*\.v4\.[fub]32", code)
+    assert len(stores) >= 12  # 4 + 2 + 2 by dtype, and 4 of sums
+
+
 def test_no_sum_depends_on_the_order_of_threads(compiled):
     atomics = re.findall(r"\b(?:atom|red)\.\S+", compiled[1])
     assert set(atomics) == {"atom.shared.add.u32"}

@@ -149,6 +149,8 @@ inline int atomicAdd(int* to, int value) { return std::exchange(*to, *to + value
 
 inline float __fmul_rn(float a, float b) { return a * b; }
 
+inline void __stwb(float4* to, float4 value) { *to = value; }
+
 inline uint32_t __float_as_uint(float value) {
   uint32_t bits;
   memcpy(&bits, &value, sizeof bits);
