@@ -16,7 +16,8 @@ OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
 # The test environment is installed without bytecode, so imports must be able to cache theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-oldest test-oldest-triton test-sanitize lint clean
+.PHONY: demo test test-slow test-oldest test-oldest-triton test-newest-triton test-sanitize
+.PHONY: lint clean
 .PHONY: bench bench-quick bench-backward bench-linear bench-memory bench-generate bench-gpu
 
 demo: .venv/.built
@@ -26,6 +27,7 @@ test: .venv/.test
 	OMP_WAIT_POLICY=passive $(BIN)/python -P -m pytest -q -n 2 $(ARGS)
 
 test-slow: .venv/.test test-oldest test-oldest-triton
+	$(MAKE) test-newest-triton ARGS="-m slow"
 	$(BIN)/python -P -m pytest -q -m slow $(ARGS)
 
 # The tests that run models, on the oldest transformers that pyproject.toml allows. The newer
@@ -40,6 +42,12 @@ test-oldest-triton: .venv/.test
 		$(BIN)/python -m pip install --no-compile --target .venv/oldest-triton triton==3.6.0
 	PYTHONPATH=$(CURDIR)/.venv/oldest-triton $(BIN)/python -P -m pytest -q tests/core tests/kernels \
 		-k "triton or fallback" $(ARGS)
+
+# Their compiles on the newest Triton, which is what `pip install ".[gpu]"` may take.
+test-newest-triton: .venv/.test
+	$(BIN)/python -m pip install --no-compile --upgrade --target .venv/newest-triton triton
+	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(BIN)/python -P -m pytest -q \
+		tests/kernels/test_triton_compiles.py $(ARGS)
 
 test-sanitize: .venv/.test
 	PYTHON=$(BIN)/python bash tests/kernels/sanitize.sh $(ARGS)
