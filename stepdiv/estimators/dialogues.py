@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.answers.equivalence import mentions
+from stepdiv.core.answers.words import mentions
 from stepdiv.estimators.estimator import Estimator, Floats, as_model
 from stepdiv.estimators.judges import PSufficient
 from stepdiv.estimators.models.case import Case, Message, assistant, user

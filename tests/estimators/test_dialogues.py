@@ -3,7 +3,7 @@ import pytest
 from tiny import Scripted, said
 
 from stepdiv import estimators as e
-from stepdiv.core.answers.equivalence import overlaps
+from stepdiv.core.answers.words import overlaps
 from stepdiv.estimators import Dialogue
 from stepdiv.estimators.studies.dialogue_study import study
 

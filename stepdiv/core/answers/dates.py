@@ -5,11 +5,14 @@ import re
 
 from dateutil import parser
 
-_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
+    r"|Sep(?:t|tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)\b\.?"
+)
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 DATE = re.compile(
     rf"\b(?:[12]\d{{3}}([-/])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2[12]\d{{3}}"
-    rf"|(?:{_MONTH} {_DAY}|{_DAY}(?: of)? {_MONTH}),? [12]\d{{3}})\b",
+    rf"|(?:{MONTH} {_DAY}|{_DAY}(?: of)? {MONTH}),? [12]\d{{3}})\b",
     re.IGNORECASE,
 )
 TIME = re.compile(

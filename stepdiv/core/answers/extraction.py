@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from fractions import Fraction
 
 from stepdiv.core.answers.numerals import CURRENCIES, IN_WORDS, QUANTITY, as_number, plain
 from stepdiv.core.answers.statements import Statement, all_statements, read_response
@@ -34,6 +35,7 @@ _COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| na
 _WORKING = re.compile(
     r"\s*\n[ *]*\d+[.)]|[\s*]*(?:Step \d|(?:[A-Za-z',]{2,} ){2,}\$?\d|(?:[A-Za-z',]{2,} ){5})"
 )
+_LIST_NUMBER = re.compile(r"^[ *#]{0,9}(\d\d?)[.)](?: |\s*\Z)", re.MULTILINE)
 _TAIL = 300  # characters
 _MARKUP = " \t\r\n*_`"
 
@@ -48,8 +50,10 @@ def _clause(statement: Statement) -> str:
     return _CLAUSE_END.split(text, maxsplit=1)[0].strip(_MARKUP)
 
 
-def _last_sentences(text: str) -> Iterator[str]:
-    return filter(str.strip, reversed(re.split(_SENTENCE_END, text[-20_000:])))
+def last_sentences(text: str) -> Iterator[str]:
+    """The last first. Those of a text that loops are cut short, which bounds the time."""
+    sentences = re.split(_SENTENCE_END, text[-20_000:])
+    return (sentence[-2000:] for sentence in reversed(sentences) if sentence.strip())
 
 
 def _tidy(quantity: str) -> str:
@@ -82,7 +86,7 @@ def _number_in(sentence: str, announced: bool) -> str | None:
     The one in bold, or after the last equals sign, or that opens an announcement. Else the last
     that is no aside, as 3 is in "She earns $18 in 3 days".
     """
-    text = plain(re.sub(r"<<[^<>]*>>|^\s*(?:\d+[.)]|\W*Step \d+\W*) (?=\D)", "", sentence))
+    text = plain(re.sub(r"<<[^<>]*>>|^(?:\s*\d+[.)]|\W*Step \d+\W*) (?=\D)", "", sentence))
     found = list(QUANTITY.finditer(text))
     if not found:
         return None
@@ -164,7 +168,7 @@ def _stated_value(statement: Statement) -> str | None:
     if lines[1:] and re.match(r"[\s*#]*(?:\d+[.)] +\D|Step \d)", lines[0]):
         return None  # a heading, with the working under it
     clause = _clause(statement)
-    if words := IN_WORDS.match(clause):
+    if words := IN_WORDS.match(clause[:300]):
         return None if re.match(r"(?i)one (?:of|that)\b", clause) else str(as_number(words[0]))
     rest = statement.text.lstrip(_MARKUP)[len(clause) :]
     if _PROSE.match(clause) and rest.startswith(", ") and not re.search(r"[=$]", clause):
@@ -177,12 +181,31 @@ def final_expression(text: str) -> str | None:
     text, statements = read_response(text)
     if stated := next(filter(None, map(_stated_value, statements)), None):
         return stated
-    if found := next(
-        filter(None, (_value_in(each, False) for each in _last_sentences(text))), None
-    ):
-        return found
-    words = IN_WORDS.findall(next(_last_sentences(text), ""))
+    items = list(_LIST_NUMBER.finditer(text))
+    if items[1:] and int(items[-1][1]) == int(items[-2][1]) + 1:
+        if items[-1].end() == len(text):  # the list breaks off at an item's number
+            return None
+        text = _LIST_NUMBER.sub("", text)
+    if value := next(filter(None, (_value_in(x, False) for x in last_sentences(text))), None):
+        return value
+    words = IN_WORDS.findall(next(last_sentences(text), "")[-300:])
     return str(as_number(words[-1])) if words else None
+
+
+def other_numbers(text: str) -> list[Fraction | None]:
+    """Those that may be the answer too, where it had to be picked out of prose."""
+    text, statements = read_response(text)
+    if statements:
+        prose = _clause(statements[0])
+        if statements[0].marked or not prose[:2].isalpha() or "=" in prose:
+            return []
+    elif "=" in text:  # working ends in its answer, unless every number there sets the scene
+        prose = plain(next(last_sentences(text), ""))
+        if not all(_is_aside(prose, number) for number in QUANTITY.finditer(prose)):
+            return []
+    else:
+        prose = text[-20_000:]
+    return [*map(as_number, QUANTITY.findall(plain(prose)) + IN_WORDS.findall(prose))]
 
 
 def _unwrapped(text: str) -> str:
@@ -190,19 +213,25 @@ def _unwrapped(text: str) -> str:
     return text.replace("**", "").strip(_MARKUP + '"“”$').removesuffix(".").strip(_MARKUP + '"“”$')
 
 
+def _letter(letters: str) -> str:
+    """ "A" and "I" are also words, which the next word gives away."""
+    word = r"(?<=[AI]) (?!(?:is|as|and|or|given|based|for|in|with|due|seems|but|because)\b)[a-z]"
+    before = r"(?<![A-Za-z0-9\\'-])(?<![Vv]itamin )(?<![Hh]epatitis )"
+    return rf"{before}([{letters}])(?![A-Za-z0-9'-])(?!{word})"
+
+
 def _letters_in(clause: str, letters: str) -> str | None:
     """The letters that a clause names, as "A" or "A, C"."""
     clause = _unwrapped(clause)
+    if [*clause] == sorted({*clause} & {*letters}):  # as in "BD"
+        return ", ".join(clause) or None
     lower = rf"^(?:(?i:option|choice) )?\(?([{letters.lower()}])(?:\)|\.? ?$|[.:] )"
     clause = re.sub(rf"{lower}|\(([{letters.lower()}])\)", lambda m: m[0].upper(), clause)
-    letter = rf"(?<![A-Za-z0-9\\'-])[{letters}](?![A-Za-z0-9'-])"
-    # "A" and "I" are also words, which the next word gives away.
-    word = r"(?<=[AI]) (?!(?:is|as|and|or|given|based|for|in|with|due|seems|but|because)\b)[a-z]"
-    found = re.search(rf"{letter}(?!{word})", clause)
-    if not found or re.search(r"(?:\bnot|[Vv]itamin|[Hh]epatitis) \(?$", clause[: found.start()]):
+    found = re.search(_letter(letters), clause)
+    if not found or re.search(r"\bnot \(?$", clause[: found.start()]):
         return None
     link = r"\)?(?:[.:]? [^,()]{1,30}?)??(?: ?[,/&、和或] ?|,? (?:and|or)(?: maybe| possibly)? )"
-    more = re.compile(rf"{link}(?:option )?\(?({letter})(?!{word})")
+    more = re.compile(rf"{link}(?:option )?\(?{_letter(letters)}")
     named, at = [found[0]], found.end()
     while following := more.match(clause, at):
         listed = following[0].endswith(f"({following[1]}") or len(following[0]) < 20
@@ -210,6 +239,13 @@ def _letters_in(clause: str, letters: str) -> str | None:
             break
         named, at = [*named, following[1]], following.end()
     return ", ".join(sorted(set(named)))
+
+
+def letters_left(text: str, letters: Collection[str]) -> set[str]:
+    """Those that a response names, and does not reject in the same breath."""
+    rejected = r"[^\n,;，。A-Z]{0,40}(?:\b(?:not|wrong|incorrect)\b|不|错)"
+    pattern = rf"(?<!not )(?<!not \(){_letter(''.join(letters))}(?!{rejected})"
+    return set(re.findall(pattern, text))
 
 
 def final_option(text: str, letters: Collection[str]) -> str | None:
@@ -220,25 +256,23 @@ def final_option(text: str, letters: Collection[str]) -> str | None:
         opens = re.match(rf"\W*[{known}][.):]", line)
         if found := _letters_in(line if opens and " or " in line else _clause(statement), known):
             return found
-    letter = rf"\(?\b([{known}])\b(?!['-])\)?"
-    chooses = (
-        r"(?i:go with|choose|pick|select|opt for|it(?:'s| is| must be)|选择?)"
-        rf" ?(?i:option |choice )?\**(?={letter})"
-    )
-    for sentence in _last_sentences(text):
-        verdict = rf"{letter}\** (?:is|seems) (?:the )?(?:correct|right|best|most)"
-        chosen = re.search(chooses, sentence)
-        meant = chosen and not re.search(r"\bnot\b|n't", sentence[: chosen.end()])
-        if chosen and meant and (named := _letters_in(sentence[chosen.end() :], known)):
-            return named
+    if len(text.strip()) < 12:
+        return _letters_in(text, known)
+    chooses = r"(?i:(?:go with|choose|pick|select|opt for|it's|it is|must be|选择?) ?(?:option )?)"
+    verdict = rf"{_letter(known)}[)*]* (?:is|seems) (?:the )?(?:correct|right|best|most)"
+    for sentence in last_sentences(text):
+        chosen = re.search(rf"{chooses}\**(?=\(?{_letter(known)})", sentence)
+        if chosen and not re.search(r"\bnot\b|n't", sentence[: chosen.end()]):
+            return _letters_in(sentence[chosen.end() :], known)
         if len(praised := re.findall(verdict, sentence)) == 1:
             return praised[0]
-    rejected = r"(?![^\n.]{0,40}\b(?:not|wrong|incorrect)\b)"
-    opening = rf"^[^\w\n]*([{known}])(?:[.):]|[^\w\n]*$)"
-    for pattern in (opening, rf"(?i:option|choice) {letter}", rf"\(([{known}])\)"):
-        if len(set(re.findall(pattern, text, re.MULTILINE))) == 1:
-            return next(iter(re.findall(pattern + rejected, text, re.MULTILINE)), None)
-    return _letters_in(text, known) if len(text.strip()) < 12 else None
+    # With no such words, only one letter may be left, and it must look like an option's.
+    left = letters_left(text, known)
+    opening = set(re.findall(rf"(?m)^[^\w\n]{{0,9}}([{known}])(?:[.):]|[^\w\n]{{0,9}}$)", text))
+    if len(opening) == 1 and opening <= left:
+        return opening.pop()
+    marked = rf"(?:(?i:option |choice )|选项|(?<!\w)\(|\bis \**(?=.\**[,.]))[{''.join(left)}]"
+    return left.pop() if len(left) == 1 and re.search(marked, text) else None
 
 
 def stated_words(text: str) -> str | None:
@@ -258,25 +292,25 @@ def answer_span(text: str) -> tuple[int, int] | None:
     return (0, len(text)) if few_words else None
 
 
-def phrases(text: str) -> list[str]:
-    """What may be the answer in words, the likeliest first: "X is Y" may mean either side."""
-    stated = stated_words(text)
-    whole = stated or _unwrapped(next(_last_sentences(read_response(text)[0]), ""))
-    whole = re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", whole)
-    *before, after = _COPULA.split(whole)
-    sides = [after, before[0]] if before else []
-    if (
-        before
-        and re.match(r"(?:the|an?) [a-z]", after)
-        and not re.match(r"The |It\b|Th\w+$", whole)
-    ):
-        sides.reverse()
-    found = [whole, *sides] if stated else [*sides, whole]
-    return [phrase for phrase in map(_unwrapped, found) if phrase]
-
-
 def final_words(text: str) -> str | None:
-    return next(iter(phrases(text)), None)
+    """The stated words; else, of a last sentence "X is Y", the side that looks like the answer."""
+    if stated := stated_words(text):
+        return stated
+    sentence = _unwrapped(next(last_sentences(read_response(text)[0]), ""))
+    sides = _COPULA.split(re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", sentence))
+    described = re.match(r"(?:the|an?) [a-z]", sides[-1]) and not re.match(r"Th|It\b", sides[0])
+    return _unwrapped(sides[0 if described else -1]) or None
+
+
+def repeats(text: str, reference: str) -> bool:
+    """Whether the response, or its last statement, is the reference to the letter."""
+    text, statements = read_response(text)
+    for said in (text, *(statement.text for statement in statements[:1])):
+        for opening in (said.strip(), said.strip(_MARKUP)):
+            rest = opening.removeprefix(reference)
+            if rest != opening and re.match(r"\**\.?\**\s*\Z", rest):
+                return True
+    return False
 
 
 def complete_statement(text: str) -> str:

@@ -33,7 +33,8 @@ def same(reference: str, answer: str) -> bool | None:
     wanted, given = (parse(f"\\boxed{{{x}}}", **options) for x in (reference, answer))
     if not (wanted and given):
         return None
-    return verify(wanted, given, timeout_seconds=None) and not _values_differ(wanted[0], given[0])
+    equal = verify(wanted, given, timeout_seconds=None, allow_set_relation_comp=True)
+    return equal and not _values_differ(wanted[0], given[0])
 
 
 if __name__ == "__main__":

@@ -9,22 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.answers import (
-    after_thinking,
-    boxed,
-    complete_statement,
-    final_answer,
-    final_expression,
-    final_option,
-    final_words,
-    phrases,
-    stated_words,
-)
+from stepdiv.core.answers import extraction
 from stepdiv.core.answers.dates import DATE, TIME
-from stepdiv.core.answers.equivalence import kind_of, matches, mentions
+from stepdiv.core.answers.equivalence import bare, kind_of, matches, quantity, units_differ
+from stepdiv.core.answers.extraction import complete_statement, final_answer, final_expression
+from stepdiv.core.answers.markers import after_thinking
+from stepdiv.core.answers.statements import boxed, read_response
+from stepdiv.core.answers.words import asserts, mentions, stems
 
 _LETTERS = dict.fromkeys("ABCDEFGHIJ", "")
-_DENIAL = r"(?i)\b(?:not|never|or|nor|neither|than)\b|n't"
+_YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -40,7 +34,7 @@ OwnGrader = Callable[[str, Any], Grade | bool | None]
 
 def reference_from(value: object) -> str | None:
     """The answer in a file's cell, which may hold a whole worked solution, or nothing."""
-    text = str(value).strip()
+    text = str(Decimal(value) if type(value) is int else value).strip()  # of any length
     if value is None or text.casefold() in ("", "n/a", "#n/a", "nan", "null", "-", "?", "tbd"):
         return None
     if text.isdecimal():
@@ -56,41 +50,69 @@ def _best(grades: Sequence[Grade]) -> Grade:
     return max(grades, key=lambda each: {True: 2, None: 1, False: 0}[each.correct])
 
 
+def _yes_or_no(text: str, wanted: bool) -> Grade:
+    """It must be stated, or open or close the response."""
+    stated, last = extraction.stated_words(text), extraction.final_words(text)
+    for place in filter(None, [stated] if stated else [text, last]):
+        if word := re.match(r"(?i)\W*(yes|no|true|false)(?:[,.!:;*\n]| [-–—(]|\s*$)", place):
+            return Grade(word[1], _YES_OR_NO[word[1].lower()] == wanted)
+    hedges = len({*stems(last or "")} & {"yes", "no", "true", "false", "or"}) > 2
+    return Grade(last, None if last and not hedges else False)
+
+
 def _in_words(text: str, reference: str) -> Grade:
-    """A response that states no answer is searched further, and may leave the grader unsure."""
-    found, stated = phrases(text), stated_words(text)
-    if reference.casefold() in ("yes", "no", "true", "false") and not stated:
-        opening = re.match(r"(?i)\W*(yes|no|true|false)(?:[,.!:*]|\s*$)", text)
-        found = [opening[1]] if opening else found
-    if not found:
+    """A stated answer of a few words is compared with the reference. Any other is searched."""
+    stated, answer = extraction.stated_words(text), extraction.final_words(text)
+    if stated and len(stems(stated)) <= len(stems(reference)) + 2:
+        return Grade(stated, matches(stated, reference))
+    if answer and matches(answer, reference):
+        return Grade(answer, True)
+    correct = asserts(stated or text, bare(reference))
+    # As in "Many visit Rome. The capital is Milan."
+    names_another = re.search(r"\. The [a-z ]+ is (?:[A-Z]\w+ ?){1,3}\.?$", text[-100:].strip())
+    if correct and names_another and not mentions(names_another[0], [bare(reference)]):
+        return Grade(answer, None)
+    return Grade(answer, correct)
+
+
+def _as_value(text: str, reference: str) -> Grade:
+    """A number or a formula."""
+    if (answer := final_expression(text)) is None:
         return Grade(None, False)
-    best = _best([Grade(phrase, matches(phrase, reference)) for phrase in found])
-    whole = max(found, key=len)
-    if re.search(_DENIAL, whole) and matches(whole, reference) is not True:
-        contrast = re.search(r"(?i)(?:\bbut|, it(?:'s| is)|\brather) (?:it is )?([^,]+)$", whole)
-        chosen = contrast[1] if contrast else re.split(r",? \(?(?:and )?not ", whole)[0]
-        if chosen != whole and matches(phrases(chosen)[0], reference):
-            return Grade(phrases(chosen)[0], True)
-        return Grade(found[0], False if stated or mentions(whole, [reference]) else None)
-    unsure = not stated and (mentions(text, [reference]) or reference.casefold() in ("yes", "no"))
-    return Grade(best.answer, None) if best.correct is False and unsure else best
+    correct, (value, unit) = matches(answer, reference), quantity(bare(reference))
+    if unit:
+        units = re.findall(rf"(?<![\d.]){re.escape(answer)} ?(°?[^\W\d]+(?: [a-z]+)?)", text)
+        if units and units_differ(unit, units[-1]):
+            return Grade(answer, None)
+    several = value is not None and re.search(", | or ", answer)
+    if correct is False and not several and (others := extraction.other_numbers(text)):
+        maybe = mentions(text, [reference]) if value is None else value in others
+        return Grade(answer, None if maybe else False)
+    return Grade(answer, correct)
 
 
 def _against(text: str, reference: str) -> Grade:
-    """The reference decides only what kind of answer is looked for."""
+    """The reference decides what kind of answer is looked for."""
+    if len(reference) > 1000:  # more than is kept of a statement
+        return Grade(final_answer(text), asserts(text, reference))
     kind = kind_of(reference)
-    if kind == "words":
-        return _in_words(text, reference)
+    if reference.casefold() in _YES_OR_NO:
+        return _yes_or_no(text, _YES_OR_NO[reference.casefold()])
+    if kind != "number" and extraction.repeats(text, reference):
+        return Grade(reference, True)
+    if kind in ("number", "formula"):
+        return _as_value(text, reference)
     if kind == "symbols":
-        answer = final_words(text)
-    elif kind in ("date", "time"):
-        pattern, stated = DATE if kind == "date" else TIME, stated_words(text)
-        found = [match[0] for match in pattern.finditer(stated or text)]
-        several = stated and " or " in stated and len(set(found)) > 1
-        answer = found[0 if stated else -1] if found and not several else final_answer(text)
-    else:
-        answer = final_expression(text)
-    return Grade(answer, answer is not None and matches(answer, reference))
+        answer = extraction.final_words(text)
+        return Grade(answer, answer is not None and matches(answer, reference))
+    if kind != "words":
+        pattern, stated = DATE if kind == "date" else TIME, extraction.stated_words(text)
+        moments = [*dict.fromkeys(match[0] for match in pattern.finditer(stated or text))][-20:]
+        if stated and moments[1:] and " or " in stated:
+            return Grade(stated, False)
+        if moments:
+            return _best([Grade(moment, matches(moment, reference)) for moment in moments])
+    return _in_words(text, reference)
 
 
 @dataclass(frozen=True)
@@ -116,10 +138,11 @@ class Grader:
         if self.own:
             return self._by_own(self.own, text and after_thinking(response), cut_off)
         if self.options:
-            answer = final_option(text, self.options) or self._option_by_text(text)
-            return Grade(answer, answer in self.accepted if self.accepted else None)
+            chosen = self._among_options(text)
+            return chosen if self.accepted else Grade(chosen.answer, None)
         if not self.accepted:
             return Grade(final_answer(text), None)
+        text = read_response(text)[0]
         return _best([_against(text, reference) for reference in self.accepted])
 
     def extract(self, response: str, *, cut_off: bool = False) -> str | None:
@@ -142,10 +165,19 @@ class Grader:
             return self(response, cut_off=cut_off)
         return Grade(self.extract(response, cut_off=cut_off), label)
 
-    def _option_by_text(self, text: str) -> str | None:
-        texts = {letter: own for letter, own in self.options.items() if own.strip()}
-        named = [letter for letter, own in texts.items() if _against(text, own).correct]
-        return named[0] if len(named) == 1 else None
+    def _among_options(self, text: str) -> Grade:
+        """Whether it can be told never depends on which option is right."""
+        texts = {letter: x.strip() for letter, x in self.options.items() if x.strip()}
+        chosen = [x for x in texts if texts[x][1:] and extraction.repeats(text, texts[x])]
+        if letter := chosen[0] if chosen else extraction.final_option(text, self.options):
+            return Grade(letter, letter in self.accepted)
+        text, statements = read_response(text)
+        grades = {letter: _against(text, texts[letter]).correct for letter in texts}
+        chosen = [letter for letter in texts if grades[letter]]
+        left = set() if statements and chosen else extraction.letters_left(text, self.options)
+        if len(chosen) == 1 and left <= {*chosen}:
+            return Grade(chosen[0], chosen[0] in self.accepted)
+        return Grade(None, None if left or chosen or None in grades.values() else False)
 
     def _by_own(self, own: OwnGrader, text: str, cut_off: bool) -> Grade:
         if not text.strip():
@@ -187,6 +219,8 @@ def _letter_of(reference: str, options: Mapping[str, str]) -> str:
             f"the reference {reference!r} may be the text of option {named[0]} or the place of "
             f"option {placed[0]}; give a letter"
         )
+    if not named and [*reference] == sorted({*reference} & {*options}):  # as in "BD"
+        return ", ".join(reference)
     opening = re.fullmatch(r"\(?([A-Z])[.):] (.+)", reference)
     if opening and not named and options.get(opening[1], "").strip() == opening[2]:
         return opening[1]
@@ -207,7 +241,11 @@ def grader_for(reference: Any, options: Mapping[str, str], own: OwnGrader | None
             f"a reference must be text, a number or a list of them, got {reference!r:.80}"
         )
     accepted = [found for each in listed if (found := reference_from(each)) is not None]
-    if not options and accepted and all(re.fullmatch(r"\(?[A-J]\)?", x) for x in accepted):
+    if (
+        not options
+        and accepted
+        and all(re.fullmatch(r"\(?[A-J]\)?|[A-J](?:, ?[A-J])+", x) for x in accepted)
+    ):
         options = _LETTERS
     accepted = [*dict.fromkeys(_letter_of(each, options) if options else each for each in accepted)]
     return Grader(accepted if accepted[1:] else next(iter(accepted), None), options)

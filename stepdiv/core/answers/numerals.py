@@ -21,7 +21,9 @@ _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 NUMBER_WORDS = {word: n for n, word in enumerate(_UNITS.split())}
 NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 _WORD = rf"(?:{'|'.join(NUMBER_WORDS)})\b"
-IN_WORDS = re.compile(rf"\b{_WORD}(?:[- ]{_WORD}| (?:{_SCALE})\b(?: and(?= {_WORD}))?)*", re.I)
+IN_WORDS = re.compile(
+    rf"\b(?:minus |negative )?{_WORD}(?:[- ]{_WORD}| (?:{_SCALE})\b(?: and(?= {_WORD}))?)*", re.I
+)
 
 _GROUPED = r"\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?:[ ']\d{3})+(?!-))(?!\d)"
 _FORMS = (
@@ -37,7 +39,7 @@ QUANTITY = re.compile(
 )
 """A whole number as it stands in `plain` text, with its scale or per cent sign; or a time."""
 
-_MAY_CHANGE = re.compile(r"[\\^{]|  |- \d")
+_MAY_CHANGE = re.compile(r"[\\^{]|  |- \d|inus |egative ")
 _DECORATION = re.compile(rf"\\?[{CURRENCIES}%]| per ?cent$|\^\{{?\\circ\}}?|°|\.$")
 
 
@@ -56,6 +58,7 @@ def plain(text: str) -> str:
     text = re.sub(r"\b(?:[ckm]?m|ft|in|s|units?)\^\{?-?\d\}?", "units", text)
     text = re.sub(r"\\[dt]?frac(?:\{(\d+)\}|(\d))(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text)
     text = re.sub(r"\\(?:times|cdot)", "×", re.sub(r"\\(?=[$%])|\\[!,;]", "", text))
+    text = re.sub(r"(?<![\d)] )(?<!\b\w )\b(?:[Mm]inus|[Nn]egative) (?=\$?\d)", "-", text)
     text = re.sub(r"(?<!\w)–(?=\d)|−", "-", re.sub("  +", " ", text))
     return re.sub(r"(?:^|(?<=[$=({] )|(?<=[$=({]))- (?=\d)", "-", text)
 
@@ -66,17 +69,19 @@ def _of_words(text: str) -> int:
         scale = _SCALES.get(word, 1)
         group = group * scale + NUMBER_WORDS.get(word, 0)
         total, group = (total + group, 0) if scale > 100 else (total, group)
-    return total + group
+    return -(total + group) if text[:3].lower() in ("min", "neg") else total + group
 
 
 def as_number(text: str) -> Fraction | None:
     """The value of "1,000", "$18", "3,5", "080", "1 3/4" or "2 million"; None for anything more."""
-    if len(text) < 300 and text.isdecimal():
+    if len(text) > 300:
+        return None
+    if text.isdecimal():
         return Fraction(int(text))
     bare = _DECORATION.sub("", plain(text).strip()).strip().removeprefix("+")
     if IN_WORDS.fullmatch(bare):
         return Fraction(_of_words(bare))
-    if len(bare) > 300 or ":" in bare or not QUANTITY.fullmatch(bare):
+    if ":" in bare or not QUANTITY.fullmatch(bare):
         return None
     sign, bare = -1 if bare[0] == "-" else 1, bare.lstrip("-")
     if scale := re.search(rf" ?({_SCALE})$", bare):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from stepdiv.core.answers.markers import after_thinking
@@ -14,7 +15,7 @@ _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[(),]|\\q?quad|\\text\{|\}|\b(?:and|o
 _TAGGED = re.compile(
     r"<(?:final_)?answer>((?:(?!<answer>).){0,2000}?)</(?:final_)?answer>"
     r"|<\|begin_of_box\|>(.{0,2000}?)<\|end_of_box\|>"
-    r"""|["'](?:final_)?answer["']\s*:\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|\[(.*?)\]|([^,}\n]*))""",
+    r"""|["'](?:final_)?answer["']\s*:\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|\[(.{0,2000}?)\]|([^,}\n]*))""",
     re.IGNORECASE | re.DOTALL,
 )
 _NOUN = (
@@ -24,7 +25,7 @@ _NOUN = (
 _VERB = r"is|are|(?:would|will|must|should) be|ist|lautet|est|es|é|è|adalah"
 _CUE = re.compile(
     # "####" is GSM8K's mark before a number or a last line, and otherwise Markdown's heading.
-    r"(?:####(?=[^\n]*\s*\Z| ?[-$]*\d[\d.,/%]*[ \t\r]*$)|^A:"
+    r"(?:####(?=[^\n]{0,300}+\s*+\Z| ?[-$]*\d[\d.,/%]*[ \t\r]*$)|^A:"
     rf"|(?i:\b(?:{_NOUN})(?: (?:choice|option|final\w*|correct\w*|here|to (?:th\w+|your) \w+))?"
     rf"[*_}}]*(?: ?[:：=]|,? (?:{_VERB})\b|(?<=ответ) —|[ \t]*$))"
     r"|(?:答案|答え|正解|정답|답)(?:应该|应)?[是为為选は은:：]|故选|答[:：]"
@@ -98,7 +99,8 @@ def all_statements(text: str) -> list[Statement]:
     return sorted([*tagged, *_boxes(text), *_announced(text)])
 
 
-def read_response(text: str) -> tuple[str, list[Statement]]:
+@lru_cache(8)  # grading asks several times, and again for each accepted answer
+def read_response(text: str) -> tuple[str, tuple[Statement, ...]]:
     """
     The text that answers the question, and its statements, the last first.
 
@@ -110,4 +112,4 @@ def read_response(text: str) -> tuple[str, list[Statement]]:
     if following and statements and statements[0].start < following.start():
         text = text[: following.start()]
         statements = all_statements(text)
-    return text, statements[::-1]
+    return text, tuple(reversed(statements))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.answers.equivalence import overlaps
+from stepdiv.core.answers.words import overlaps
 from stepdiv.estimators.models.case import Case, chat
 from stepdiv.estimators.models.language_model import LanguageModel, Prompt
 from stepdiv.estimators.studies.example import Example

@@ -86,7 +86,7 @@ BY_LETTER = dict(zip("ABCD", METALS, strict=True))
         ("18 dollars", "The answer is $18.", True),
         ("6", "\\boxed{6 months}", True),
         ("2", "\\boxed{2 million}", False),
-        ("3 fifths", "3", False),
+        ("3 fifths", "3", None),
         ("x+1", "The answer is x+1\r\nDone", True),
         # Where the answer is.
         ("31", "#### Step 1: Sum\n24 + 7 = 31\n#### Step 2: Say it\nHe keeps 31 stamps.", True),
