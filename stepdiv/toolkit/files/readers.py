@@ -1,5 +1,8 @@
 """Reads a file, or a Hugging Face data set, as rows of named values."""
 
+import errno
+import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
@@ -7,7 +10,9 @@ from stepdiv._extras import optional
 from stepdiv.toolkit.files.limits import check_size, measure
 from stepdiv.toolkit.files.parquet import read_parquet
 from stepdiv.toolkit.files.table_rows import Row, numbered
-from stepdiv.toolkit.files.text_files import read_csv, read_json
+from stepdiv.toolkit.files.text_files import read_csv, read_objects
+
+CSV_SUFFIXES = (".csv", ".tsv", ".txt")
 
 
 def _workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Iterator[Row]:
@@ -18,15 +23,26 @@ def _workbook(path: Path, wanted: Collection[str], sheet: str | None) -> Iterato
 
 # A new format is one more entry. A reader takes the path, and the last two of `read_rows`.
 READERS: dict[tuple[str, ...], Callable[[Path, Collection[str], str | None], Iterator[Row]]] = {
-    (".csv", ".tsv", ".txt"): lambda path, wanted, _: read_csv(path, wanted),
+    CSV_SUFFIXES: lambda path, wanted, _: read_csv(path, wanted),
     (".xlsx", ".xlsm"): _workbook,
-    (".json", ".jsonl", ".ndjson"): lambda path, wanted, _: read_json(path, wanted),
+    (".json", ".jsonl", ".ndjson"): lambda path, wanted, _: read_objects(path, wanted),
     (".parquet",): lambda path, *_: numbered(read_parquet(path)),
 }
 
 
+def _names_a_data_set(repository: str, subset: str) -> bool:
+    """What may be a mistyped path is never sent to the Hub."""
+    path = Path(repository)
+    if not re.fullmatch(r"(?:\w[\w.-]*/)?\w[\w.-]*", repository) or re.search(r"[\\/]", subset):
+        return False
+    return bool(subset) or not (path.parent.is_dir() or path.suffix[1:2].isalpha())
+
+
 def _data_set(name: str, split: str | None) -> Iterator[Row]:
     repository, _, subset = name.partition(":")
+    if not (Path(repository).is_dir() or _names_a_data_set(repository, subset)):
+        advice = "a data set on the Hub is given as OWNER/NAME or NAME:SUBSET"
+        raise FileNotFoundError(errno.ENOENT, f"{os.strerror(errno.ENOENT)} ({advice})", name)
     try:
         splits = optional("datasets", "data").load_dataset(repository, subset or None)
     except Exception as error:  # the hub's clients raise many kinds

@@ -21,6 +21,8 @@ Part = Mapping[str, Any]
 """Columns of equal length, as arrays or lists. A later part may have other columns."""
 
 SUFFIXES = (".csv", ".parquet")
+REVIEW_COLUMNS = ("trace_id", "verdict")
+_LARGEST_CELL = 32_767  # in Excel, which counts UTF-16's units
 # What a spreadsheet would run. East Asian ones take the full-width signs too.
 _FORMULA = re.compile(r"[\s\x00-\x1f\ufeff]*[=+@＝＋＠－-]")
 _NUMBER = re.compile(r"[+-](\d+(,\d{3})*\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -45,22 +47,37 @@ def _cells(column: Any) -> Iterable[Any]:
     return np.where(column == column, column.astype(str), "").tolist()
 
 
+def _shortened(value: Any) -> Any:
+    """The end is kept, as the answer is there."""
+    text = _cell(value)
+    if isinstance(text, str) and len(text.encode("utf-16-le", "replace")) > 2 * _LARGEST_CELL:
+        return f"{text[:8000]} [… {len(text) - 16_000:,} characters left out …] {text[-8000:]}"
+    return value
+
+
 def _write_csv(parts: Iterable[Part], file: IO[bytes], folder: Path) -> None:
-    """The header is known only at the end, so the rows wait in a file of their own."""
+    """
+    The header is known only at the end, so the rows wait in a file of their own.
+
+    A review list is for a spreadsheet: its cells fit one, and a byte order mark says it is UTF-8.
+    """
     names: dict[str, None] = {}
-    widths = set()
+    widths, encoding = set(), "utf-8"
     with tempfile.TemporaryFile(
         "w+", encoding="utf-8", errors="replace", newline="", dir=folder
     ) as rows:
         for part in parts:
             names |= dict.fromkeys(part)
+            if tuple(names)[:2] == REVIEW_COLUMNS:
+                encoding = "utf-8-sig"
+                part = {name: [*map(_shortened, column)] for name, column in part.items()}
             blank = [""] * len(next(iter(part.values())))
             csv.writer(rows).writerows(
                 zip(*(_cells(part.get(x, blank)) for x in names), strict=True)
             )
             widths.add(len(names))
         rows.seek(0)
-        text = io.TextIOWrapper(file, "utf-8", "replace", newline="")
+        text = io.TextIOWrapper(file, encoding, "replace", newline="")
         csv.writer(text).writerow(map(_cell, names))
         if len(widths) > 1:
             csv.field_size_limit(2**31 - 1)

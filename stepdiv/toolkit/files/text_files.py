@@ -5,13 +5,22 @@ import gzip
 import io
 import json
 import re
+import zlib
 from collections import deque
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import chain, tee
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from stepdiv.toolkit.files.limits import LARGEST_ROW, TOO_DEEP, TOO_LONG, check_size
+from stepdiv.toolkit.files.limits import (
+    LARGEST_REPLY,
+    LARGEST_ROW,
+    TOO_DEEP,
+    check_size,
+    measure,
+    too_long,
+)
 from stepdiv.toolkit.files.table_rows import (
     GridRow,
     Row,
@@ -23,14 +32,22 @@ from stepdiv.toolkit.files.table_rows import (
 )
 
 _DELIMITERS = ",;\t|"
+_CUT_SHORT = (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    """A line that is longer than a row may be comes in pieces."""
+@contextmanager
+def _opened(path: Path, errors: str) -> Iterator[TextIO]:
+    """As UTF-8 or UTF-16, with any line ends."""
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as data:
+        yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors)
+
+
+def _lines(path: Path, longest: int, errors: str = "strict") -> Iterator[str]:
+    """A line that is over `longest` comes in pieces."""
     number, size = 1, 0
-    with path.open("rb") as data, io.TextIOWrapper(data, json.detect_encoding(data.peek())) as text:
+    with _opened(path, errors) as text:
         try:
-            while line := text.readline(LARGEST_ROW + 1):
+            while line := text.readline(longest + 1):
                 check_size(path, size := size + len(line))  # a pipe has no size beforehand
                 number += line.endswith("\n")
                 yield line
@@ -52,7 +69,7 @@ def _grid(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[GridRow]
         size = 0
         while line := again.popleft() if again else next(lines, ""):
             if (size := size + len(line)) > LARGEST_ROW:
-                raise ValueError(f"{path}, line {number}: {TOO_LONG}, or a quote is never closed")
+                raise ValueError(f"{path}, line {number}: {too_long()}, or a quote is never closed")
             taken.append(line)
             yield line
 
@@ -74,10 +91,10 @@ def _grid(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[GridRow]
         taken.clear()
 
 
-def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+def read_csv(path: Path, wanted: Collection[str], errors: str = "strict") -> Iterator[Row]:
     """The delimiter is the one that gives the widest header, or else the first line's commonest."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
-    lines, opening, *copies = tee(_lines(path), 2 + len(_DELIMITERS))
+    lines, opening, *copies = tee(_lines(path, LARGEST_ROW, errors), 2 + len(_DELIMITERS))
     headers = [
         (*header, delimiter)
         for delimiter, copy in zip(_DELIMITERS, copies, strict=True)
@@ -89,9 +106,11 @@ def read_csv(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     return under_header(path, _grid(path, lines, delimiter), first, "line", advice)
 
 
-def _parsed(place: str, line: str) -> Row:
-    if len(line) > LARGEST_ROW:
-        return Row(place, {}, TOO_LONG)
+def _parsed(place: str, line: str, longest: int) -> Row:
+    if len(line) > longest:
+        return Row(place, {}, too_long(longest))
+    if not line.isascii() and re.search("[\udc80-\udcff]", line):
+        return Row(place, {}, "it is not UTF-8")
     try:
         return as_row(place, json.loads(line))
     except json.JSONDecodeError as error:
@@ -104,24 +123,36 @@ def _parsed(place: str, line: str) -> Row:
         return Row(place, {}, "a number in it has too many digits")
 
 
-def _json_lines(lines: Iterator[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield _parsed(f"line {number}", line)
-        while line and not line.endswith("\n"):
-            line = next(lines, "")
+def _within_limits(row: Row) -> Row:
+    try:
+        measure(row.values, LARGEST_REPLY)
+    except ValueError as error:
+        return Row(row.place, {}, str(error))
+    return row
+
+
+def _json_lines(lines: Iterator[str], longest: int) -> Iterator[Row]:
+    number = 0
+    try:
+        for number, line in enumerate(lines, 1):
+            if not line.isspace():
+                yield _parsed(f"line {number}", line, longest)
+            while line and not line.endswith("\n"):
+                line = next(lines, "")
+    except _CUT_SHORT as error:
+        fault = f"the file is cut short or damaged here, and no more of it can be read ({error})"
+        yield Row(f"line {number + 1}", {}, fault)
 
 
 def read_log(path: Path) -> Iterator[Row]:
-    """JSON Lines of any size, in which a line that is not UTF-8 costs only itself."""
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as data:
-        encoding = json.detect_encoding(data.peek(4))
-        text = io.TextIOWrapper(data, encoding, "surrogateescape")
-        for number, line in enumerate(text, 1):
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                yield Row(f"line {number}", {}, "it is not UTF-8")
-            elif line.strip():
-                yield _parsed(f"line {number}", line)
+    """JSON Lines of any size, in which a bad line costs only itself."""
+
+    def lines() -> Iterator[str]:
+        with _opened(path, "surrogateescape") as text:
+            while line := text.readline(LARGEST_REPLY + 1):
+                yield line
+
+    return map(_within_limits, _json_lines(lines(), LARGEST_REPLY))
 
 
 def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
@@ -133,16 +164,22 @@ def _rows_in(document: Any, wanted: Collection[str]) -> Iterator[Row]:
 
 
 def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """A log's replies, from a file that may be one document."""
+    return map(_within_limits, read_objects(path, wanted, LARGEST_REPLY))
+
+
+def read_objects(path: Path, wanted: Collection[str], longest: int = LARGEST_ROW) -> Iterator[Row]:
     """Either suffix is given to both a document and JSON Lines."""
     is_document = path.suffix.lower() == ".json"
-    rest, opening, filled = _lines(path), list[str](), list[str]()
+    rest, opening, filled = _lines(path, longest), list[str](), list[str]()
     while len(filled) < 2 and (line := next(rest, "")):  # `tee` would hold dozens of long lines
         opening.append(line)
-        filled += [line] * bool(line.strip())
+        if not line.isspace():
+            filled.append(line)
     lines, (first, second, *_) = chain(opening, rest), (*filled, "", "")
-    long_row = len(first) > LARGEST_ROW and not (is_document or first.lstrip().startswith("["))
-    if long_row or (second and not _parsed("", first).fault):
-        return _json_lines(lines)
+    long_row = len(first) > longest and not (is_document or first.lstrip().startswith("["))
+    if long_row or (second and not _parsed("", first, longest).fault):
+        return _json_lines(lines, longest)
     text = "".join(held := list(lines)).strip() or "[]"
     try:
         document, end = json.JSONDecoder().raw_decode(text)
@@ -150,5 +187,5 @@ def read_json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         if is_document:
             why = TOO_DEEP if isinstance(error, RecursionError) else error
             raise ValueError(f"{path} is not JSON that can be read: {why}") from None
-        return _json_lines(iter(held))
-    return _rows_in(document, wanted) if end == len(text) else _json_lines(iter(held))
+        return _json_lines(iter(held), longest)
+    return _rows_in(document, wanted) if end == len(text) else _json_lines(iter(held), longest)
