@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linu
 CAPPED = """
 import json, re, resource, sys
 import openpyxl, pyarrow.compute, pyarrow.parquet, stepdiv
-from stepdiv.toolkit.data.problems import read_problems
+from stepdiv.toolkit.files.problems import read_problems
 
 pyarrow.set_cpu_count(1)
 used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024

@@ -14,13 +14,16 @@ _NO_UNIT = re.compile(
     r"illion|hundred|thousand|dozen|hal[fv]|third|quarter|ths?\b(?<!month)(?<!months)|squared|cubed"
     rf"|\b(?:sqrt|root|sin|cos|tan|log|pi|alpha|beta|theta|[a-c]{{3}}|[x-z]{{3}}|or|and|(?i:{MONTH}))\b"
 )
-# A capital makes a name of it, as in "12 Monkeys" or "44 BC".
+# Any other capital makes a name of it, as in "12 Monkeys" or "44 BC".
 _UNIT = (
-    r"(?:[^\W\dA-Z]{3,}|[ckm]?m|[km]?g|m[lL]|ft|in|lb|oz|hr|sq|°[CF])(?:\.?[ /][^\W\dA-Z]+)*[²³.]?"
+    r"(?:[^\W\dA-Z][^\W\d]{2,}|[ckm]?m|[km]?g|m[lL]|ft|in|lb|oz|hr|sq|°[CF]|[JKNVW]|Hz|USD|EUR|GBP)"
+    r"(?:\.?[ /][^\W\dA-Z]+)*[²³.]?"
 )
 _MATHS = re.compile(r"[\\^=<>≤≥√π∞∅]|\b(?:sqrt|sin|cos|tan|log|ln|exp) ?[(\dx]|(?<![A-Za-z])pi\b")
+# A word, an ordinal, or digits that are a range, a score or a version, and no sum to work out.
 _NO_MATHS = re.compile(
-    r"[^\W\d]{3}|[^\W\x00-\x7f²³⁰-⁹]|\d(?:st|nd|rd|th|['’]?s)\b|^\d+(?: ?[-–] ?\d+)+$|\d [a-z]{2}\b"
+    r"[^\W\d]{3}|[^\W\x00-\x7f²³⁰-⁹]|\d [a-z]{2}\b|\d(?:st|nd|rd|th|['’]?s)\b"
+    r"|^\$?\d[\d .:/%$–-]*$|\d{4}[-–]\d\d"
 )
 _EXPRESSION = re.compile(r"[\w)] ?[+*] ?[\w(]| - |^[-(\[]|^[^A-Z]*\d[^A-Z]*$|^[a-z](?:[-/][a-z])*$")
 
@@ -102,7 +105,7 @@ def matches(answer: str, reference: str) -> bool | None:
         r" or |[-+][^=]*[a-z][^=]*=|[a-z] ?[-+][^=]*=", answer
     )
     if several or kind_of(answer) in ("words", "symbols", "date"):
-        return False
+        return not several and kind == "number" and stems(answer) == stems(reference)  # as "3rd"
     return same_formula(answer, reference if wanted is None else str(wanted))
 
 

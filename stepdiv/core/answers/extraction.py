@@ -223,8 +223,8 @@ def _letter(letters: str) -> str:
 def _letters_in(clause: str, letters: str) -> str | None:
     """The letters that a clause names, as "A" or "A, C"."""
     clause = _unwrapped(clause)
-    if [*clause] == sorted({*clause} & {*letters}):  # as in "BD"
-        return ", ".join(clause) or None
+    if sorted(clause) == sorted({*clause} & {*letters}):  # as in "BD"
+        return ", ".join(sorted(clause)) or None
     lower = rf"^(?:(?i:option|choice) )?\(?([{letters.lower()}])(?:\)|\.? ?$|[.:] )"
     clause = re.sub(rf"{lower}|\(([{letters.lower()}])\)", lambda m: m[0].upper(), clause)
     found = re.search(_letter(letters), clause)

@@ -15,7 +15,7 @@ from stepdiv.core.answers.equivalence import bare, kind_of, matches, quantity, u
 from stepdiv.core.answers.extraction import complete_statement, final_answer, final_expression
 from stepdiv.core.answers.markers import after_thinking
 from stepdiv.core.answers.statements import boxed, read_response
-from stepdiv.core.answers.words import asserts, mentions, stems
+from stepdiv.core.answers.words import asserts, mentions, same_words, stems
 
 _LETTERS = dict.fromkeys("ABCDEFGHIJ", "")
 _YES_OR_NO = {"yes": True, "true": True, "no": False, "false": False}
@@ -64,7 +64,7 @@ def _in_words(text: str, reference: str) -> Grade:
     """A stated answer of a few words is compared with the reference. Any other is searched."""
     stated, answer = extraction.stated_words(text), extraction.final_words(text)
     if stated and len(stems(stated)) <= len(stems(reference)) + 2:
-        return Grade(stated, matches(stated, reference))
+        return Grade(stated, same_words(bare(stated), bare(reference)))
     if answer and matches(answer, reference):
         return Grade(answer, True)
     correct = asserts(stated or text, bare(reference))

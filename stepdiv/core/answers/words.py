@@ -15,14 +15,14 @@ from stepdiv.core.answers.numerals import NUMBER_WORDS
 # that put no space between words, each character counts as one.
 _WORD = regex.compile(
     r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]|(?:(?<!\w)-)?\d++(?:\.\d++)?(?![a-z])"
-    r"|[^\W_\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]+(?:\+\+|#)?"
+    r"|[^\W_\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]+(?:\+\+|#|(?<=\b\p{L}\p{L}?)[+-](?!\w))?"
 )
 _UNSPOKEN = re.compile(
     r"[\u0300-\u036f]|\\[a-z]+|(?<=\d),(?=\d{3})|['’]s\b|(?<=\d)(?:st|nd|rd|th)\b"
 )
 _DIGITS = {word: str(number) for word, number in NUMBER_WORDS.items()}
 FUNCTION_WORDS = set(re.findall(r"\w+", "a an the of and or in on at to for by from with as is it"))
-_DENIED = r"\b(?:not|never|nor|neither|rather than|instead of|不 是)(?: in| by| be)? "
+_DENIED = r"\b(?:not|cannot|never|nor|neither|rather than|instead of|不 是)(?: in| by| be)? "
 
 
 @lru_cache(32)
@@ -35,7 +35,7 @@ def stems(text: str) -> tuple[str, ...]:
     words = [word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:]
     return tuple(
         word.removesuffix("s") if len(word) > 3 and word[-2] != "s" else word
-        for word in map(_DIGITS.get, words, words)
+        for word in (_DIGITS.get(word, word) for word in words)
     )
 
 
@@ -67,6 +67,8 @@ def asserts(text: str, reference: str) -> bool | None:
         rest = re.sub(rf"{_DENIED}{phrase} ", "", f" {' '.join(said)} ")
         if not re.search(rf" {phrase} ", rest):
             return False
+        if reference.isupper() and len(reference) < 4 and reference not in text.replace(".", ""):
+            return None  # "us" may not be the US
         plainly = rf"(?<! or) {phrase} (?!or |(?:is|was|are|were) (?:not|wrong|incorrect) )"
         return bool(re.search(plainly, rest)) or None
     content = {*wanted} - FUNCTION_WORDS
