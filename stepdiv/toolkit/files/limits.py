@@ -8,6 +8,7 @@ LARGEST_ROW = 20_000_000  # characters
 # OpenAI writes about 300 million for 128,000 tokens with the top 20.
 LARGEST_REPLY = 1_000_000_000  # characters in a line of a log
 DEEPEST = 100  # levels of lists and objects
+_JSON_NESTS = {dict, list}
 
 TOO_DEEP = f"it is nested deeper than the limit of {DEEPEST} levels"
 
@@ -21,13 +22,23 @@ def check_size(path: Path, size: int, limit: int = LARGEST_FILE, unit: str = "by
         raise ValueError(f"{path} is over the limit of {limit:,} {unit}; split it into parts")
 
 
-def measure(value: Any, limit: int = LARGEST_ROW) -> int:
+def is_too_deep(parsed: dict[str, Any]) -> bool:
+    """For JSON whose size is known: on a long reply it is quicker than `measure`."""
+    nests: list[Any] = [parsed]
+    for _ in range(DEEPEST):
+        insides = (nest.values() if type(nest) is dict else nest for nest in nests)
+        if not (nests := [x for inside in insides for x in inside if type(x) in _JSON_NESTS]):
+            return False
+    return True
+
+
+def measure(value: Any) -> int:
     """Its characters, with one more for each value. A ValueError says if it is past a limit."""
     size, level = 0, [value]
     for _ in range(DEEPEST + 1):
         size += len(level) + sum(len(x) for x in level if isinstance(x, str | bytes))
-        if size > limit:
-            raise ValueError(too_long(limit))
+        if size > LARGEST_ROW:
+            raise ValueError(too_long())
         nests = [x for x in level if isinstance(x, dict | list | tuple)]
         if not nests:
             return size

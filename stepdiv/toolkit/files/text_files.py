@@ -18,7 +18,7 @@ from stepdiv.toolkit.files.limits import (
     LARGEST_ROW,
     TOO_DEEP,
     check_size,
-    measure,
+    is_too_deep,
     too_long,
 )
 from stepdiv.toolkit.files.table_rows import (
@@ -124,11 +124,7 @@ def _parsed(place: str, line: str, longest: int) -> Row:
 
 
 def _within_limits(row: Row) -> Row:
-    try:
-        measure(row.values, LARGEST_REPLY)
-    except ValueError as error:
-        return Row(row.place, {}, str(error))
-    return row
+    return Row(row.place, {}, TOO_DEEP) if is_too_deep(row.values) else row
 
 
 def _json_lines(lines: Iterator[str], longest: int) -> Iterator[Row]:
