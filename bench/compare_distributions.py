@@ -16,6 +16,7 @@ import numpy as np
 import stepdiv
 from stepdiv.metrics.answer_metrics import auroc_of_rows
 from stepdiv.metrics.bootstrap import bootstrap
+from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.predict.step_features import USUAL
 
@@ -65,5 +66,7 @@ if __name__ == "__main__":
     found = {}
     for folder in map(Path, sys.argv[1:]):
         traces = [stepdiv.load(path)[0] for path in sorted(folder.glob("*.safetensors"))]
-        found[folder.name] = compared([trace for trace in traces if trace.label is not None])
+        found[folder.name] = compared(
+            [t for t in traces if t.label is not None and can_be_judged(t)]
+        )
     print(json.dumps(found, indent=1))

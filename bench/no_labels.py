@@ -19,7 +19,6 @@ from stepdiv.metrics.answer_metrics import auroc_with_interval
 from stepdiv.toolkit.predict import fitting
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.predict.labels import out_of_fold
-from stepdiv.toolkit.predict.rankings import DEFAULT, plain_scores
 
 traces = stepdiv.load(sys.argv[1])
 validation, random = CrossValidation(traces), np.random.default_rng(0)
@@ -41,7 +40,8 @@ def ece_after_calibration(scores):
     return metrics.ece(right[rest], expit(fitting.calibrated(correction, scores[rest])))
 
 
-scores = {x: plain_scores(x, traces) for x in ("mean log-probability", "length", DEFAULT)}
+signals = ("mean log-probability", "length", "numbers and answer")
+scores = {name: stepdiv.confidence(traces, name) for name in signals}
 scores |= {"agreement": log_odds("agreement"), "labels": log_odds(None)}
 errors = [ece_after_calibration(scores["agreement"]) for _ in range(200)]
 found = {

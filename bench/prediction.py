@@ -17,7 +17,8 @@ import stepdiv
 from stepdiv.metrics.answer_metrics import auroc_of_rows, group_keys
 from stepdiv.metrics.bootstrap import resample
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
-from stepdiv.toolkit.predict.rankings import single_signals
+from stepdiv.toolkit.predict.labels import Learnable
+from stepdiv.toolkit.predict.rankings import signal_names
 from stepdiv.toolkit.predict.registry import make_classifier
 
 SCALARS = ["length", "tokens", "steps", "numbers", "results", "answer_span", "options"]
@@ -51,9 +52,7 @@ def with_interval(value: float, drawn: np.ndarray) -> list[float]:
 
 def cross_validated(traces: list[stepdiv.Trace]) -> dict:
     validation, once = CrossValidation(traces, repeats=5), CrossValidation(traces)
-    scores = {
-        name: validation.of_signal(name, signal) for name, signal in single_signals(traces).items()
-    }
+    scores = {name: validation.of_signal(name) for name in signal_names(traces)}
     for name, groups in GROUPS.items():
         scores[name] = validation.of_classifier(stepdiv.CorrectnessClassifier(groups=groups))
     for name in OTHER_CLASSIFIERS:
@@ -77,7 +76,7 @@ def cross_validated(traces: list[stepdiv.Trace]) -> dict:
 
 def held_out(seen: list[stepdiv.Trace], unseen: list[stepdiv.Trace]) -> dict:
     right = np.array([trace.label for trace in unseen])
-    scores = {name: [signal(t) for t in unseen] for name, signal in single_signals(unseen).items()}
+    scores = {name: stepdiv.confidence(unseen, name) for name in signal_names(unseen)}
     for name in ("logits, no token class", "logits", "everything"):
         scores[name] = (
             stepdiv.CorrectnessClassifier(groups=GROUPS[name]).fit(seen).decision_function(unseen)
@@ -97,7 +96,7 @@ def held_out(seen: list[stepdiv.Trace], unseen: list[stepdiv.Trace]) -> dict:
 
 
 if __name__ == "__main__":
-    first, *other = map(stepdiv.load, sys.argv[1:])
+    first, *other = (list(Learnable(stepdiv.load(run))) for run in sys.argv[1:])
     results = {"traces": len(first), "right": sum(t.label for t in first)} | cross_validated(first)
     if other:
         results["held out"] = held_out(first, other[0])

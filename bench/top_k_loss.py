@@ -20,6 +20,7 @@ from stepdiv.hosts.loading import load_model
 from stepdiv.metrics.answer_metrics import auroc_of_rows
 from stepdiv.metrics.bootstrap import bootstrap
 from stepdiv.toolkit.files.problems import read_problems
+from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.runs.pipeline import messages_for
 from stepdiv.toolkit.runs.run_config import RunConfig
@@ -89,4 +90,5 @@ if __name__ == "__main__":
         for problem, path in zip(problems, paths, strict=True):
             if not path.exists():
                 stepdiv.save(traces_of(model, tokenizer, problem), path)
-    print(json.dumps(compared(*zip(*map(stepdiv.load, paths), strict=True)), indent=1))
+    whole = (kinds for kinds in map(stepdiv.load, paths) if all(map(can_be_judged, kinds)))
+    print(json.dumps(compared(*zip(*whole, strict=True)), indent=1))

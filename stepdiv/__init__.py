@@ -39,7 +39,7 @@ _LAZY = {
     "settled": "toolkit.predict.voting",
     "review": "toolkit.predict.review",
     "Doubt": "toolkit.predict.review",
-    "read_labels": "toolkit.files.verdicts",
+    "read_labels": "toolkit.predict.selection_bias",
     "to_pandas": "toolkit.files.export",
     "vote": "toolkit.predict.voting",
 }
@@ -54,13 +54,14 @@ if TYPE_CHECKING:
     from stepdiv.hosts.processor import StepDivProcessor
     from stepdiv.hosts.recording import Recording, record
     from stepdiv.toolkit.files.export import to_pandas
-    from stepdiv.toolkit.files.verdicts import read_labels
+    from stepdiv.toolkit.predict.confidence import confidence
     from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
     from stepdiv.toolkit.predict.evaluation.evaluate import Evaluation, evaluate
     from stepdiv.toolkit.predict.features import TraceFeatures
     from stepdiv.toolkit.predict.gate import Gate
     from stepdiv.toolkit.predict.persistence import load_estimator, save_estimator
     from stepdiv.toolkit.predict.review import Doubt, review
+    from stepdiv.toolkit.predict.selection_bias import read_labels
     from stepdiv.toolkit.predict.sequence_classifier import SequenceClassifier
     from stepdiv.toolkit.predict.step_classifier import StepClassifier
     from stepdiv.toolkit.predict.voting import settled, vote
@@ -96,6 +97,7 @@ __all__ = [
     "TraceFeatures",
     "Tracker",
     "__version__",
+    "confidence",
     "divergences",
     "entropy",
     "estimators",

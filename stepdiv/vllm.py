@@ -26,6 +26,7 @@ from stepdiv.hosts.vllm_support import (
     complete,
     first_answer,
     keyed,
+    request_settings,
     worker_settings,
 )
 from stepdiv.hosts.vllm_watcher import Watcher
@@ -122,6 +123,7 @@ def generate(
         made = tracker.unpack(packed, prompts=[by_key[x].prompt["prompt_token_ids"] for x in keys])
         for key, own, trace in zip(keys, packed, made, strict=True):
             traces[key], trace.sample = trace, by_key[key].sample
+            trace.settings |= request_settings(by_key[key].params, lora_request)
             if watcher:
                 watcher.end(key, own[0])
 
@@ -142,7 +144,7 @@ def generate(
             engine.abort_request(list(by_key))
         raise
     for key in watcher.fallen if watcher else ():
-        traces[key].finish_reason = "confidence"
+        traces[key].end("confidence")
     if any(trace.sfc_missing for trace in traces.values()):
         warn_of_limit(sfc_memory_mb, stacklevel=3)
     ordered = [traces[request.key] for request in requests]

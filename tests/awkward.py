@@ -16,7 +16,9 @@ HEBREW = "שלום 12 עולם."
 
 
 def track(text, **options):
-    return toy.track(toy.encode(text), token_classes=["numbers"], **options)
+    trace = toy.track(toy.encode(text), token_classes=["numbers"], **options)
+    trace.end("stop")
+    return trace
 
 
 def hostile():
@@ -42,6 +44,7 @@ def awkward():
     empty, one_token, one_step = oddities()
     no_sfc = track("a\nb\nc")
     no_sfc.sfc, no_sfc.sfc_missing = {name: x * np.nan for name, x in no_sfc.sfc.items()}, True
+    no_sfc.end("length")
     traces = {
         "bare": stepdiv.Trace(),
         "empty": empty,

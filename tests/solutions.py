@@ -51,7 +51,10 @@ def oddities():
     classes = {"token_classes": ["numbers"]}
     tracker = stepdiv.Tracker(toy.tokenizer(), **classes)
     tracker.update(torch.zeros(1, 300), [-100])
-    return [*tracker.finish(), *(toy.track(toy.encode(text), **classes) for text in ("a", "ab 1"))]
+    short = [toy.track(toy.encode(text), **classes) for text in ("a", "ab 1")]
+    for trace in short:
+        trace.end("stop")
+    return [*tracker.finish(), *short]
 
 
 def logged(problems, samples=1, seed=0):

@@ -7,17 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Option, echo
 
 import stepdiv
+from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.outputs import check_output
 from stepdiv.cli.terminal import Json, note, print_json, print_table, progress, working
-from stepdiv.cli.trace_commands import RunPath, Verdicts, score_name, traces_in
-from stepdiv.core.trace import Trace, in_batches, printable
+from stepdiv.cli.trace_commands import RunPath, Verdicts, traces_in
+from stepdiv.core.trace import Trace, printable
 from stepdiv.toolkit.files.table_files import as_part, write_table
-from stepdiv.toolkit.files.verdicts import WithVerdicts
 
-_FEW = 30
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
     list[str] | None,
@@ -45,12 +45,14 @@ def fit(
     score: Annotated[
         str | None, Option(help="With --risk: gate this signal or meta column, and fit nothing.")
     ] = None,
+    check_settings: CheckSettings = True,
     json: Json = False,
 ) -> None:
     """Fit a classifier of right and wrong answers, or with --risk a gate."""
+    from stepdiv.toolkit.predict.agreement import FEWEST_ANSWERS
+    from stepdiv.toolkit.predict.confidence import score_name
     from stepdiv.toolkit.predict.labels import Learnable
     from stepdiv.toolkit.predict.registry import make_classifier
-    from stepdiv.toolkit.predict.selection_bias import warn_of_selection_bias
 
     by_agreement = "agreement" in (labels or ())
     check_output(output, run, *labels or (), *calibrate or ())
@@ -61,29 +63,30 @@ def fit(
     if score and risk is None:
         raise ValueError("--score makes a gate, so it needs --risk")
     verdicts = calibrate if by_agreement else labels
-    traces = Learnable(traces_in(run, verdicts), need_labels=not by_agreement)
+    reviewed: Any = traces_in(run, verdicts)
+    traces = Learnable(reviewed, need_labels=not by_agreement)
     estimator: Any = score or make_classifier(
-        classifier, features, "agreement" if by_agreement else None
+        classifier, features, "agreement" if by_agreement else None, check_settings
     )
     sample: list[Trace] = []
     with working("fitting"):
-        if verdicts:
-            warn_of_selection_bias(traces_in(run, verdicts))
         if risk is None:
             estimator.fit(traces)
         else:
-            estimator = stepdiv.Gate(estimator, risk, confidence).fit(traces)
+            estimator = stepdiv.Gate(estimator, risk, confidence, check_settings=check_settings)
+            estimator.fit(traces)
         if calibrate and risk is None:
-            sample = WithVerdicts(stepdiv.scan(run), *calibrate).labelled()
+            sample = reviewed.labelled()
             estimator.calibrate(sample)
     stepdiv.save_estimator(estimator, output)
-    result: dict[str, Any] = {"model": str(output), "traces": traces.count}
-    line = f"{output}: fitted on {traces.count} traces"
+    used = getattr(estimator, "n_traces_", traces.count)
+    result: dict[str, Any] = {"model": str(output), "traces": used}
+    line = f"{output}: fitted on {used} traces"
     if sample:
         result["calibration_labels"] = len(sample)
         line += f", and calibrated on {len(sample)} labels"
-    if (count := len(sample) or traces.count) < _FEW:
-        note(f"warning: {count} answers are too few to trust the result; use {_FEW} at the least")
+    if (count := len(sample) or used) < FEWEST_ANSWERS:
+        note(f"warning: {count} answers are too few to trust; use {FEWEST_ANSWERS} or more")
     if score_name(estimator) == "agreement":
         line += "; it predicts agreement, so it misses a mistake that the model makes every time"
     if risk is not None:
@@ -105,23 +108,28 @@ def predict(
     accepted_only: Annotated[
         bool, Option("--accepted-only", help="Keep only what the gate accepts.")
     ] = False,
+    check_settings: CheckSettings = True,
     json: Json = False,
 ) -> None:
     """Give each trace's probability of being right, and whether a gate accepts it."""
     from stepdiv.toolkit.files.export import identity, trace_rows
-    from stepdiv.toolkit.predict.drift import checked_for_drift
+    from stepdiv.toolkit.predict.confidence import assess_batches, score_name
 
     check_output(output, file, run)
-    if file.is_dir():
-        raise ValueError(f"{file} is a folder; this takes a file that `stepdiv fit` wrote")
-    classifier, counts, saved = stepdiv.load_estimator(file), Counter[str](), []
+    classifier, counts, saved = load_classifier(file, check_settings), Counter[str](), []
     rows: list[dict[str, Any]] = []
     if accepted_only and not isinstance(classifier, stepdiv.Gate):
         raise ValueError(f"{file} is not a gate, so it accepts nothing; fit it with --risk")
 
     def batches() -> Iterator[list[tuple[Trace, dict[str, Any]]]]:
-        for traces in checked_for_drift(classifier, in_batches(stepdiv.scan(run))):
-            pairs = list(zip(traces, _predicted(classifier, traces), strict=True))
+        for traces, result in assess_batches(stepdiv.scan(run), classifier):
+            columns = {} if result.accepted is None else {"accepted": result.accepted.tolist()}
+            columns[score_name(classifier)] = result.values.tolist()
+            if isinstance(getattr(classifier, "estimator_", classifier), stepdiv.StepClassifier):
+                places = range(counts["traces"], counts["traces"] + len(traces))
+                columns["predicted_first_error"] = [*map(result.first_error.get, places)]
+            pairs = [(t, {name: x[i] for name, x in columns.items()}) for i, t in enumerate(traces)]
+            counts["unjudged"] += int(np.isnan(result.values).sum())
             counts.update(traces=len(pairs), accepted=sum(x.get("accepted", 0) for _, x in pairs))
             kept = [pair for pair in pairs if not accepted_only or pair[1]["accepted"]]
             rows.extend(identity(trace) | own for trace, own in kept if json or not output)
@@ -145,19 +153,10 @@ def predict(
         print_json(rows)
     elif rows:
         print_table(list(rows[0]), [list(row.values()) for row in rows])
+    if counts["unjudged"]:
+        note(f"{counts['unjudged']} traces are cut off, empty, broken or missing a signal")
     if isinstance(classifier, stepdiv.Gate):
         note(f"accepted {counts['accepted']} of {counts['traces']}")
-
-
-def _predicted(classifier: Any, traces: list[Trace]) -> list[dict[str, Any]]:
-    from stepdiv.toolkit.predict.confidence import predictions
-
-    found = predictions(classifier, traces, range(len(traces)))
-    columns = {} if found.accepted is None else {"accepted": found.accepted.tolist()}
-    columns[score_name(classifier)] = found.values.tolist()
-    if found.first_error:
-        columns["predicted_first_error"] = list(found.first_error.values())
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def evaluate(
@@ -175,14 +174,11 @@ def evaluate(
         bool, Option("--divergence-table", help="Add CSD and SFC, by measure, by classifier.")
     ] = False,
     labels: Verdicts = None,
+    check_settings: CheckSettings = True,
     json: Json = False,
 ) -> None:
     """Cross-validate classifiers, beside length and the other single signals."""
-    from stepdiv.toolkit.predict.selection_bias import warn_of_selection_bias
-
     traces = list(traces_in(run, labels))
-    if labels:
-        warn_of_selection_bias(traces)
     with progress() as bar:
         task = bar.add_task("cross-validating", total=None)
         found = stepdiv.evaluate(
@@ -195,6 +191,7 @@ def evaluate(
             repeats=repeats,
             seed=seed,
             divergence_table=divergence_table,
+            check_settings=check_settings,
             on_progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     if json:

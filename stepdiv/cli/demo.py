@@ -1,5 +1,6 @@
 """`stepdiv demo`: a small model solves some problems, and a classifier judges its answers."""
 
+import math
 import random
 from typing import Annotated
 
@@ -43,13 +44,16 @@ def _problems(count: int) -> list[Problem]:
 def _judge(traces: list[Trace]) -> None:
     from stepdiv.metrics import auroc, auroc_interval
 
+    if cut_off := sum(trace.cut_off for trace in traces):
+        out.print(f"{cut_off} of {len(traces)} responses were cut off, and are left out.")
+    traces = [trace for trace in traces if not trace.cut_off]
     cut = len(traces) * 2 // 3
     seen, unseen = traces[:cut], traces[cut:]
     if min(len({trace.label for trace in part}) for part in (seen, unseen)) < 2:
         right = sum(bool(trace.label) for trace in traces)
         out.print(f"{right} of {len(traces)} answers are right: too few of one kind to learn from.")
         return
-    probabilities = stepdiv.CorrectnessClassifier().fit(seen).predict_proba(unseen)[:, 1]
+    probabilities = stepdiv.confidence(unseen, stepdiv.CorrectnessClassifier().fit(seen))
     rows = [
         [
             t.group,
@@ -66,9 +70,10 @@ def _judge(traces: list[Trace]) -> None:
     print_table(["problem", "answer", "P(right)", "verdict", "in truth"], rows)
     labels = [bool(trace.label) for trace in unseen]
     low, high = auroc_interval(labels, probabilities)
+    interval = "too few for an interval" if math.isnan(low) else f"95%: {low:.2f}–{high:.2f}"
     out.print(
-        f"AUROC on all {len(unseen)} held-out problems: {auroc(labels, probabilities):.2f} (95%: "
-        f"{low:.2f}–{high:.2f}). Length alone: {auroc(labels, [-t.n_tokens for t in unseen]):.2f}."
+        f"AUROC on all {len(unseen)} held-out problems: {auroc(labels, probabilities):.2f} "
+        f"({interval}). Length alone: {auroc(labels, [-t.n_tokens for t in unseen]):.2f}."
     )
 
 

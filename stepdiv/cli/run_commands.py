@@ -14,16 +14,17 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-import stepdiv
+from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.option_groups import with_option_groups
 from stepdiv.cli.terminal import Json, note, print_json, progress
 from stepdiv.core.trace import printable
 from stepdiv.core.tracking import BUILT_IN, parse_rule
 from stepdiv.hosts.placement import computes_on_cpu
 from stepdiv.toolkit.files.problems import read_problems
+from stepdiv.toolkit.runs.outcomes import Summary
 from stepdiv.toolkit.runs.ranks import connected
 from stepdiv.toolkit.runs.run_config import BATCH_SIZES, RunConfig, Sampling
-from stepdiv.toolkit.runs.run_loop import RunLoop, Summary
+from stepdiv.toolkit.runs.run_loop import RunLoop
 
 _input, _prompt, _signal, _sampling, _server = (
     functools.partial(Option, rich_help_panel=panel)
@@ -199,7 +200,10 @@ def _run(
 
 def print_summary(output: Path, summary: Summary, json: bool) -> None:
     counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
-    counts += f", {summary.undecided} that the grader could not judge" * bool(summary.undecided)
+    if summary.undecided:
+        counts += f", {summary.undecided} that the grader could not judge"
+    if summary.cut_off or summary.no_answer:
+        counts += f"; {summary.cut_off} cut off, {summary.no_answer} with no answer"
     if json:
         print_json({"run": str(output), **asdict(summary)})
     else:
@@ -225,6 +229,7 @@ def generate(
     classifier_file: Annotated[
         Path | None, _sampling(help="What `stepdiv fit` wrote, to weigh the samples with.")
     ] = None,
+    check_settings: CheckSettings = True,
     engine: Annotated[str, Option(help="transformers or vllm.")] = "transformers",
     engine_arg: Annotated[
         list[str] | None, Option(help="KEY=VALUE for vLLM's LLM, or for each request to a server.")
@@ -262,9 +267,7 @@ def generate(
 
         if samples < 2 or until_settled is None:
             raise ValueError("--until-settled needs --samples, and --classifier-file needs both")
-        settling = Settling(
-            until_settled, classifier_file and stepdiv.load_estimator(classifier_file)
-        )
+        settling = Settling(until_settled, load_classifier(classifier_file, check_settings))
     _run(options, config, batch_size or usual, samples, settling)
 
 

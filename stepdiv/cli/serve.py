@@ -2,7 +2,7 @@
 
 import copy
 import functools
-import warnings
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import torch
 from typer import Argument, Context, Option
 
 import stepdiv
+from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.run_commands import (
     ConfidenceK,
     Exclude,
@@ -20,36 +21,58 @@ from stepdiv.cli.run_commands import (
     token_classes,
 )
 from stepdiv.cli.terminal import as_plain
-from stepdiv.core.trace import Trace, usable
+from stepdiv.core.trace import Trace
 from stepdiv.hosts import Middleware, TracedEngine, as_json, check_config, worker_settings
 
 _READABLE = ("text", "thinking", "entropy", "self_certainty", "logprob", "csd/js", "sfc/js")
 _NEEDS_ONE_PROCESS = ("grpc", "headless", "data_parallel_external_lb", "data_parallel_hybrid_lb")
+_DRIFT_EVERY = 500  # traces
 
 
-def describe(classifier: Any, trace: Trace) -> dict[str, Any]:
+class Describer:
     """What a choice gets: its trace, its steps in plain JSON, and the classifier's verdict."""
-    columns = trace.to_dict()
-    found = as_json(trace) | {"steps": {x: columns[x] for x in _READABLE if x in columns}}
-    if hasattr(classifier, "predict_proba"):
-        found["probability"] = classifier.predict_proba([trace])[0, 1] if usable(trace) else None
-    if isinstance(classifier, stepdiv.Gate):
-        try:
-            found["accepted"] = classifier.predict([trace])[0]
-        except ValueError:  # a grammar has changed its logits, so the bound does not hold
-            found["accepted"] = False
-    return as_plain(found)
+
+    def __init__(self, classifier: Any) -> None:
+        self._classifier, self._lock = classifier, threading.Lock()
+        self._assessor: Any = None
+
+    def _verdict(self, trace: Trace) -> dict[str, Any]:
+        from stepdiv.toolkit.predict.confidence import Assessor
+        from stepdiv.toolkit.predict.provenance import UnfitTrace
+
+        verdict: dict[str, Any] = {"probability": None, "accepted": False}
+        with self._lock:
+            self._assessor = self._assessor or Assessor(self._classifier)
+            try:
+                result = self._assessor([trace])
+                verdict["probability"] = result.values[0]
+                verdict["accepted"] = result.accepted is not None and result.accepted[0]
+            except UnfitTrace as error:  # such as by its request's sampling, adapter or grammar
+                verdict["refused"] = f"this trace {error.args[1]}"
+            if self._assessor.count >= _DRIFT_EVERY:
+                self._assessor.warn_of_drift()
+                self._assessor = None
+        if not hasattr(self._classifier, "predict_proba"):
+            del verdict["probability"]
+        if not isinstance(self._classifier, stepdiv.Gate):
+            del verdict["accepted"]
+        return verdict
+
+    def __call__(self, trace: Trace) -> dict[str, Any]:
+        columns = trace.to_dict()
+        described = as_json(trace) | {"steps": {x: columns[x] for x in _READABLE if x in columns}}
+        return as_plain(described | ({} if self._classifier is None else self._verdict(trace)))
 
 
 def check_classifier(classifier: Any, tracker: stepdiv.Tracker, file: Path) -> None:
     """Judges a made-up trace, so that what would fail on every request fails now."""
     for token in range(3):
         tracker.update(torch.zeros(1, tracker.settings["width"]), [token])
+    (trace,) = tracker.finish()
+    trace.end("stop")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            classifier.predict(tracker.finish())
-    except (AttributeError, UserWarning, ValueError) as error:
+        stepdiv.confidence([trace], classifier)
+    except ValueError as error:
         raise ValueError(f"{file} cannot judge this server's traces: {error}") from None
 
 
@@ -85,6 +108,7 @@ def serve(
     classifier_file: Annotated[
         Path | None, Option(help="What `stepdiv fit` wrote, to judge each trace with.")
     ] = None,
+    check_settings: CheckSettings = True,
     steps: Steps = "line",
     token_class: TokenClass = None,
     exclude: Exclude = None,
@@ -107,7 +131,7 @@ def serve(
     }
     options |= {"exclude": exclude, "thinking": thinking, "confidence_k": confidence_k}
     options |= {} if sfc_memory_mb is None else {"sfc_memory_mb": sfc_memory_mb}
-    classifier = classifier_file and stepdiv.load_estimator(classifier_file)
+    classifier = load_classifier(classifier_file, check_settings)
     args = _vllm_arguments(
         model, context.args, stepdiv.vllm.engine_arguments(max_rows=max_rows, **options)
     )
@@ -126,8 +150,7 @@ def serve(
     )
     if classifier_file:
         check_classifier(classifier, tracker, classifier_file)
-    judge = functools.partial(describe, classifier)
     Middleware.make_engine = functools.partial(
-        TracedEngine, tracker=tracker, describe=judge, wait=wait
+        TracedEngine, tracker=tracker, describe=Describer(classifier), wait=wait
     )
     ServeSubcommand.cmd(args)

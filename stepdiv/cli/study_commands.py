@@ -259,10 +259,9 @@ def votes(
 ) -> None:
     """Each way of choosing among a problem's samples, beside the majority vote."""
     from stepdiv.toolkit.predict.evaluation.voting_study import study
-    from stepdiv.toolkit.predict.labels import labelled
 
     check_output(plot, run)
-    traces = labelled(load(run))
+    traces = load(run)
     with working("voting"):
         tables = study(traces, window, warm_up)
     _show(tables, json)

@@ -3,16 +3,16 @@
 import enum
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import stepdiv
+from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.outputs import check_output
 from stepdiv.cli.terminal import Json, note, out, print_json, print_steps, working
-from stepdiv.core.trace import CUT_OFF, Trace, in_batches, number, printable, scan
+from stepdiv.core.trace import Trace, in_batches, number, printable, scan
 from stepdiv.toolkit.files.table_files import as_part, write_table
-from stepdiv.toolkit.files.verdicts import WithVerdicts
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
 ClassifierFile = Annotated[
@@ -26,7 +26,11 @@ Verdicts = Annotated[
 
 def traces_in(run: Path, verdicts: Sequence[Path | str] | None = None) -> Iterable[Trace]:
     """They are read a shard at a time, in each loop over them."""
-    return WithVerdicts(scan(run), *verdicts) if verdicts else scan(run)
+    if not verdicts:
+        return scan(run)
+    from stepdiv.toolkit.predict.selection_bias import Reviewed
+
+    return Reviewed(scan(run), *verdicts)
 
 
 class Level(enum.StrEnum):
@@ -39,7 +43,7 @@ def print_trace(trace: Trace) -> None:
     verdict = {True: "right", False: "wrong", None: "not graded"}[trace.label]
     notes = [f"answer {trace.answer}", verdict]
     notes += [f"expected {x}" for x in [trace.meta.get("reference")] if x and not trace.label]
-    notes += ["cut off"] * (trace.finish_reason in CUT_OFF) + ["broken"] * trace.broken
+    notes += ["cut off"] * trace.cut_off + ["broken"] * trace.broken
     heading = f"Problem {trace.group}" + f", sample {trace.sample}" * (trace.sample > 0)
     out.print(printable(f"{heading}: {trace.meta.get('question', '')}"), style="bold")
     out.print(printable(", ".join(notes)))
@@ -108,27 +112,21 @@ def review(
         bool, Option("--random", help="List a random sample, as calibration and gates need.")
     ] = False,
     seed: Annotated[int, Option(min=0, help="Of that sample.")] = 0,
+    check_settings: CheckSettings = True,
 ) -> None:
     """List the answers that are most worth a look, with a column for your verdicts."""
+    from stepdiv.toolkit.predict.confidence import score_name
     from stepdiv.toolkit.predict.review import doubts, review_row
 
     check_output(output, run, file)
     if output.exists():
         raise ValueError(f"{output} exists, and may hold verdicts; choose another name with -o")
-    estimator = file and stepdiv.load_estimator(file)
+    estimator = load_classifier(file, check_settings)
     found = doubts(scan(run), estimator, _budget(budget), seed if random else None)
     rows = {rank: review_row(doubt, score_name(estimator)) for rank, doubt in found}
     write_table([as_part([rows[rank] for rank in sorted(rows)])], output)
-    flag = "--calibrate or --labels" if random else "--labels"
-    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file as {flag}')
-
-
-def score_name(estimator: Any) -> str:
-    """What a column of its values may be called."""
-    if not hasattr(estimator, "predict_proba"):
-        return "score"
-    agrees = getattr(getattr(estimator, "estimator_", estimator), "predicts_agreement", False)
-    return "agreement" if agrees else "probability"
+    use = "as --calibrate or --labels" if random else "to `export` or `report` as --labels"
+    note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file {use}')
 
 
 def report(
@@ -145,6 +143,7 @@ def report(
     ] = None,
     title: Annotated[str | None, Option(help="By default the run's name.")] = None,
     labels: Verdicts = None,
+    check_settings: CheckSettings = True,
 ) -> None:
     """Write one self-contained page of a run's figures and traces."""
     check_output(output, run, file, *labels or ())
@@ -152,7 +151,7 @@ def report(
         raise ValueError(
             "--classifier-file and --confidence both give the confidence; give only one"
         )
-    source, traces = stepdiv.load_estimator(file) if file else confidence, [*traces_in(run, labels)]
+    source, traces = load_classifier(file, check_settings) or confidence, [*traces_in(run, labels)]
     title = title or run.resolve().name
     with working("making the report"):
         stepdiv.report.write_report(traces, output, confidence=source, by=by, title=title)

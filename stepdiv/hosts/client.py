@@ -91,7 +91,7 @@ class Client:
     ) -> Any:
         """The reply as a dict, or `Missing`. What no later request could survive raises."""
         while True:
-            body = {"model": model, "messages": messages, **self._adapted(options), **extra_body}
+            body = {"model": model, "messages": messages, **self.adapted(options), **extra_body}
             if options.get("logprobs") and "logprobs" not in body:
                 return NO_LOGPROBS
             try:
@@ -116,7 +116,8 @@ class Client:
             )
             return Missing(f"{what} (HTTP {status})")
 
-    def _adapted(self, options: Mapping[str, Any]) -> dict[str, Any]:
+    def adapted(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The options as they are sent."""
         body = {name: x for name, x in options.items() if name not in self._refused}
         if "max_tokens" in options and "max_tokens" in self._refused:
             body["max_completion_tokens"] = options["max_tokens"]

@@ -2,6 +2,7 @@
 
 import base64
 import codecs
+import copy
 import functools
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,6 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from stepdiv.core.answers.extraction import final_answer
 from stepdiv.core.answers.markers import KNOWN, Markers, Thinking, find_thinking, opened_by
 from stepdiv.core.trace import packing
 from stepdiv.core.trace.storage import FORMAT_VERSION
@@ -21,6 +21,7 @@ from stepdiv.core.tracking.classes import TokenClasses, class_patterns
 from stepdiv.core.tracking.rules import Rule, Steps, parse_rule, rule_settings
 from stepdiv.core.tracking.text_steps import steps_of
 from stepdiv.core.tracking.thinking import given_markers, mark_thinking
+from stepdiv.hosts.chat_requests import prompt_of, prompt_text, settings_of
 from stepdiv.hosts.replies import Choice, read_choices
 from stepdiv.hosts.top_k import TopK, as_logprobs
 
@@ -47,7 +48,9 @@ def _exact(given: Mapping[str, Any], rule: Rule) -> Trace:
             f"the server made this trace with steps={trace.settings['steps']!r}; for others, "
             "start it with --steps"
         )
-    trace.meta |= {name: given[name] for name in ("probability", "accepted") if name in given}
+    trace.meta |= {
+        name: given[name] for name in ("probability", "accepted", "refused") if name in given
+    }
     return trace
 
 
@@ -105,8 +108,9 @@ def trace_of(
     prompt: str = "",
     classes: Mapping[str, re.Pattern[str]] = {},
     forms: Sequence[Markers] = KNOWN,
+    asked: Mapping[str, Any] = {},
 ) -> Trace:
-    """It has no `answer` yet."""
+    """`asked` are the settings that its request shows. The caller ends it."""
     if choice.exact:
         return _exact(choice.exact, rule)
     if not choice.tokens:
@@ -137,9 +141,12 @@ def trace_of(
         tokens=tokens | stats,
         steps=steps,
         settings={"model": choice.model, "source": "logprobs", "top_k": top.k if top else 0}
+        | copy.deepcopy(dict(asked))
         | rule_settings(rule.setting)
         | {"token_classes": {name: pattern.pattern for name, pattern in classes.items()}},
     )
+    if any(broken := [value is not None and value != value for value in choice.logprobs]):
+        trace.tokens["broken"] = np.array(broken)  # its logits were NaN, and not merely withheld
     weights: dict[str, NDArray[Any]] = {"": included}
     for name, pattern in classes.items():
         own = weights[f"{name}/"] = np.fromiter(map(_matcher(pattern), pieces), np.float32)
@@ -154,20 +161,6 @@ def trace_of(
     return trace
 
 
-def prompt_text(prompt: Any) -> str:
-    """Of a string or of chat messages."""
-    if prompt is None or isinstance(prompt, str):
-        return prompt or ""
-    if not isinstance(prompt, Sequence) or not all(isinstance(each, Mapping) for each in prompt):
-        raise TypeError(f"prompt must be a string or chat messages, got {prompt!r:.60}")
-
-    def text(content: Any) -> str:
-        listed = content if isinstance(content, list) else [{"text": content}]
-        return "".join(str(part.get("text") or "") for part in listed)
-
-    return "".join(f"{m.get('role')}: {text(m.get('content', m.get('parts')))}\n" for m in prompt)
-
-
 def from_completion(
     reply: Any,
     *,
@@ -175,6 +168,7 @@ def from_completion(
     prompt: str | Sequence[Mapping[str, Any]] | None = None,
     token_classes: TokenClasses = (),
     thinking: Sequence[str] | None = None,
+    request: Mapping[str, Any] | None = None,
 ) -> list[Trace]:
     """
     A trace for each choice in a server's reply. It needs no model and no tokenizer.
@@ -190,10 +184,15 @@ def from_completion(
         prompt: The request's text or messages, which the trace keeps.
         token_classes: As for `Tracker`, by name or pattern.
         thinking: As for `Tracker`.
+        request: The request's arguments. The trace keeps its prompt and its sampling, which a gate
+            then checks.
     """
     rule, classes, traces = parse_rule(steps), class_patterns(token_classes), []
     forms = KNOWN if thinking is None else (given_markers(thinking),)
+    prompt = prompt_of(request or {}) if prompt is None else prompt
+    text, asked = prompt_text(prompt), settings_of(prompt, request)
     for index, choice in read_choices(reply).items():
-        traces.append(trace := trace_of(choice, rule, prompt_text(prompt), classes, forms))
-        trace.sample, trace.answer = index, final_answer(trace.answer_text)
+        traces.append(trace := trace_of(choice, rule, text, classes, forms, asked))
+        trace.sample = index
+        trace.end(trace.finish_reason)
     return traces

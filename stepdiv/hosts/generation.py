@@ -75,5 +75,5 @@ class Generation:
         reasons = [0] * self.size if self._reasons is None else self._reasons.tolist()
         for trace, reason in zip(traces, reasons, strict=True):
             if reason and trace.finish_reason == "length":
-                trace.finish_reason = _REASONS[reason]
+                trace.end(_REASONS[reason])
         return traces

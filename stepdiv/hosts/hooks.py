@@ -14,9 +14,13 @@ from transformers import (
     StopStringCriteria,
 )
 
+from stepdiv.core.scoring.adapters import adapter_of
+from stepdiv.core.trace.request_settings import SAMPLING_OPTIONS, sampling_setting
 from stepdiv.core.trace.trace import Trace
 from stepdiv.hosts.cutting import ConfidenceCut, Windows
 from stepdiv.hosts.generation import RESCORE, Generation
+
+_MEDIA = ("pixel_values", "pixel_values_videos", "input_features", "inputs_embeds")
 
 
 def refuse(what: str) -> NoReturn:
@@ -36,9 +40,15 @@ class Call:
             arguments: Those of the model's `_get_logits_processor`.
         """
         self._model, self._new_generation = model, begin
-        self._mask = (arguments.get("model_kwargs") or {}).get("attention_mask")
+        inputs, config = arguments.get("model_kwargs") or {}, arguments["generation_config"]
+        self._mask = inputs.get("attention_mask")
+        self._media = [inputs[name] for name in _MEDIA if isinstance(inputs.get(name), Tensor)]
+        options = {name: getattr(config, name, None) for name in SAMPLING_OPTIONS}
+        self._sampling = sampling_setting(
+            options | ({} if config.do_sample else {"temperature": 0})
+        )
         self._source = arguments.get("encoder_input_ids")
-        self._samples = arguments["generation_config"].num_return_sequences or 1
+        self._samples = config.num_return_sequences or 1
         self._generation: Generation | None = None
         self._sequences: Tensor | None = None
         self._windows: dict[ConfidenceCut, Windows] = {}
@@ -91,9 +101,20 @@ class Call:
         if self._generation is None or self._sequences is None:
             return []
         prompts, name = self._prompts(self._generation.prompt), self._model.config.name_or_path
-        traces = self._generation.finish(self._sequences, prompts, model=name or None, logits="raw")
+        traces = self._generation.finish(
+            self._sequences,
+            prompts,
+            model=name or None,
+            adapter=adapter_of(self._model),
+            logits="raw",
+            sampling=self._sampling,
+        )
+        # Prompts with the same tokens are other problems if they come with other images or sounds.
+        media = sum(float(values.sum(dtype=torch.float32)) for values in self._media)
         for i, trace in enumerate(traces):
             trace.sample = i % self._samples
+            if self._media:
+                trace.meta["media"] = f"input {i // self._samples} of {media:.9g}"
         return traces
 
     def _prompts(self, ids: Tensor) -> list[np.ndarray]:

@@ -1,7 +1,6 @@
 """stepdiv as a plain transformers LogitsProcessor."""
 
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,6 +14,7 @@ from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallba
 from stepdiv.core.tracking.config import EndIds, parse_end_ids
 from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import TrackerOptions
+from stepdiv.core.tracking.vocabulary import vocabulary_of
 from stepdiv.hosts.generation import RESCORE, Generation, tracker_for
 
 _MOST_UNFINISHED_BYTES = 4e9
@@ -143,7 +143,7 @@ class StepDivProcessor(LogitsProcessor):
             whole = trace.finish_reason != "length" or trace.n_tokens == generation.length
             if not whole or not np.array_equal(trace.token_ids, row[: trace.n_tokens]):
                 raise _mismatch("the generated tokens differ")
-        _warn_of_unknown_ends(traces, pad)
+        _check_ends(traces, pad, vocabulary_of(self._tokenizer).names.values())
         return traces
 
 
@@ -154,16 +154,19 @@ def _mismatch(detail: str) -> ValueError:
     )
 
 
-def _warn_of_unknown_ends(traces: list[Trace], pad: int | None) -> None:
-    cut = [i for i, trace in enumerate(traces) if trace.finish_reason == "length"]
-    padded = [i for i in cut if traces[i].token_ids[-1] == pad]
-    if padded:
-        warnings.warn(
-            f"Sequences {padded} end in padding with no end token, so their traces run past their "
-            "real ends. Give the processor generate's eos_token_id and stop_strings, or use "
-            "stepdiv.record, which finds them and follows any stopping criterion.",
-            RuntimeWarning,
-            stacklevel=5,
+def _check_ends(traces: list[Trace], pad: int | None, special: Collection[int]) -> None:
+    """`generate` may pad with another special token than the tokenizer's."""
+
+    def ends_in_padding(trace: Trace) -> bool:
+        *before, last = trace.token_ids[-2:].tolist()
+        return trace.cut_off and (last == pad or (before == [last] and last in special))
+
+    padded = [i for i, trace in enumerate(traces) if ends_in_padding(trace)]
+    if padded and len(traces) > 1:
+        raise ValueError(
+            f"sequences {padded} end in padding with no end token, so their real ends are not "
+            "known. Give the processor generate's eos_token_id and stop_strings, or use "
+            "stepdiv.record, which finds them and follows any stopping criterion"
         )
 
 

@@ -11,8 +11,22 @@ Top = list[tuple[Any, Any]]
 """The likeliest tokens at one position: each one's text or bytes, and its log-probability."""
 
 _CHAT = "logprobs=True (and top_logprobs=20), or for the completions API logprobs=5"
-_STOPS = ("stop", "eos", "word", "tool_calls", "function_call", "completed", "end_turn")
-_LENGTHS = ("length", "limit", "max_tokens", "max_output_tokens")
+_FINISH_REASONS = {
+    "stop": (
+        *("stop", "eos", "eos_token", "word", "stop_sequence", "end_turn", "completed"),
+        *("tool_calls", "tool_use", "function_call"),
+    ),
+    "length": ("length", "limit", "max_tokens", "max_output_tokens", "model_length"),
+    "confidence": ("confidence",),
+    "interrupted": ("interrupted", "abort", "cancelled", "error", "failed"),
+    None: ("", "none", "in_progress", "finish_reason_unspecified"),
+}
+
+
+def finish_reason_of(reason: object) -> str | None:
+    """A trace's word for a server's."""
+    word = str(getattr(reason, "name", reason)).strip().lower()
+    return next((ours for ours, words in _FINISH_REASONS.items() if word in words), "criterion")
 
 
 @dataclass
@@ -36,6 +50,10 @@ class Choice:
     """vLLM's chat API lists the drawn token first, and then cuts the list to its length."""
     exact: Any = None
     """What stepdiv's plugin added."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.finish_reason == "interrupted"
 
     def add_entries(self, entries: Iterable[Mapping[str, Any]] | None) -> None:
         """In the chat API's shape, which most servers have copied."""
@@ -73,12 +91,12 @@ class Choice:
         names = ("reasoning", "reasoning_content", "thinking")
         self.reasoning += next((message[name] for name in names if message.get(name)), "")
 
-    def finish(self, reason: Any) -> None:
-        word = str(getattr(reason, "name", reason)).lower()
-        if reason and word not in ("none", "in_progress"):
-            self.finish_reason = (
-                "stop" if word in _STOPS else "length" if word in _LENGTHS else "criterion"
-            )
+    def finish(self, reason: Any, *, goes_on: bool = False) -> None:
+        """`goes_on` marks a chunk of a stream, which is interrupted until some chunk ends it."""
+        if ending := finish_reason_of(reason or None):
+            self.finish_reason = ending
+        elif self.finish_reason in (None, "interrupted"):
+            self.finish_reason = "interrupted" if goes_on else None
 
 
 def _token(text: str) -> str | bytes:
@@ -113,7 +131,9 @@ def _of_openai(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
         choice.drawn_first |= "stop_reason" in given and "text" not in given
         choice.ids += given.get("token_ids") or ()
         choice.exact = given.get("stepdiv") or choice.exact
-        choice.finish(given.get("finish_reason"))
+        # A chunk of the completions API differs from a whole reply only by its null reason.
+        is_chunk = "delta" in given or ("text" in given and "finish_reason" in given)
+        choice.finish(given.get("finish_reason"), goes_on=is_chunk or choice.is_open)
     for choice in choices.values():
         choice.echoed = (reply.get("usage") or {}).get("prompt_tokens")
 
@@ -125,6 +145,7 @@ def _of_responses(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
         choice = choices.setdefault(0, choice)
         choice.content += reply["delta"]
         choice.add_entries(reply.get("logprobs"))
+        choice.finish(None, goes_on=True)
     whole = reply if "output" in reply else reply.get("response") or {}
     for item in whole.get("output") or ():
         for part in item.get("content") or () if item.get("type", "message") == "message" else ():
@@ -133,7 +154,10 @@ def _of_responses(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
     if whole:
         choice = choices[0] = choice if choice.tokens else choices.get(0, choice)
         choice.model = whole.get("model")
-        choice.finish((whole.get("incomplete_details") or {}).get("reason") or whole.get("status"))
+        reason = (whole.get("incomplete_details") or {}).get("reason") or whole.get("status")
+        if reply.get("type") == "response.completed":
+            reason = reason or "completed"
+        choice.finish(reason, goes_on=reason == "in_progress" or choice.is_open)
 
 
 def _either(value: Mapping[str, Any], name: str) -> Any:
@@ -157,7 +181,7 @@ def _of_gemini(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
         for own, top in zip(chosen, _either(result, "top_candidates") or (), strict=False):
             own["top_logprobs"] = map(entry, top.get("candidates") or ())
         choice.add_entries(chosen)
-        choice.finish(_either(given, "finish_reason"))
+        choice.finish(_either(given, "finish_reason"), goes_on=True)
         choice.model = _either(reply, "model_version")
 
 
@@ -177,7 +201,8 @@ def _of_one(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
     choice.add_text(
         reply.get("message") or {**reply, "content": text if isinstance(text, str) else ""}
     )
-    choice.finish(reply.get("finish_reason") or reply.get("done_reason") or reply.get("stop_type"))
+    reason = reply.get("finish_reason") or reply.get("done_reason") or reply.get("stop_type")
+    choice.finish(reason, goes_on=reply.get("done", reply.get("stop")) is False)
 
 
 def _chunks(reply: Any) -> Iterator[Mapping[str, Any]]:

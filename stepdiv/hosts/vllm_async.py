@@ -11,7 +11,14 @@ from typing import Any
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.tracker import Tracker
 from stepdiv.hosts.vllm_requests import KEY
-from stepdiv.hosts.vllm_support import NO_PROCESSOR, NO_ROW, complete, first_answer, keyed
+from stepdiv.hosts.vllm_support import (
+    NO_PROCESSOR,
+    NO_ROW,
+    complete,
+    first_answer,
+    keyed,
+    request_settings,
+)
 
 
 @dataclass
@@ -119,7 +126,7 @@ class TracedEngine:
                         ended = [(key, len(ids), ids[-1] if ids else 0)]
                         packed, collected = await self._ask("stepdiv_collect", NO_ROW, ended), True
                         exchange.results[first + sample] = await asyncio.to_thread(
-                            self._result, packed, output, params, ids
+                            self._result, packed, output, params, ids, more.get("lora_request")
                         )
                     except RuntimeError as error:
                         raise exchange.refuse(500, str(error)) from None
@@ -130,9 +137,12 @@ class TracedEngine:
             self._releases.add(release)
             release.add_done_callback(self._releases.discard)
 
-    def _result(self, packed: Any, output: Any, params: Any, ids: list[int]) -> Any:
+    def _result(
+        self, packed: Any, output: Any, params: Any, ids: list[int], lora_request: Any
+    ) -> Any:
         (trace,) = self._tracker.unpack(packed, prompts=[output.prompt_token_ids or []])
         complete(trace, params, ids, output.outputs[0].finish_reason)
+        trace.settings |= request_settings(params, lora_request)
         trace.sample = output.outputs[0].index
         return self._describe(trace)
 

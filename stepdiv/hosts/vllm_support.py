@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepdiv._extras import optional
+from stepdiv.core.trace.request_settings import SAMPLING_OPTIONS, sampling_setting
 from stepdiv.core.trace.trace import Trace
+from stepdiv.hosts.replies import finish_reason_of
 from stepdiv.hosts.vllm_requests import KEY
 
 OLDEST = (0, 31)
@@ -74,8 +76,17 @@ def worker_settings(model_config: Any, width: int) -> dict[str, Any]:
     return names | {"logits": "raw", "width": width}
 
 
+def request_settings(params: Any, lora_request: Any) -> dict[str, Any]:
+    options = {name: getattr(params, name, None) for name in SAMPLING_OPTIONS}
+    adapter = None if lora_request is None else hub_name(lora_request.lora_path)
+    settings: dict[str, Any] = {"sampling": sampling_setting(options), "adapter": adapter}
+    if params.structured_outputs is not None:
+        settings["logits"] = "processed"  # a grammar's mask comes before every processor
+    return settings
+
+
 def complete(trace: Trace, params: Any, returned: list[int], reason: str | None) -> None:
-    """Check the trace against what vLLM returned, and add what only that can say."""
+    """Check the trace against what vLLM returned, and end it as that did."""
     seen = trace.token_ids.tolist()
     # vLLM notices a stop string late if the token that completes it ends inside a character.
     if len(seen) < len(returned) and any(s in trace.text for s in params.stop or ()):
@@ -85,6 +96,4 @@ def complete(trace: Trace, params: Any, returned: list[int], reason: str | None)
             f"vLLM returned {len(returned)} tokens that differ from the {len(seen)} that it showed "
             "stepdiv; generate without stepdiv, and pass the text to stepdiv.score"
         )
-    trace.finish_reason = reason if reason in ("stop", "length") else "criterion"
-    if params.structured_outputs is not None:
-        trace.settings["logits"] = "processed"  # a grammar's mask comes before every processor
+    trace.end(finish_reason_of(reason) or "interrupted")

@@ -64,18 +64,27 @@ def group_keys(groups: Iterable[Any]) -> list[str]:
 def auroc_interval(
     correct: ArrayLike, confidence: ArrayLike, groups: Sequence[Any] | None = None, seed: int = 0
 ) -> tuple[float, float]:
-    """A 95% bootstrap interval. With `groups`, each answer's problem, whole problems are drawn."""
+    """
+    A 95% bootstrap interval. With `groups`, each answer's problem, whole problems are drawn.
+
+    It is NaN unless five problems have a right answer and five a wrong one.
+    """
     right, values = _checked(correct, confidence)
     keys = range(len(right)) if groups is None else group_keys(groups)
     if len(keys) != len(right):
         raise ValueError(f"there are {len(keys)} groups for {len(right)} confidences")
-    return bootstrap(auroc_of_rows(right, values), keys, seed)[1:]
+    return bootstrap(auroc_of_rows(right, values), keys, seed, classes=right)[1:]
+
+
+def mean_auroc(right: NDArray[np.bool_], confidences: ArrayLike, groups: NDArray[Any]) -> Interval:
+    """Of one or more lists of confidences, none of them missing."""
+    return bootstrap(auroc_of_rows(right, confidences), group_keys(groups.tolist()), classes=right)
 
 
 def auroc_with_interval(correct: ArrayLike, confidence: ArrayLike, groups: ArrayLike) -> Interval:
     """Of the confidences that are not missing; NaN if they are of one class."""
     values, right, own = known(confidence, correct, groups)
-    return bootstrap(auroc_of_rows(right, values), group_keys(own.tolist()))
+    return mean_auroc(right.astype(bool), values, own)
 
 
 def fpr_at_recall(correct: ArrayLike, confidence: ArrayLike, recall: float = 0.9) -> float:

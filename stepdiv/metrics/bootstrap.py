@@ -11,6 +11,8 @@ from stepdiv.core.trace import Floats
 from stepdiv.metrics.arguments import Indices
 
 DRAWS = 2000
+FEWEST_TO_RESAMPLE = 5
+"""Problems, of each class if there are two. With fewer, an interval would be far too narrow."""
 Metric = Callable[[Indices], Any]
 """Takes the numbers of some rows, which may repeat."""
 
@@ -46,9 +48,24 @@ def resample(metric: Metric, groups: ArrayLike, seed: int = 0, draws: int | None
     return np.array([or_nan(metric, sample) for sample in samples])
 
 
-def bootstrap(metric: Metric, groups: Any, seed: int = 0, draws: int | None = None) -> Interval:
+def fewest_problems(labels: NDArray[np.bool_], problems: NDArray[Any]) -> int:
+    """How many problems the rarer class occurs in."""
+    return min(len(set(problems[labels])), len(set(problems[~labels])))
+
+
+def bootstrap(
+    metric: Metric,
+    groups: Any,
+    seed: int = 0,
+    draws: int | None = None,
+    classes: NDArray[np.bool_] | None = None,
+) -> Interval:
+    """`classes` are the rows' labels, for a metric that sets one class against the other."""
     if not len(groups) or math.isnan(value := or_nan(metric, np.arange(len(groups)))):
         return Interval()
+    size = len(set(groups)) if classes is None else fewest_problems(classes, np.asarray(groups))
+    if size < FEWEST_TO_RESAMPLE:
+        return Interval(value)
     drawn = resample(metric, groups, seed, draws)
     return Interval(value, *np.nanquantile(drawn, [0.025, 0.975]).tolist())
 

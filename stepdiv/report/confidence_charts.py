@@ -8,21 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
 
-from stepdiv.core.trace import Trace, usable
+from stepdiv.core.trace import Trace
 from stepdiv.metrics import answer_metrics as metrics
 from stepdiv.metrics.bootstrap import Interval
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.intervals import share_interval
 from stepdiv.report.step_charts import LABELS
-from stepdiv.toolkit.predict.confidence import Confidence
-from stepdiv.toolkit.predict.labels import fewest_problems, problem_numbers
-from stepdiv.toolkit.predict.rankings import BASELINES
+from stepdiv.toolkit.predict.confidence import Confidence, assess
+from stepdiv.toolkit.predict.grouping import problem_numbers
 
 _UNIT = (0.0, 1.0)
 _BINS = 10
 RANKING_PENS = ("plain", "baseline")
-_FEWEST_TO_RESAMPLE = 5
-"""Problems of each class. With fewer, a bootstrap interval is far too narrow."""
 
 
 class Graded:
@@ -32,14 +29,13 @@ class Graded:
         self.which = [
             i
             for i, trace in enumerate(traces)
-            if trace.label is not None and usable(trace) and np.isfinite(confidence.values[i])
+            if trace.label is not None and np.isfinite(confidence.values[i])
         ]
         some = [traces[i] for i in self.which]
         self.right = np.array([trace.label for trace in some], bool)
         self.problems = problem_numbers(some)
         self.confidence = replace(confidence, values=confidence.values[self.which])
-        shortness = np.array([BASELINES["length"](trace) for trace in some], np.float64)
-        self.rankings = [self.confidence, Confidence("length", "The shorter is surer.", shortness)]
+        self.rankings = [self.confidence, assess(some, "length")]
 
     def require(self, both_classes: bool = False) -> None:
         if not self.which:
@@ -48,10 +44,7 @@ class Graded:
             raise Undefined(f"every labelled answer is {LABELS[bool(self.right[0])][0]}")
 
     def auroc(self, ranking: Confidence, among: NDArray[np.bool_]) -> Interval:
-        right, problems = self.right[among], self.problems[among]
-        found = metrics.auroc_with_interval(right, ranking.values[among], problems)
-        enough = fewest_problems(right, problems) >= _FEWEST_TO_RESAMPLE
-        return found if enough else Interval(found.value)
+        return metrics.mean_auroc(self.right[among], ranking.values[among], self.problems[among])
 
     @functools.cached_property
     def aurocs(self) -> list[Interval]:

@@ -2,14 +2,12 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stepdiv.core.trace import (
-    CUT_OFF,
     STEP_CONFIDENCE,
     Span,
     Trace,
@@ -20,14 +18,13 @@ from stepdiv.core.trace import (
     spelled_out,
     step_confidences,
     uncertainty,
-    usable,
 )
 from stepdiv.core.trace.signals import extra_stats, is_probability
 from stepdiv.report.step_charts import DIVERGENCES, curve
 from stepdiv.toolkit.files.export import HEADLINE_STATS
 from stepdiv.toolkit.files.verdicts import trace_id
-from stepdiv.toolkit.predict.confidence import Confidence
-from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
+from stepdiv.toolkit.predict.grouping import samples_by_question
 from stepdiv.toolkit.predict.review import doubtful_span, least_confident
 from stepdiv.toolkit.predict.voting import vote
 
@@ -54,10 +51,11 @@ def _cell(value: Any) -> Any:
 
 
 def _flags(trace: Trace) -> list[str]:
+    reason = why_unjudged(trace)
     flags = {
-        "broken": trace.broken,
-        "empty": not trace.broken and not usable(trace),
-        "cut off": trace.finish_reason in CUT_OFF,
+        "broken": reason == "broken",
+        "empty": reason == "empty",
+        "cut off": trace.cut_off,
         "SFC missing": trace.sfc_missing,
     }
     return [name for name, raised in flags.items() if raised]
@@ -65,15 +63,12 @@ def _flags(trace: Trace) -> list[str]:
 
 def _votes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     """For each problem with several samples: their positions, and their answers' shares."""
-    samples = defaultdict(list)
-    for position, problem in enumerate(problem_numbers(traces)):
-        samples[problem].append(position)
     return [
         {
             "samples": own,
             "shares": [[_cell(x), p] for x, p in vote(traces[i] for i in own).shares.items()],
         }
-        for own in samples.values()
+        for own in samples_by_question(traces)
         if own[1:]
     ]
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stepdiv.core.trace import Trace, usable
+from stepdiv.core.trace import Trace
 from stepdiv.report import confidence_charts, split_charts, step_charts
 from stepdiv.report.chart import Chart, Undefined
 from stepdiv.report.listing import shown_steps
-from stepdiv.toolkit.predict.confidence import Confidence
-from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.confidence import Confidence, can_be_judged
+from stepdiv.toolkit.predict.grouping import problem_numbers
 
 
 def _headlines(
@@ -78,9 +78,13 @@ def overview(
         f"No {' or '.join(name for name in missing if missing[name] == reason)} figure: {reason}."
         for reason in dict.fromkeys(missing.values())
     ]
-    if left_out := sum(not usable(trace) for trace in traces):
-        notes.append(f"Empty or broken, and left out of the figures: {left_out:,} of the traces.")
-    if unranked := sum(t.label is not None and usable(t) for t in traces) - len(graded.which):
+    if left_out := sum(not can_be_judged(trace) for trace in traces):
+        notes.append(
+            f"Empty, broken or cut off, and so with no confidence: {left_out:,} of the traces."
+        )
+    if unranked := sum(t.label is not None and can_be_judged(t) for t in traces) - len(
+        graded.which
+    ):
         notes.append(f"Labelled, but with no confidence to be ranked by: {unranked:,} traces.")
     return {
         "headlines": _headlines(traces, graded, confidence),

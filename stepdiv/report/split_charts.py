@@ -15,7 +15,7 @@ from stepdiv.report.confidence_charts import RANKING_PENS, Graded
 from stepdiv.report.intervals import mean_interval, share_interval
 from stepdiv.toolkit.predict.confidence import Confidence
 from stepdiv.toolkit.predict.evaluation.evaluate import meta_column
-from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.grouping import problem_numbers
 from stepdiv.toolkit.predict.rankings import as_number
 
 MOST_PARTS = 8

@@ -9,7 +9,7 @@ from stepdiv.core.trace import STEP_CONFIDENCE, Floats, Trace, has_logits, palet
 from stepdiv.core.trace.signals import is_probability, step_column
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.intervals import mean_interval
-from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.grouping import problem_numbers
 
 PARTS = 10
 """Traces differ in length, so each is cut into this many equal parts of its steps."""

@@ -13,7 +13,7 @@ from solutions import solutions
 import stepdiv
 from stepdiv.cli import doctor
 from stepdiv.core.ops import backend_torch
-from stepdiv.estimators.models import local as models
+from stepdiv.hosts import loading
 
 OLD_RUN = Path(__file__).parent.parent / "toolkit" / "runs" / "files" / "run-v1"
 
@@ -26,7 +26,7 @@ def in_a_scratch_folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def a_real_model(monkeypatch):
-    monkeypatch.setattr(models, "load_model", lambda *arguments: real.load())
+    monkeypatch.setattr(loading, "load_model", lambda *arguments, **more: real.load())
 
 
 def test_generate_grades_skips_and_goes_on(a_real_model):

@@ -117,7 +117,6 @@ def test_the_toolkit_works_without_logits(k, monkeypatch):
     ("change", "said"),
     [
         ({}, set()),
-        ({"id": "one"}, {"18 lines share an id"}),
         ({"answer": 7, "tokens": ["7"], "logprobs": [-0.1]}, {"the model's own"}),
     ],
 )
@@ -126,5 +125,5 @@ def test_it_says_what_may_have_been_misread(change, said, monkeypatch):
     monkeypatch.setattr(import_command, "note", notes.append)
     imported([line | change for line in logged(10, 2)])
     assert "the reference is 'answer'" in notes
-    assert {x for x in ("18 lines share an id", "the model's own") if x in "".join(notes)} == said
+    assert {x for x in ["the model's own"] if x in "".join(notes)} == said
     assert len(notes) == 1 + len(said)

@@ -30,14 +30,16 @@ def exported(by):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.filterwarnings("ignore:trace 0 was made with other settings")
 @pytest.mark.parametrize(
     "command",
     [
         "show run",
         "show run --json",
-        "predict run --classifier-file model",
-        pytest.param("evaluate run --by level --folds 2 --feature length", marks=pytest.mark.slow),
+        "predict run --classifier-file model --no-check-settings",
+        pytest.param(
+            "evaluate run --by level --folds 2 --feature length --no-check-settings",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_terminal_acts_on_nothing(command):

@@ -43,10 +43,10 @@ def test_a_processor_that_was_never_called_says_so():
         stepdiv.StepDivProcessor(toy.tokenizer()).finish(torch.tensor([[1, 2]]))
 
 
-def test_an_end_that_it_was_not_told_of_is_warned_about():
+def test_an_end_that_it_was_not_told_of_is_an_error():
     model, tokenizer = real.load(real.T5)
     processor = stepdiv.StepDivProcessor(tokenizer, eos_token_id=[])
     batch = inputs(["translate English to German: It is late.", "Is ice cold? yes or no"], real.T5)
     output = model.generate(**batch, logits_processor=[processor])
-    with pytest.warns(RuntimeWarning, match=r"Sequences \[1\] end in padding"):
+    with pytest.raises(ValueError, match=r"sequences \[1\] end in padding"):
         processor.finish(output)

@@ -55,7 +55,7 @@ def assert_as_in_transformers(traces, smol, **options):
     worst = 0
     for trace, scored in zip(traces, stepdiv.score(*smol, *ids, **options), strict=True):
         assert (trace.text, trace.prompt) == (scored.text, scored.prompt)
-        assert trace.settings == scored.settings
+        assert trace.settings == scored.settings | {"sampling": trace.settings["sampling"]}
         for table in ("tokens", "steps", "csd", "sfc"):
             ours, theirs = getattr(trace, table), getattr(scored, table)
             assert ours.keys() == theirs.keys()

@@ -11,7 +11,7 @@ import vllm_stand_in
 from vllm_stand_in import LLM, SamplingParams, logits_of
 
 import stepdiv
-from stepdiv.cli.serve import describe
+from stepdiv.cli.serve import Describer
 from stepdiv.hosts import Middleware, TracedEngine
 
 
@@ -82,7 +82,7 @@ def server(monkeypatch):
 
     def make_engine(engine):
         tracker = stepdiv.Tracker(toy.tokenizer(), eos_token_id=[])
-        return TracedEngine(engine, tracker, lambda trace: describe(None, trace), made.wait)
+        return TracedEngine(engine, tracker, Describer(None), made.wait)
 
     monkeypatch.setattr(Middleware, "make_engine", make_engine, raising=False)
     middleware, made = Middleware(app), SimpleNamespace(post=post, routes=routes, wait=60)

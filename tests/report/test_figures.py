@@ -43,7 +43,7 @@ def test_the_default_confidence_never_saw_the_problem(monkeypatch):
         return np.array([trace.group for trace in X]) / 40
 
     monkeypatch.setattr(stepdiv.CorrectnessClassifier, "fit", remember)
-    monkeypatch.setattr(stepdiv.CorrectnessClassifier, "decision_function", judge)
+    monkeypatch.setattr(stepdiv.CorrectnessClassifier, "_log_odds", judge)
     found = plot.confidence_of([*traces, awkward.broken()])
     assert judged == [False] * 119
     expected = 1 / (1 + np.exp(-(np.arange(120) // 3) / 40))
@@ -57,9 +57,10 @@ def test_a_fitted_model_is_not_called_held_out():
     found = plot.confidence_of(traces, gate)
     assert "flatter" in found.account and "out-of-fold" not in found.name + found.account
     np.testing.assert_equal(found.accepted, gate.predict(traces))
-    traces[0].settings["steps"] = "sentence"
-    with pytest.warns(UserWarning, match="other settings"):
-        assert "other settings" in plot.confidence_of(traces, gate.estimator_).account
+    for trace in traces:
+        trace.tokens["logprob"] *= 9
+    with pytest.warns(UserWarning, match="drifted"):
+        assert "drifted" in plot.confidence_of(traces, gate.estimator_).account
 
 
 @pytest.mark.parametrize("source", [None, "mean entropy", "level"])

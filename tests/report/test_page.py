@@ -323,7 +323,7 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
         assert "1234.5" in texts(page, ".facts dd")
         assert not page.is_visible("#measure")  # these traces hold no divergence
         page.keyboard.type("mv")
-        assert listed(page) == [0]
+        assert listed(page) == [4]  # it was cut off
         go_to(page, 3)
         assert page.text_content("#samples summary") == "majority vote: 7 (67%), 8 (33%)"
         assert not page.is_visible(".thinks") and texts(page, ".doubtful") == ["8"]

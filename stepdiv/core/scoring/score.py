@@ -1,5 +1,6 @@
 """Traces for text that already exists."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, chain, pairwise
@@ -10,8 +11,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from stepdiv.core.answers.extraction import final_answer
+from stepdiv.core.answers.grading import Grade
 from stepdiv.core.ops.checks import whole_number
 from stepdiv.core.ops.layout import PADDING
+from stepdiv.core.scoring.adapters import adapter_of
 from stepdiv.core.scoring.answer_probe import CUE, probe_answers
 from stepdiv.core.scoring.chat import Prompt
 from stepdiv.core.scoring.pooling import pool
@@ -27,6 +30,11 @@ from stepdiv.core.tracking.thinking import thinking_of
 from stepdiv.core.tracking.tracker import Tracker, check_options
 
 Extract = Callable[[str], str | None]
+
+
+def _extracted(extract: Extract, trace: Trace, text: str, cut_off: bool) -> Grade:
+    """A response that ends in its thinking has no answer."""
+    return Grade(extract(text) if text or not trace.text else None, None)
 
 
 def _each_text(
@@ -133,6 +141,7 @@ def score(
     if options.get("on_step"):
         raise TypeError("on_step follows generation; for text that exists, read trace.steps")
     settings = {"model": model.config.name_or_path or None, "logits": "raw"}
+    settings["adapter"] = adapter_of(model)
     pattern = None
     if isinstance(exclude, str | re.Pattern):
         pattern, exclude = compiled(exclude, "exclude"), None
@@ -168,9 +177,8 @@ def score(
             traces[i] = trace
             trace.settings |= settings
             ended = trace.n_tokens and trace.token_ids[-1] in end_ids
-            trace.finish_reason = "stop" if ended else None
-            unfinished = trace.text and not trace.answer_text
-            trace.answer = None if unfinished else extracts[i](trace.answer_text)
+            grade = functools.partial(_extracted, extracts[i], trace)
+            trace.end("stop" if ended else None, grade=grade)
             if layer is not None:
                 pool(trace, forced.hidden[row], layer)
         if answer_probe:

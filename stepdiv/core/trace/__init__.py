@@ -1,6 +1,6 @@
 """The result of watching one sequence, and its file format."""
 
-from stepdiv.core.trace import container, folder, palette
+from stepdiv.core.trace import container, folder, palette, request_settings
 from stepdiv.core.trace.container import replacing
 from stepdiv.core.trace.display import (
     STEP_CONFIDENCE,
@@ -14,10 +14,9 @@ from stepdiv.core.trace.display import (
 )
 from stepdiv.core.trace.packing import Arrays
 from stepdiv.core.trace.pieces import pieces_of
-from stepdiv.core.trace.spans import Span, offsets, overlapping
+from stepdiv.core.trace.spans import Span, last_fields, offsets, overlapping
 from stepdiv.core.trace.storage import as_traces, in_batches, load, save, scan
 from stepdiv.core.trace.trace import (
-    CUT_OFF,
     Columns,
     Floats,
     Trace,
@@ -28,7 +27,6 @@ from stepdiv.core.trace.trace import (
 from stepdiv.core.trace.windows import window_means
 
 __all__ = [
-    "CUT_OFF",
     "STEP_CONFIDENCE",
     "Arrays",
     "Columns",
@@ -41,6 +39,7 @@ __all__ = [
     "has_logits",
     "holds_digit",
     "in_batches",
+    "last_fields",
     "load",
     "number",
     "offsets",
@@ -49,6 +48,7 @@ __all__ = [
     "pieces_of",
     "printable",
     "replacing",
+    "request_settings",
     "save",
     "scan",
     "shakiest_step",

@@ -92,8 +92,32 @@ def facts(trace: "Trace") -> str:
     return ", ".join(found)
 
 
-def summary(trace: "Trace") -> str:
+def one_line(trace: "Trace") -> str:
     return f'<Trace: {facts(trace)}, "{_shortened(trace.text, 40)}">'
+
+
+def flat_summary(trace: "Trace") -> dict[str, str | int | float | bool]:
+    values: dict[str, Any] = {"tokens": trace.n_tokens, "steps": trace.n_steps}
+    names = ("finish_reason", "cut_off", "broken", "group", "sample", "answer", "label")
+    values |= {name: getattr(trace, name) for name in names}
+    values["model"] = trace.settings.get("model")
+    for name in ("logprob", "entropy", "self_certainty", "top_k_entropy"):
+        column = trace.tokens[name][trace.tokens["included"]] if name in trace.tokens else []
+        if len(column) and not trace.broken and not np.isnan(column).all():
+            values[f"mean_{name}"] = np.nanmean(column, dtype=np.float64)
+            if name == "logprob":
+                values["min_logprob"] = np.nanmin(column)
+    values["shakiest_step"] = shakiest_step(trace)
+    flat: dict[str, str | int | float | bool] = {}
+    for name, value in values.items():
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, float):
+            flat |= {name: value} if math.isfinite(value) else {}
+        elif isinstance(value, int) and abs(value) < 2**63:
+            flat[name] = value
+        elif value is not None:
+            flat[name] = spelled_out(str(value))
+    return flat
 
 
 def step_table(trace: "Trace") -> str:

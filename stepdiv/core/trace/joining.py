@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepdiv.core.trace.request_settings import OF_THE_REQUEST
 from stepdiv.core.trace.spans import offsets
 from stepdiv.core.trace.storage import as_traces
 from stepdiv.core.trace.trace import Columns, Trace
@@ -26,9 +27,9 @@ def _unknown(table: Columns, length: int) -> Columns:
 
 
 def _make(trace: Trace) -> dict[str, Any]:
-    return trace.settings | {
-        "columns": {"offset", *trace.tokens, *trace.steps, *trace.csd, *trace.sfc}
-    }
+    settings = {name: x for name, x in trace.settings.items() if name not in OF_THE_REQUEST}
+    columns = {"offset", "broken", *trace.tokens, *trace.steps, *trace.csd, *trace.sfc}
+    return settings | {"columns": columns}
 
 
 def join(traces: Iterable[Trace]) -> Trace:
@@ -58,6 +59,8 @@ def join(traces: Iterable[Trace]) -> Trace:
         csd += [part.csd, _unknown(part.csd, 1)]
         n_tokens, n_steps = n_tokens + part.n_tokens, n_steps + part.n_steps
         n_turns, size = turns.max(initial=0) + 1, size + len(part.text)
+    if any("broken" in table for table in tokens):
+        tokens = [{"broken": np.zeros(len(table["step"]), bool)} | table for table in tokens]
     last, text = parts[-1], "".join(part.text for part in parts)
     return dataclasses.replace(
         given[-1],

@@ -127,9 +127,30 @@ def _documents(text: str, at: int) -> Iterator[int]:
         opening = _OPENING.search(text, at)
 
 
-def fields_of(trace: "Trace") -> dict[str, Span]:
-    starts = list(_documents(trace.text, len(trace.text) - len(trace.answer_text)))
-    found: dict[str, tuple[int, int]] = {}
-    for i, start in enumerate(starts):
-        _values(trace.text, start, f"[{i}]" if starts[1:] else "", found)
-    return {path: span_of(trace, *place) for path, place in found.items()}
+def _fields_between(trace: "Trace", start: int, end: int, prefix: str = "") -> dict[str, Span]:
+    text, places = trace.text[:end], dict[str, tuple[int, int]]()
+    starts = list(_documents(text, start))
+    for i, at in enumerate(starts):
+        _values(text, at, f"{prefix}[{i}]" if starts[1:] else prefix, places)
+    return {path: span_of(trace, *place) for path, place in places.items()}
+
+
+def last_fields(trace: "Trace") -> dict[str, Span]:
+    """Those of its `answer_text`."""
+    return _fields_between(trace, len(trace.text) - len(trace.answer_text), len(trace.text))
+
+
+def earlier_fields(trace: "Trace") -> dict[str, Span]:
+    """Those that the model wrote in its turns before the last, outside its thinking."""
+    turns, fields = np.asarray(trace.steps.get("turn", ())), dict[str, Span]()
+    if not turns.any():
+        return fields
+    bounds = np.cumsum([0, *map(len, trace.steps["text"])]).tolist()
+    for turn in np.unique(turns)[:-1].tolist():
+        steps = np.flatnonzero(turns == turn)
+        thinking = steps[trace.steps["thinking"][steps]]
+        # The answer may begin in the step that ends the thinking.
+        start, end = bounds[thinking[-1] if len(thinking) else steps[0]], bounds[steps[-1] + 1]
+        spans = _fields_between(trace, start, end, f"turns[{turn}]")
+        fields |= {path: span for path, span in spans.items() if span.n_tokens}
+    return fields

@@ -1,6 +1,7 @@
 """One sequence's text and numbers."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,12 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv._extras import optional
+from stepdiv.core.answers.extraction import final_answer
 from stepdiv.core.answers.markers import after_thinking
 from stepdiv.core.trace import display, notebook
-from stepdiv.core.trace.spans import Span, fields_of, span_of
+from stepdiv.core.trace.spans import Span, earlier_fields, last_fields, span_of
 
 if TYPE_CHECKING:
     import pandas
+
+    from stepdiv.core.answers.grading import Grade
 
 Columns = dict[str, Any]
 """Columns of equal length by name: numpy arrays of one or more dimensions, or lists of strings."""
@@ -24,8 +28,7 @@ _NAN = np.full(1, np.nan, np.float32)
 _DIGIT = re.compile(r"\d")
 
 TABLES = ("tokens", "steps", "csd", "sfc")
-CUT_OFF = ("length", "criterion", "confidence")
-"""The finish reasons of a response that its model did not end."""
+_CUT_OFF = ("length", "criterion", "confidence", "interrupted")
 
 
 def _no_ids() -> NDArray[np.int64]:
@@ -42,8 +45,9 @@ class Trace:
         token_ids: [T], the end-of-sequence token included. −1 where a server's reply has no ids.
         prompt: The text of `prompt_ids`.
         prompt_ids: The prompt without padding; empty where the host does not show it.
-        finish_reason: "stop" after an end token or a stop string, "length" when cut off,
-            "confidence" after a `ConfidenceCut`, "criterion" after any other, and None if unknown.
+        finish_reason: "stop" after an end token or a stop string, "length" at the token limit,
+            "confidence" after a `ConfidenceCut`, "criterion" after any other, "interrupted" if the
+            reply broke off, and None if unknown.
         tokens: Columns of length T: the fields of `TokenStats`, "text", "offset" (where it
             starts in `text`), "step" and "included".
         steps: Columns of length S: the means of the included tokens' statistics, "text",
@@ -53,10 +57,11 @@ class Trace:
         sfc_missing: Whether `sfc` is NaN because the tracker's memory limit was reached.
         group: The problem that this answers.
         sample: Which of that problem's samples this is.
-        answer: The answer extracted from `answer_text`.
+        answer: The answer extracted from `answer_text`. If it was cut off, only one that it states.
         answer_start: Where that begins in `text`. None in traces from before it was recorded.
         label: Whether the answer is right, if that is known.
-        settings: What the numbers depend on: model, step rule, temperature, kind of logits.
+        settings: What the numbers depend on: the model, its adapter, the step rule, the kind of
+            logits, the sampling and the prompt around the question.
         meta: Your own data. It is saved with the trace, so it must be JSON-like.
     """
 
@@ -96,7 +101,34 @@ class Trace:
     @property
     def broken(self) -> bool:
         """Whether some token's logits held a NaN or +inf, or were all masked."""
-        return bool(np.isnan(self.tokens.get("entropy", ())).any())
+        marked = "broken" in self.tokens and self.tokens["broken"].any()  # in a server's reply
+        return bool(marked or np.isnan(self.tokens.get("entropy", ())).any())
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether something other than the model or a stop string ended it."""
+        return self.finish_reason in _CUT_OFF
+
+    def end(
+        self, finish_reason: str | None, *, grade: "Callable[..., Grade] | None" = None
+    ) -> None:
+        """
+        Say how the response ended, and find its `answer` accordingly.
+
+        `grade(answer_text, cut_off=...)` finds the answer instead, and gives the label. A reply
+        that was interrupted gets no label, since its model is not at fault.
+        """
+        self.finish_reason = finish_reason
+        if grade is None:
+            self.answer = final_answer(self.answer_text, cut_off=self.cut_off)
+        else:
+            result = grade(self.answer_text, cut_off=self.cut_off)
+            self.answer = result.answer
+            self.label = None if finish_reason == "interrupted" else result.correct
+
+    def summary(self) -> dict[str, str | int | float | bool]:
+        """Its facts and its mean statistics, for a logger. What is not known is left out."""
+        return display.flat_summary(self)
 
     def span(self, start: int, end: int) -> Span:
         """How sure the model was of `text[start:end]`."""
@@ -107,8 +139,9 @@ class Trace:
         The span of each value in a JSON answer or tool call, by a path such as "items[0].name".
 
         Several documents are numbered like an array's items. With none that is whole, it is empty.
+        The paths of a turn before the last begin like "turns[0].".
         """
-        return fields_of(self)
+        return earlier_fields(self) | last_fields(self)
 
     def to_dict(self, by: Literal["step", "token"] = "step") -> Columns:
         """
@@ -134,7 +167,7 @@ class Trace:
         return optional("pandas", "data").DataFrame(self.to_dict(by))
 
     def __repr__(self) -> str:
-        return display.summary(self)
+        return display.one_line(self)
 
     def __str__(self) -> str:
         return display.step_table(self)

@@ -93,7 +93,11 @@ class TraceBatch:
         table, key = (
             column.split("/", 1) if column.startswith(("csd/", "sfc/")) else ("steps", column)
         )
-        return self.of_parts(name, lambda trace: getattr(trace, table)[key], *ways)
+
+        def read(trace: Trace) -> Any:
+            return ({} if table == "sfc" and trace.sfc_missing else getattr(trace, table))[key]
+
+        return self.of_parts(name, read, *ways)
 
     def of_own_column(self, name: str, column: str, *ways: str) -> Features:
         """As `of_steps`, for a column that the user may have made, and that is checked."""

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stepdiv.core.answers.extraction import final_answer
 from stepdiv.core.answers.markers import find_thinking
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import Table
+from stepdiv.core.tracking.framing import framing_of
 from stepdiv.core.tracking.log import Records
 from stepdiv.core.tracking.thinking import left_open, mark_thinking, says_something
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
@@ -115,16 +115,16 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
         token_ids=ids,
         prompt=text_of(config.tokenizer, vocabulary, prompt_ids.tolist()),
         prompt_ids=prompt_ids,
-        finish_reason="stop" if ended else "length",
         tokens=tokens,
         steps=steps,
         csd=_divergence_columns(csd, prefixes),
         sfc=_divergence_columns(whole_sfc, prefixes) if config.sfc else {},
         sfc_missing=config.sfc and sfc is None,
-        settings=copy.deepcopy(config.settings),
+        settings=copy.deepcopy(config.settings)
+        | framing_of(config.tokenizer, vocabulary, prompt_ids.tolist()),
     )
     spelled = vocabulary.spell_out(ids.tolist(), texts)
     opened = bool(left_open(prompt_ids.tolist(), vocabulary, forms))
     mark_thinking(trace, spelled, find_thinking("".join(spelled), forms, opened))
-    trace.answer = final_answer(trace.answer_text)
+    trace.end("stop" if ended else "length")
     return trace

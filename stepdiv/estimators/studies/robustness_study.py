@@ -109,7 +109,9 @@ def study(
 
     def add(name: str, found: Any) -> None:
         p, labels, problems, types = known(found, right, groups, kinds)
-        sensitivity = bootstrap(lambda i: css(labels[i], p[i], types[i].tolist()), problems)
+        sensitivity = bootstrap(
+            lambda i: css(labels[i], p[i], types[i].tolist()), problems, classes=labels
+        )
         drops, errors = {}, {}
         if not np.isnan(sensitivity.value):
             if set(types[~labels]) != {"unnamed"}:
@@ -118,7 +120,7 @@ def study(
             errors = {"ECE": parts.ece, "on right": parts.ece_right, "on wrong": parts.ece_wrong}
         area = auroc_with_interval(labels, p, problems)
         sensitive.rows.append({"judge": name, "CSS": sensitivity, **drops, "AUROC": area})
-        calibration = bootstrap(lambda i: ccs(labels[i], p[i]), problems)
+        calibration = bootstrap(lambda i: ccs(labels[i], p[i]), problems, classes=labels)
         calibrated.rows.append({"judge": name, "CCS": calibration, **errors})
 
     add("always the base rate", np.full(len(right), right.sum() / max(len(right), 1)))

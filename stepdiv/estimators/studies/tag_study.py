@@ -50,8 +50,8 @@ def without_tags(examples: Sequence[Example], tags: Tags) -> list[Example]:
 def _warn_of_cut_replies(replies: Sequence[str | Missing], limit: int) -> None:
     if cut := sum(isinstance(reply, CutOff) for reply in replies):
         warnings.warn(
-            f"{cut} of {len(replies)} responses reached the limit of {limit} tokens, and are "
-            "graded as they stand, so they may be wrong for that alone; raise --max-new-tokens",
+            f"{cut} of {len(replies)} responses reached the limit of {limit} tokens, and are wrong "
+            "unless they had stated their answer; raise --max-new-tokens",
             stacklevel=2,
         )
 
@@ -73,7 +73,7 @@ def _solve(
             examples.append(reply if isinstance(reply, Missing) else Missing("the reply is empty"))
             continue
         said = "\n".join(step.text for step in tags.parse(reply)) if tags else reply
-        if (right := problem.grader(said).correct) is None:
+        if (right := problem.grader(said, cut_off=isinstance(reply, CutOff)).correct) is None:
             examples.append(Missing("the grader cannot tell whether the reply is right"))
             continue
         examples.append(Example(Case(prompt.messages, _steps(reply, tags)), right))

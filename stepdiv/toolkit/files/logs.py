@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepdiv.core.answers.grading import Grader, OwnGrader
-from stepdiv.hosts import prompt_text
+from stepdiv.core.trace.request_settings import MEDIA
+from stepdiv.hosts import prompt_of, prompt_text, settings_of
 from stepdiv.toolkit.files import fields
 from stepdiv.toolkit.files.columns import ROLES, Columns
 from stepdiv.toolkit.files.fields import is_blank
@@ -31,6 +32,8 @@ class Entry:
     grader: Grader
     correct: bool | None
     meta: dict[str, Any]
+    asked: dict[str, Any]
+    """The settings that its request shows."""
 
 
 def _taken_apart(line: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -47,11 +50,6 @@ def _taken_apart(line: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return line, {}
     rest = {key: x for key, x in line.items() if key not in (name, "error")}
     return {"response": line[name]} if "body" in line[name] else line[name], rest
-
-
-def _asked(request: Mapping[str, Any]) -> Any:
-    request = request.get("body") or request
-    return next(filter(None, map(request.get, ("messages", "prompt", "input", "contents"))), None)
 
 
 def id_text(value: Any) -> str:
@@ -93,12 +91,12 @@ class LogReader:
             columns.take(rest, columns.keys.get(role))
             for role in ("question", "answer", "correct", "id")
         )
-        asked = next(filter(None, map(_asked, requests)), None) or question
-        prompt, sample = (
-            prompt_text(fields.as_messages(asked) if isinstance(asked, dict) else asked),
-            rest.pop("sample", None),
-        )
-        digest = prompt and hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:12]
+        request = next((x for x in requests if prompt_of(x)), requests[0] if requests else None)
+        asked = prompt_of(request or {}) or question
+        messages = fields.as_messages(asked) if isinstance(asked, dict) else asked
+        prompt, sample = prompt_text(messages), rest.pop("sample", None)
+        shown = prompt + "".join(str(rest[name]) for name in MEDIA if rest.get(name))
+        digest = prompt and hashlib.sha256(shown.encode(errors="replace")).hexdigest()[:12]
         meta = rest | {"question": question or asked, "reference": grader.reference, "id": given_id}
         return Entry(
             reply,
@@ -108,6 +106,7 @@ class LogReader:
             grader,
             fields.as_label(correct),
             {name: x for name, x in meta.items() if x is not None},
+            settings_of(messages, request),
         )
 
 

@@ -164,6 +164,7 @@ def read_problems(
     found = Problems(columns=columns.described(scoring))
     groups: dict[str, str | int] = {}
     counts: Counter[str | int] = Counter()
+    first_rows: dict[str, tuple[str, str]] = {}
     for number, row in enumerate(columns.rows, 1):
         try:
             if row.fault:
@@ -180,7 +181,14 @@ def read_problems(
             name = str(
                 problem.meta.get("id", "row " * ("id" in columns.keys) + str(number))
             ).strip()
-            problem.group = groups.setdefault(spelling(problem.question), name)
+            question = spelling(problem.question)
+            place, first = first_rows.setdefault(name, (row.place, question))
+            if first != question:
+                raise ValueError(
+                    f"{source}: {place} and {row.place} have the id {name!r} and different "
+                    "questions; give each an id of its own, or name another column with --id-column"
+                )
+            problem.group = groups.setdefault(question, name)
             problem.sample = counts[problem.group]
             counts[problem.group] += 1
         found.problems += problems

@@ -103,11 +103,3 @@ class WithVerdicts:
                 f"{' with '.join(self._paths)} has {len(unused)} verdicts on traces that are not "
                 f"among these, such as {min(unused)}; it may be of another run"
             )
-
-    def labelled(self) -> list[Trace]:
-        return [trace for trace in self if trace_id(trace) in self.verdicts]
-
-
-def read_labels(traces: Iterable[Trace], path: str | os.PathLike[str]) -> list[Trace]:
-    """Label traces by the verdicts in a review list, and return those that it labels."""
-    return WithVerdicts(traces, path).labelled()

@@ -7,10 +7,16 @@ import numpy as np
 
 from stepdiv.core.answers import final_answer
 from stepdiv.core.answers.equivalence import same_answer
-from stepdiv.core.trace import Floats, Trace, usable
+from stepdiv.core.trace import Floats, Trace
 from stepdiv.metrics.arguments import Indices
+from stepdiv.toolkit.predict.confidence import why_unjudged
 
 Same = Callable[[str, str], bool]
+
+_GIVEN_UP = ("confidence", "interrupted")
+
+FEWEST_ANSWERS = 30
+"""A fit on fewer is not to be trusted."""
 
 
 class NoAgreement(ValueError):
@@ -18,15 +24,22 @@ class NoAgreement(ValueError):
 
 
 def answer_of(trace: Trace, same: Same | None = None) -> str | None:
-    """None for a sample that has no vote. With `same`, free text is an answer too."""
-    if not usable(trace) or trace.finish_reason == "confidence":
+    """What a sample votes with, if it has a vote. `same` is given the whole texts."""
+    reason = why_unjudged(trace)
+    if reason == "cut off":
+        # Release 0.1.0 stored any number for an answer, so the text is asked and not `answer`.
+        if trace.finish_reason in _GIVEN_UP or not final_answer(trace.answer_text, cut_off=True):
+            return None
+    elif reason:
         return None
+    if same:
+        return trace.answer_text.strip() or trace.answer
     if trace.answer_start is None:  # an earlier release's, whose `record` extracted no answer
         if trace.steps["thinking"][-1]:
             return None
-        if trace.answer is trace.label is None and (found := final_answer(trace.answer_text)):
-            return found
-    return (trace.answer_text.strip() or None) if same and trace.answer is None else trace.answer
+        if trace.answer is trace.label is None:
+            return final_answer(trace.answer_text, cut_off=trace.cut_off)
+    return trace.answer
 
 
 def clusters(answers: Sequence[str | None], same: Same | None = None) -> list[int]:
@@ -52,8 +65,13 @@ def agreement(answers: Sequence[str | None], problems: Indices, same: Same | Non
             shares[own] = [(sizes[cluster] - 1) / (len(own) - 1) for cluster in found]
     if np.isnan(shares).all():
         raise NoAgreement(
-            "agreement needs several samples of a problem, which share a group or a prompt, and "
+            "agreement needs several samples of a problem, which share a prompt or a group, and "
             "every problem here has one; generate them with --samples"
+        )
+    if (paired := int(np.isfinite(shares).sum())) < min(FEWEST_ANSWERS, len(shares) / 2):
+        raise NoAgreement(
+            f"only {paired} of the {len(shares)} traces have another sample of their problem, "
+            f"which is too few to learn agreement from; it needs {FEWEST_ANSWERS} at the least"
         )
     if np.nanmin(shares) == np.nanmax(shares) in (0, 1):
         raise NoAgreement(

@@ -1,18 +1,20 @@
 """The default classifier of right and wrong answers."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import Floats, Trace, as_traces, in_batches
+from stepdiv.core.trace import Floats, Trace, as_traces
 from stepdiv.toolkit.predict import fitting
 from stepdiv.toolkit.predict.agreement import Same
+from stepdiv.toolkit.predict.confidence import assess
 from stepdiv.toolkit.predict.features import TraceFeatures
 from stepdiv.toolkit.predict.hidden_probe import apply_probe, fit_probe
-from stepdiv.toolkit.predict.labels import folds, labels_of
-from stepdiv.toolkit.predict.provenance import kind_of, provenance_of, warn_of_difference
+from stepdiv.toolkit.predict.labels import folds, labels_of, weighted
+from stepdiv.toolkit.predict.selection_bias import is_selected, require_random_sample
 from stepdiv.toolkit.predict.trace_classifier import TraceClassifier
 from stepdiv.toolkit.predict.training_set import TrainingSet
 
@@ -30,16 +32,21 @@ class CorrectnessClassifier(TraceClassifier):
     Args:
         model: "logistic", "svm", "forest" or "xgboost".
         groups: Those of `TraceFeatures`, and "hidden" for a linear probe on hidden states. By
-            default, all that the traces in `fit` hold.
+            default, those of `TraceFeatures`, and "hidden" if all the traces in `fit` hold it.
         C: The inverse regularisation of "logistic" and "svm". By default it is cross-validated.
         random_state: Seeds the folds and the model.
         labels: "agreement" learns with no labels, from several samples of each problem. It then
             judges a single trace, and gives the chance that another sample would agree with it. So
             it misses a mistake that the model makes every time. `calibrate` sets the scale.
+        check_settings: Whether to refuse traces from another model, adapter or step rule than the
+            others of the fit.
 
     Attributes:
         groups_: The groups in use. A trace that lacks one is an error.
+        n_traces_: How many traces it has learnt from.
     """
+
+    calibration_: list[float]
 
     def __init__(
         self,
@@ -49,12 +56,14 @@ class CorrectnessClassifier(TraceClassifier):
         random_state: int | None = 0,
         *,
         labels: str | None = None,
+        check_settings: bool = True,
     ) -> None:
         self.model = model
         self.groups = groups
         self.C = C
         self.random_state = random_state
         self.labels = labels
+        self.check_settings = check_settings
 
     def fit(
         self,
@@ -66,17 +75,19 @@ class CorrectnessClassifier(TraceClassifier):
     ) -> Self:
         """
         Args:
-            X: Traces. They are read once, a batch at a time, unless hidden states are probed.
+            X: Traces. They are read once, a batch at a time, unless hidden states are probed. Those
+                that cannot be judged are left out.
             y: True where the answer is right; by default the traces' labels. Agreement ignores it.
             sample_weight: The number of traces that each counts for.
-            same: For agreement: whether two answers are the same, in place of `same_answer`.
+            same: For agreement: whether two responses' texts give one answer, not `same_answer`.
         """
         if self.labels not in (None, "agreement"):
             raise ValueError(f'labels must be None or "agreement", got {self.labels!r}')
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         plain = None if named is None else [group for group in named if group != "hidden"]
         seen = TrainingSet(X, sample_weight, self.labels == "agreement", same, named)
-        features = TraceFeatures(plain) if plain or "hidden" not in (named or ()) else None
+        only_hidden = not plain and "hidden" in (named or ())
+        features = None if only_hidden else TraceFeatures(plain, check_settings=False)
         columns = [features.fit_transform(seen)] if features else []
         rows, right, weights, problems = seen.targets(y)
 
@@ -90,10 +101,9 @@ class CorrectnessClassifier(TraceClassifier):
             splits, traces = folds(right, problems, 10, self.random_state), np.array(seen.hidden)
             self.probe_, held_out = fit_probe(traces[rows].tolist(), right, weights, splits)
             columns.append(held_out)
-        self.provenance_ = provenance_of(seen.settings, self.signals_)
+        self.provenance_ = seen.settings.provenance(self.signals_, self.check_settings)
         self.profile_ = seen.sample.profile()
-        if features:  # or a difference would be warned of twice
-            features.provenance_ = kind_of(seen.settings[0])
+        self.n_traces_ = len(right) if isinstance(rows, slice) else len(set(rows))
 
         self.__dict__.pop("calibration_", None)
         self.model_ = fitting.fit_calibrated(
@@ -117,8 +127,12 @@ class CorrectnessClassifier(TraceClassifier):
         """
         check_is_fitted(self)
         traces = as_traces(X, "X")
-        right = labels_of(traces, y)
-        self.calibration_ = fitting.fit_correction(self._log_odds(traces), right)
+        require_random_sample(sum(map(is_selected, traces)), len(traces))
+        uncalibrated = copy.copy(self)
+        uncalibrated.calibration_ = [1.0, 0.0]
+        log_odds = np.asarray(assess(traces, uncalibrated).log_odds)
+        _, right, known = weighted(None, labels_of(traces, y), [*~np.isnan(log_odds)], [*log_odds])
+        self.calibration_ = fitting.fit_correction(np.array(known), right)
         return self
 
     @property
@@ -126,17 +140,11 @@ class CorrectnessClassifier(TraceClassifier):
         """Whether its probability is of agreement, and not yet of being right."""
         return self.labels == "agreement" and not hasattr(self, "calibration_")
 
-    def decision_function(self, X: Iterable[Trace]) -> Floats:
-        """The log-odds that each answer is right."""
-        check_is_fitted(self)
-        log_odds = np.concatenate([np.zeros(0), *map(self._log_odds, in_batches(X, "X"))])
-        return fitting.calibrated(getattr(self, "calibration_", [1.0, 0.0]), log_odds)
-
     def _log_odds(self, traces: list[Trace]) -> Floats:
         columns = []
         if self.features_ is not None:
             columns.append(self.features_.transform(traces))
         if self.probe_ is not None:
             columns.append(apply_probe(self.probe_, traces))
-        warn_of_difference(self.provenance_, traces)
-        return fitting.log_odds(self.model_, np.column_stack(columns))
+        log_odds = fitting.log_odds(self.model_, np.column_stack(columns))
+        return fitting.calibrated(getattr(self, "calibration_", [1.0, 0.0]), log_odds)

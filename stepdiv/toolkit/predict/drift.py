@@ -1,15 +1,14 @@
 """Whether new traces look like those that a classifier was fitted on."""
 
 import random
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace import Trace, usable
+from stepdiv.core.trace import Trace
 from stepdiv.core.trace.trace_batch import Features, TraceBatch
-from stepdiv.toolkit.predict.labels import problem_key
+from stepdiv.toolkit.predict.grouping import question_key
 
 Profile = dict[str, list[float]]
 """Each statistic's mean and standard deviation, and the number of problems behind them."""
@@ -25,7 +24,7 @@ _STATISTICS = (
 
 
 class Reservoir:
-    """The statistics of an even sample of the traces that go by."""
+    """The statistics of an even sample of the traces that go by, which can all be judged."""
 
     def __init__(self, traces: Sequence[Trace] = ()) -> None:
         self._rows: dict[int, tuple[Any, ...]] = {}
@@ -36,8 +35,9 @@ class Reservoir:
         drawn, problems = dict[int, Trace](), dict[int, Any]()
         for i, trace in enumerate(traces, self._seen):
             slot = i if i < _SAMPLE else self._chance.randrange(i + 1)
-            if slot < _SAMPLE and usable(trace):
-                drawn[slot], problems[slot] = trace, problem_key(trace, i)
+            if slot < _SAMPLE:
+                unprompted = i if trace.group is None else str(trace.group)
+                drawn[slot], problems[slot] = trace, question_key(trace) or unprompted
         self._seen += len(traces)
         if drawn:
             batch = TraceBatch(list(drawn.values()))
@@ -59,28 +59,14 @@ class Reservoir:
         }
 
 
-def checked_for_drift(classifier: Any, batches: Iterable[list[Trace]]) -> Iterator[list[Trace]]:
-    """Yields the batches, and then judges them together: one alone may be small or untypical."""
-    sample = Reservoir()
-    for batch in batches:
-        yield batch
-        sample.add(batch)
-    warn_of_drift(classifier, sample)
-
-
-def warn_of_drift(classifier: Any, sample: Reservoir) -> None:
+def drift_of(fitted: Profile, sample: Reservoir) -> str | None:
     """A mean has drifted if it has moved by half a standard deviation, and by more than chance."""
-    fitted: Profile = getattr(classifier, "profile_", {})
-    found, problems = sample.statistics() if fitted else ({}, 0)
-    for name, values in found.items():
+    statistics, problems = sample.statistics() if fitted else ({}, 0)
+    for name, values in statistics.items():
         (mean, spread, seen), now = fitted[name], np.nanmean(values)
         chance = _STANDARD_ERRORS * np.sqrt(spread**2 / seen + np.nanvar(values) / problems)
         if abs(now - mean) > _LEAST_SHIFT * spread + chance + 1e-9:
-            warnings.warn(
-                f"These traces have drifted from those of the fit: {name} averaged {mean:.2f} "
-                f"(standard deviation {spread:.2f}) and is now {now:.2f}. Probabilities and a "
-                "gate's bound may not hold; fit again on traces like these.",
-                UserWarning,
-                stacklevel=3,
+            return (
+                f"{name} averaged {mean:.2f} (standard deviation {spread:.2f}) and is now {now:.2f}"
             )
-            return
+    return None

@@ -26,9 +26,7 @@ def _length(batch: TraceBatch) -> Features:
     return {
         "log_tokens": np.log1p(batch.count()),
         "log_steps": np.log1p([trace.n_steps for trace in batch.traces]),
-        "cut_off": np.array(
-            [t.finish_reason in ("length", "confidence") for t in batch.traces], float
-        ),
+        "cut_off": np.array([trace.cut_off for trace in batch.traces], float),
     }
 
 
@@ -156,7 +154,6 @@ USUAL: dict[str, Group] = {
     "options": functools.partial(_of_class, "options"),
     "csd": functools.partial(_between_steps, "csd"),
     "sfc": functools.partial(_between_steps, "sfc"),
-    "focused": _focused,
     "answer": _answer,
     "answer_drift": _answer_drift,
 }
@@ -165,7 +162,9 @@ WITHOUT_LOGITS = {
     for name in ("length", "tokens", "numbers", "results", "answer_span", "options")
 } | {"surprisal": _surprisal, "top_k": _top_k}
 _DIVERGENCES = (f"{table}/{measure}" for table in ("csd", "sfc") for measure in MEASURES)
-GROUPS = USUAL | WITHOUT_LOGITS | {x: functools.partial(_one_measure, x) for x in _DIVERGENCES}
+# Only the commands track the class that "focused" needs, so a fit takes it only by name.
+GROUPS = USUAL | WITHOUT_LOGITS | {"focused": _focused}
+GROUPS |= {x: functools.partial(_one_measure, x) for x in _DIVERGENCES}
 
 
 def group_named(name: str) -> Group:

@@ -14,17 +14,11 @@ from stepdiv.core.trace.signals import added_columns, signals_in
 from stepdiv.core.trace.trace_batch import Features, LacksColumn, TraceBatch
 from stepdiv.toolkit.predict.feature_groups import GROUPS, USUAL, WITHOUT_LOGITS, group_named
 from stepdiv.toolkit.predict.fitting import medians
-from stepdiv.toolkit.predict.provenance import (
-    check_kind,
-    kind_of,
-    provenance_of,
-    warn_of_difference,
-    with_distinct_settings,
-)
+from stepdiv.toolkit.predict.provenance import SeenSettings, UnfitTrace, check_kind, check_settings
 from stepdiv.toolkit.predict.trace_classifier import TakesTraces
 
 _MADE_WITH = {
-    "sfc": "sfc=True",
+    "sfc": "sfc=True, and room for it in sfc_memory_mb",
     "top_k": "top_logprobs in the request, and from_completion",
     "focused": 'token_classes=["numbers"]',
     "answer": "answer_probe=True (--answer-probe)",
@@ -35,14 +29,10 @@ _MADE_WITH = {
 _KNOWN = f"groups must be some of {list(GROUPS)}, or step columns, such as extra_stats= makes"
 
 
-class MissingSignal(ValueError):
-    def __init__(self, i: int, group: str, column: object) -> None:
-        option = _MADE_WITH.get(group.partition("/")[0])
-        advice = f"make it with {option}" if option else _KNOWN
-        super().__init__(f"trace {i} lacks the signal {group!r} (no column {column}); {advice}")
-
-    def __reduce__(self) -> Any:
-        return ValueError, self.args
+def missing_signal(place: int, group: str, column: object) -> UnfitTrace:
+    option = _MADE_WITH.get(group.partition("/")[0])
+    advice = f"make it with {option}" if option else _KNOWN
+    return UnfitTrace(place, f"lacks the signal {group!r} (no column {column}); {advice}")
 
 
 def _of_group(batch: TraceBatch, group: str, before: int) -> Features:
@@ -50,7 +40,7 @@ def _of_group(batch: TraceBatch, group: str, before: int) -> Features:
     try:
         return {f"{group}/{name}": x for name, x in group_named(group)(batch).items()}
     except LacksColumn as error:
-        raise MissingSignal(before + error.args[0], group, error.args[1]) from None
+        raise missing_signal(before + error.args[0], group, error.args[1]) from None
 
 
 def _filled(x: Floats, fill: Floats) -> Floats:
@@ -69,16 +59,19 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         groups: Of "length", "tokens", "steps", "numbers", "results", "answer_span", "options",
             "csd", "sfc", "focused", "answer" and "answer_drift"; one divergence alone, such as
             "csd/js"; or any step column, such as "confidence/p_true" or "varentropy". By default,
-            those of the first twelve, the confidences and the extra statistics that all the traces
-            in `fit` hold. Traces without logits get "surprisal" and "top_k" in place of the groups
-            that need them.
+            those of the first twelve but "focused", the confidences and the extra statistics that
+            all the traces in `fit` hold. Traces without logits get "surprisal" and "top_k" in place
+            of the groups that need them.
+        check_settings: Whether to refuse traces from another model, adapter or step rule than the
+            others of the fit.
 
     Attributes:
         groups_: The groups in use.
     """
 
-    def __init__(self, groups: Sequence[str] | None = None) -> None:
+    def __init__(self, groups: Sequence[str] | None = None, *, check_settings: bool = True) -> None:
         self.groups = groups
+        self.check_settings = check_settings
 
     def fit(self, X: Iterable[Trace], y: Any = None) -> Self:
         self.fit_transform(X)
@@ -88,11 +81,10 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         if named is not None and not len(named):
             raise ValueError(f"{_KNOWN}; got {self.groups!r}")
-        groups, size, settings = list(named or ()), 0, list[Trace]()
+        groups, size, settings = list(named or ()), 0, SeenSettings()
         names, table = list[str](), array.array("d")  # it grows in place, and becomes the result
         for traces in in_batches(X, "X"):
-            settings = with_distinct_settings([*settings, *traces])
-            check_kind(kind_of(settings[0]), traces, "trace 0", size)
+            settings.add(traces)
             if named is None:
                 added = [f"steps/{x}" if x in GROUPS else x for x in added_columns(traces)]
                 usual = [*(USUAL if has_logits(traces[0]) else WITHOUT_LOGITS), *added]
@@ -101,7 +93,7 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
             for group in list(groups):
                 try:
                     found |= _of_group(batch, group, size)
-                except MissingSignal:
+                except UnfitTrace:
                     if named is not None or group not in _MADE_WITH:
                         raise
                     groups.remove(group)
@@ -117,7 +109,7 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         self.groups_, self.names_ = groups, names
         self.signals_ = [group.removesuffix("_drift") for group in groups if group in GROUPS]
         self.signals_ += signals_in(groups)
-        self.provenance_ = provenance_of(settings, self.signals_)
+        self.provenance_ = settings.provenance(self.signals_, self.check_settings)
         x, self.fill_ = np.frombuffer(table).reshape(size, -1), np.empty(len(names))
         for i in range(len(names)):  # one at a time, so that the table is never in memory twice
             self.fill_[i : i + 1] = medians(x[:, i : i + 1])
@@ -133,8 +125,9 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
             for group in self.groups_:
                 found |= _of_group(batch, group, size)
             if lacking := [name for name in self.names_ if name not in found]:
-                raise MissingSignal(size, lacking[0].rpartition("/")[0], f"for {lacking[0]}")
-            warn_of_difference(self.provenance_, traces)
+                raise missing_signal(size, lacking[0].rpartition("/")[0], f"for {lacking[0]}")
+            if self.check_settings:
+                check_settings(self.provenance_, self.signals_, traces)
             parts.append(_filled(np.column_stack([found[x] for x in self.names_]), self.fill_))
             size += len(traces)
         return np.concatenate(parts)

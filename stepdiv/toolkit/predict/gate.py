@@ -13,15 +13,22 @@ from scipy.stats import beta
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import CUT_OFF, Trace, as_traces, in_batches, usable
-from stepdiv.metrics.arguments import as_labels
+from stepdiv.core.trace import Trace, as_traces, in_batches
+from stepdiv.toolkit.predict.confidence import (
+    Assessor,
+    assess,
+    can_be_judged,
+    is_plain,
+    probabilities,
+    signals_of,
+)
 from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
-from stepdiv.toolkit.predict.drift import Reservoir, warn_of_drift
-from stepdiv.toolkit.predict.labels import problem_numbers
-from stepdiv.toolkit.predict.provenance import difference, provenance_of, with_distinct_settings
-from stepdiv.toolkit.predict.rankings import plain_scores
+from stepdiv.toolkit.predict.drift import Reservoir
+from stepdiv.toolkit.predict.grouping import Grouping
+from stepdiv.toolkit.predict.labels import whole_labels
+from stepdiv.toolkit.predict.provenance import SeenSettings
+from stepdiv.toolkit.predict.selection_bias import is_biased, is_selected, require_random_sample
 from stepdiv.toolkit.predict.trace_classifier import TakesTraces
 
 
@@ -62,22 +69,21 @@ def choose_threshold(
     return math.inf, math.nan
 
 
-def _noting(
-    traces: Iterable[Trace], settings: list[Trace], labels: list[bool | None]
-) -> Iterator[Trace]:
-    for batch in in_batches(traces, "X"):
-        settings[:] = with_distinct_settings([*settings, *batch])
-        labels += [trace.label for trace in batch]
-        yield from batch
+class _Survey:
+    """What one pass over the traces shows."""
 
-
-def is_whole(trace: Trace) -> bool:
-    return usable(trace) and trace.finish_reason not in CUT_OFF
-
-
-def check_bound(gate: "Gate", traces: Sequence[Trace]) -> None:
-    if found := difference(gate.provenance_, traces):
-        raise ValueError(f"{found}, so the gate's bound does not hold for it")
+    def __init__(self, traces: Iterable[Trace]) -> None:
+        self.labels: list[bool | None] = []
+        self.whole: list[bool] = []
+        self.settings, self.selected, grouping = SeenSettings(), 0, Grouping()
+        for batch in in_batches(traces, "X"):
+            self.labels += [trace.label for trace in batch]
+            self.whole += (whole := [*map(can_be_judged, batch)])
+            self.settings.add([*compress(batch, whole)])
+            self.selected += sum(map(is_selected, batch))
+            for trace in batch:
+                grouping.add(trace)
+        self.problems = grouping.problems()
 
 
 class Gate(TakesTraces, BaseEstimator):
@@ -86,7 +92,7 @@ class Gate(TakesTraces, BaseEstimator):
     most `risk` of the answers that it accepts on new problems of the same kind are wrong.
 
     `fit` trains the classifier on some of the problems, and sets the threshold on the others, one
-    trace each. A broken, empty or cut-off trace is never accepted.
+    trace each. A trace that cannot be judged, such as one that is cut off, is never accepted.
 
     The bound needs real labels, on a random sample of problems. With a classifier of agreement,
     the unlabelled problems train it and the labelled ones set the threshold.
@@ -101,6 +107,8 @@ class Gate(TakesTraces, BaseEstimator):
         held_out: The share of the problems that set the threshold. Use 1 with a
             `FrozenEstimator` that was fitted on other problems.
         random_state: Seeds the split.
+        check_settings: Whether to refuse traces from another model, adapter, step rule, sampling or
+            system prompt. Without that, the bound holds only for a mixture like that of the fit.
 
     Attributes:
         estimator_: The fitted classifier.
@@ -117,12 +125,14 @@ class Gate(TakesTraces, BaseEstimator):
         *,
         held_out: float = 0.5,
         random_state: int | None = 0,
+        check_settings: bool = True,
     ) -> None:
         self.estimator = estimator
         self.risk = risk
         self.confidence = confidence
         self.held_out = held_out
         self.random_state = random_state
+        self.check_settings = check_settings
 
     def fit(self, X: Iterable[Trace], y: Any = None, *, sample_weight: None = None) -> Self:
         """`y` is as for `CorrectnessClassifier`. Weights are refused."""
@@ -137,38 +147,41 @@ class Gate(TakesTraces, BaseEstimator):
         if not 0 < self.held_out <= 1:
             raise ValueError(f"held_out must be above 0 and at most 1, got {self.held_out}")
         traces = as_traces(X, "X") if isinstance(X, Iterator | Sequence | str) else X
-        settings: list[Trace] = []
-        labels: list[bool | None] = []
-        problems = problem_numbers(_noting(traces, settings, labels))
+        survey = _Survey(traces)
+        problems, whole = survey.problems, np.array(survey.whole, bool)
         n_problems = problems.max(initial=-1) + 1
-        known, right = self._labels(labels, y)
+        known, right = self._labels(survey, y)
+        require_random_sample(survey.selected, known.sum(), is_biased(traces, known))
         random = check_random_state(self.random_state)
         held = random.permutation(n_problems)[problems] < self.held_out * n_problems
-        if self._is_plain or not known.all():
+        if self._is_plain or not known[whole].all():
             held = np.isin(problems, problems[known])
         shuffled = random.permutation(np.flatnonzero(held & known))
         judged = np.sort(shuffled[np.unique(problems[shuffled], return_index=True)[1]])
 
         by_labels = not (self._is_plain or self._by_agreement)
-        starved = by_labels and self.held_out < 1 and len(set(right[~held])) < 2
+        starved = by_labels and self.held_out < 1 and len(set(right[~held & whole])) < 2
         train = ~held | starved | (self._by_agreement and bool(held.all()))
+        train &= whole | ~whole.any()
         if self._is_plain:
             self.estimator_ = self.estimator
         else:
             estimator = CorrectnessClassifier() if self.estimator is None else clone(self.estimator)
+            if not self.check_settings and "check_settings" in estimator.get_params():
+                estimator.set_params(check_settings=False)
             some = compress(traces, train)
             self.estimator_ = estimator.fit(
                 [*some] if isinstance(traces, list) else some, right[train]
             )
-        signals = getattr(self.estimator_, "signals_", ["answer", "hidden", "focused"])
-        self.provenance_ = provenance_of(settings, signals)
+        signals = signals_of(self.estimator_)
+        self.provenance_ = survey.settings.provenance(signals, self.check_settings, bound=True)
 
-        whole, parts, sample = 0, [np.zeros(0)], Reservoir()
+        assessor, parts, sample = Assessor(self.estimator_), [np.zeros(0)], Reservoir()
         for batch in in_batches(compress(traces, np.isin(np.arange(len(held)), judged))):
-            whole += sum(map(is_whole, batch))
-            parts.append(self._scores(batch))
-            sample.add(batch)
-        scores, self.profile_ = np.concatenate(parts), sample.profile()
+            parts.append(assessor(batch).values)
+            sample.add([*filter(can_be_judged, batch)])
+        scores = np.nan_to_num(np.concatenate(parts), nan=-math.inf)
+        self.profile_ = sample.profile()
         if starved:  # the classifier has seen these problems, so they certify nothing
             scores[:] = -math.inf
         lowest = -sys.float_info.max if self._is_plain else 0.0
@@ -177,24 +190,22 @@ class Gate(TakesTraces, BaseEstimator):
         )
         self.coverage_ = float((scores >= self.threshold_).mean())
         if self.threshold_ == math.inf:
-            warnings.warn(self._why_nothing(len(scores), whole), UserWarning, stacklevel=2)
+            warnings.warn(
+                self._why_nothing(len(scores), whole[judged].sum()), UserWarning, stacklevel=2
+            )
         return self
 
     @property
     def _is_plain(self) -> bool:
-        return isinstance(self.estimator, str) or (
-            callable(self.estimator) and not hasattr(self.estimator, "fit")
-        )
+        return is_plain(self.estimator)
 
     @property
     def _by_agreement(self) -> bool:
         return getattr(self.estimator, "labels", None) == "agreement"
 
-    def _labels(
-        self, own: list[bool | None], y: Any
-    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    def _labels(self, survey: _Survey, y: Any) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
         """Which traces have a label, and the labels."""
-        given = own if y is None else y
+        given = survey.labels if y is None else y
         known = np.array([label is not None for label in given], bool)
         if len(known) and not known.any():
             raise ValueError(
@@ -202,10 +213,9 @@ class Gate(TakesTraces, BaseEstimator):
                 "since a model may agree with itself on a wrong answer; label a random sample, "
                 "which `stepdiv review --random` lists"
             )
-        if self._is_plain or self._by_agreement:
-            given = [False if label is None else label for label in given]
-        both = self.held_out < 1 and not (self._is_plain or self._by_agreement)
-        return known, as_labels(given, len(own), "trace labels" if y is None else "y", both)
+        by_labels = not (self._is_plain or self._by_agreement)
+        needs_label = [is_whole and by_labels for is_whole in survey.whole]
+        return known, whole_labels(survey.labels, y, needs_label, by_labels and self.held_out < 1)
 
     def _why_nothing(self, size: int, whole: int) -> str:
         needed = fewest_needed(self.risk, 1 - self.confidence)
@@ -222,23 +232,9 @@ class Gate(TakesTraces, BaseEstimator):
 
     def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
         """True for each trace whose answer is accepted. It warns if they have drifted."""
-        check_is_fitted(self)
-        traces = as_traces(X, "X")
-        check_bound(self, traces)
-        warn_of_drift(self, Reservoir(traces))
-        return self._scores(traces) >= self.threshold_
+        return np.asarray(assess(X, self).accepted)
 
     @available_if(lambda gate: not gate._is_plain)
     def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
         """The classifier's probabilities of wrong and right. A plain score gives none."""
-        check_is_fitted(self)
-        return self.estimator_.predict_proba(X)
-
-    def _scores(self, traces: Sequence[Trace]) -> NDArray[np.float64]:
-        whole = np.array([is_whole(trace) for trace in traces], bool)
-        scores, some = np.full(len(traces), -math.inf), [*compress(traces, whole)]
-        if some and self._is_plain:
-            scores[whole] = np.nan_to_num(plain_scores(self.estimator_, some), nan=-math.inf)
-        elif some:
-            scores[whole] = self.estimator_.predict_proba(some)[:, 1]
-        return scores
+        return probabilities(X, self)

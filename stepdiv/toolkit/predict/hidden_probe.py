@@ -10,7 +10,7 @@ from stepdiv.core.trace import Floats, Trace
 from stepdiv.metrics.arguments import Indices
 from stepdiv.toolkit.predict import fitting
 from stepdiv.toolkit.predict.feature_groups import pooled_hidden_states
-from stepdiv.toolkit.predict.features import MissingSignal
+from stepdiv.toolkit.predict.features import missing_signal
 from stepdiv.toolkit.predict.labels import Splits, out_of_fold
 from stepdiv.toolkit.predict.learners import Fitted
 
@@ -21,7 +21,7 @@ def _states(traces: Sequence[Trace], size: int | None = None) -> Floats:
         try:
             rows.append(pooled_hidden_states(trace))
         except KeyError as column:
-            raise MissingSignal(i, "hidden", column) from None
+            raise missing_signal(i, "hidden", column) from None
         if len(rows[-1]) != (size := size or len(rows[0])):
             raise ValueError(
                 f"trace {i} has hidden states of size {len(rows[-1]) // 3}, and {size // 3} was "

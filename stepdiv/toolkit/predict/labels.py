@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,23 +11,44 @@ from numpy.typing import NDArray
 from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.utils import check_array
 
-from stepdiv.core.trace import Trace, usable
+from stepdiv.core.trace import Trace
 from stepdiv.metrics.arguments import Indices, as_labels
+from stepdiv.metrics.bootstrap import fewest_problems
+from stepdiv.toolkit.predict.confidence import why_unjudged
 
 Splits = list[tuple[Indices, Indices]]
 
 
+def whole_labels(
+    labels: Sequence[bool | None], y: Any, whole: Sequence[bool], both_classes: bool = True
+) -> NDArray[np.bool_]:
+    """`y`, or else the traces' `labels`. One that is not `whole` needs none, and is then wrong."""
+    given = np.array(labels if y is None else y, object)
+    if given.shape == (len(whole),):
+        given[[x is None and not is_whole for x, is_whole in zip(given, whole, strict=True)]] = (
+            False
+        )
+    return as_labels(given, len(whole), "trace labels" if y is None else "y", both_classes)
+
+
 def labels_of(traces: Sequence[Trace], y: Any, both_classes: bool = True) -> NDArray[np.bool_]:
     """`y`, or without it the traces' own labels."""
-    if y is None:
-        return as_labels([t.label for t in traces], len(traces), "trace labels", both_classes)
-    return as_labels(y, len(traces), "y", both_classes)
+    whole = [why_unjudged(trace) is None for trace in traces]
+    return whole_labels([trace.label for trace in traces], y, whole, both_classes)
 
 
 NO_LABELS = (
     "no trace has a label; their file needs an answer or correct column. Without labels, fit on "
     'several samples a problem with labels="agreement" (--labels agreement)'
 )
+
+
+def require_some_whole(whole: int, size: int) -> None:
+    if size and not whole:
+        raise ValueError(
+            f"all {size} traces are cut off, empty or broken, so there is nothing to learn from; "
+            "if they are cut off, let the model write more tokens"
+        )
 
 
 class Learnable:
@@ -37,24 +59,22 @@ class Learnable:
         self.count = 0
 
     def __iter__(self) -> Iterator[Trace]:
-        kept = left_out = labels = 0
+        kept, labels, left_out = 0, 0, Counter[str]()
         for trace in self._traces:
             labels += trace.label is not None
-            if usable(trace) and not (self._need_labels and trace.label is None):
+            unlabelled = self._need_labels and trace.label is None
+            if reason := "unlabelled" if unlabelled else why_unjudged(trace):
+                left_out[reason] += 1
+            else:
                 kept += 1
                 yield trace
-            else:
-                left_out += 1
         if self._need_labels and not labels:
             raise ValueError(NO_LABELS)
+        require_some_whole(kept, left_out.total() - left_out["unlabelled"])
         if left_out and not self.count:
-            what = "unlabelled, " * self._need_labels + "empty or broken"
-            warnings.warn(f"left out {left_out} traces that are {what}", stacklevel=4)
+            reasons = ", ".join(f"{count} {reason}" for reason, count in left_out.items())
+            warnings.warn(f"left out {left_out.total()} traces: {reasons}", stacklevel=4)
         self.count = kept
-
-
-def labelled(traces: Iterable[Trace]) -> list[Trace]:
-    return list(Learnable(traces))
 
 
 def as_weights(sample_weight: Any, size: int | None = None) -> NDArray[np.float64]:
@@ -70,14 +90,17 @@ def as_weights(sample_weight: Any, size: int | None = None) -> NDArray[np.float6
     return weights
 
 
-def weighted(sample_weight: Any, right: NDArray[np.bool_], *lists: Sequence[Any]) -> list[Any]:
-    """The weights, the labels and the lists, less the entries whose weight is 0."""
-    weights = as_weights(
-        np.ones(len(right)) if sample_weight is None else sample_weight, len(right)
-    )
-    kept = np.flatnonzero(weights)
-    right = as_labels(right[kept], len(kept), "the labels whose sample_weight is not 0")
-    return [weights[kept], right, *([each[i] for i in kept] for each in lists)]
+def weighted(
+    sample_weight: Any, right: NDArray[np.bool_], whole: Sequence[bool], *lists: Sequence[Any]
+) -> list[Any]:
+    """The weights, the labels and the lists, less the entries of weight 0 and those not `whole`."""
+    given = np.ones(len(right)) if sample_weight is None else sample_weight
+    weights = as_weights(given, len(right))
+    kept = np.flatnonzero(weights * whole)
+    require_some_whole(len(kept), len(right))
+    name = "the labels whose sample_weight is not 0" if all(whole) else "the whole traces' labels"
+    right = as_labels(right[kept], len(kept), name)
+    return [weights[kept], right, *([values[i] for i in kept] for values in lists)]
 
 
 def known_steps(given: Any, size: int, i: int) -> NDArray[np.bool_]:
@@ -87,24 +110,6 @@ def known_steps(given: Any, size: int, i: int) -> NDArray[np.bool_]:
     if not -1 <= int(given) < size:
         raise ValueError(f"response {i} has {size} steps, and its first error is {given}")
     return np.ones(size, bool) if given == -1 else np.arange(int(given) + 1) < int(given)
-
-
-def problem_key(trace: Trace, place: int) -> Any:
-    """Traces share a problem if they share a group or, having none, a prompt."""
-    if trace.group is not None:
-        return "group", trace.group
-    return trace.prompt_ids.tobytes() or trace.prompt or place
-
-
-def problem_numbers(traces: Iterable[Trace]) -> Indices:
-    seen: dict[Any, int] = {}
-    keys = (problem_key(trace, i) for i, trace in enumerate(traces))
-    return np.array([seen.setdefault(key, len(seen)) for key in keys], np.intp)
-
-
-def fewest_problems(labels: NDArray[np.bool_], problems: Indices) -> int:
-    """How many problems the rarer class occurs in."""
-    return min(len(set(problems[labels])), len(set(problems[~labels])))
 
 
 def folds(labels: NDArray[np.bool_], problems: Indices, most: int, seed: Any) -> Splits:

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.answers import NUMBER, answer_span
-from stepdiv.core.trace import Floats, Span, Trace, as_traces, in_batches, usable
+from stepdiv.core.trace import Floats, Span, Trace, as_traces
 from stepdiv.metrics.arguments import Indices
 from stepdiv.toolkit.files.verdicts import trace_id
-from stepdiv.toolkit.predict.confidence import predictions
-from stepdiv.toolkit.predict.drift import checked_for_drift
-from stepdiv.toolkit.predict.rankings import DEFAULT, plain_scores
+from stepdiv.toolkit.predict.confidence import confidence
 
 _AROUND = 60  # characters
 
@@ -26,7 +24,7 @@ class Doubt:
     Attributes:
         trace: An answer to look at.
         index: Its place among the traces that were given.
-        confidence: A classifier's probability, or a plain score; NaN if it is empty or broken.
+        confidence: A classifier's probability, or a plain score; NaN if it cannot be judged.
         span: Its most doubtful part, if it has any text.
         field: That part's path, if it is a value of JSON.
     """
@@ -60,12 +58,6 @@ def doubtful_span(trace: Trace) -> tuple[Span | None, str | None]:
     return None, None
 
 
-def scores_of(traces: list[Trace], estimator: Any) -> Floats:
-    if estimator is None or isinstance(estimator, str) or callable(estimator):
-        return plain_scores(estimator or DEFAULT, traces)
-    return predictions(estimator, traces, [i for i, t in enumerate(traces) if usable(t)]).values
-
-
 def how_many(budget: float, size: int) -> int:
     if isinstance(budget, bool) or not 0 < budget <= (
         math.inf if isinstance(budget, numbers.Integral) else 1
@@ -90,8 +82,7 @@ def doubts(
 ) -> Iterator[tuple[int, Doubt]]:
     """The chosen traces with their ranks, in the order given. A seed chooses at random."""
     how_many(budget, 0)
-    batches = checked_for_drift(estimator, in_batches(traces))
-    scores = np.concatenate([np.zeros(0), *(scores_of(x, estimator) for x in batches)])
+    scores = confidence(traces, estimator)
     by = scores if seed is None else np.random.default_rng(seed).random(len(scores))
     ranks = {index: rank for rank, index in enumerate(least_confident(by, budget).tolist())}
     for index, trace in enumerate(traces):
@@ -105,8 +96,7 @@ def review(traces: Iterable[Trace], estimator: Any = None, budget: float = 0.05)
 
     Args:
         traces: With or without labels.
-        estimator: A fitted classifier or gate, or a plain score as `Gate` takes it. By default they
-            are ranked by the log-probability of their numbers and answer.
+        estimator: As `confidence` takes it. Traces that it cannot judge come first.
         budget: A share of the traces, as a float, or a count, as an int.
     """
     traces = as_traces(traces) if isinstance(traces, Iterator) else traces

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from stepdiv.core.ops import whole_number
 from stepdiv.core.trace import Floats, Trace, as_traces
 from stepdiv.toolkit.predict import fitting, labels
+from stepdiv.toolkit.predict.confidence import can_be_judged
+from stepdiv.toolkit.predict.grouping import problem_numbers
 from stepdiv.toolkit.predict.step_features import StepwiseClassifier
 
 CELLS = {"mlp": nn.Linear, "gru": nn.GRU, "lstm": nn.LSTM}
@@ -56,6 +58,8 @@ class SequenceClassifier(StepwiseClassifier):
         max_epochs: The most passes over the data.
         learning_rate: AdamW's.
         random_state: Seeds the folds, the weights and the batches.
+        check_settings: Whether to refuse traces from another model, adapter or step rule than the
+            others of the fit.
     """
 
     def __init__(
@@ -66,6 +70,8 @@ class SequenceClassifier(StepwiseClassifier):
         max_epochs: int = 100,
         learning_rate: float = 0.01,
         random_state: int | None = 0,
+        *,
+        check_settings: bool = True,
     ) -> None:
         self.cell = cell
         self.features = features
@@ -73,13 +79,15 @@ class SequenceClassifier(StepwiseClassifier):
         self.max_epochs = max_epochs
         self.learning_rate = learning_rate
         self.random_state = random_state
+        self.check_settings = check_settings
 
     def fit(self, X: Iterable[Trace], y: Any = None, *, sample_weight: Any = None) -> Self:
         """The arguments are those of `CorrectnessClassifier.fit`."""
         if self.cell not in CELLS:
             raise ValueError(f"cell must be one of {list(CELLS)}, got {self.cell!r}")
         traces = as_traces(X, "X")
-        weights, right, traces = labels.weighted(sample_weight, labels.labels_of(traces, y), traces)
+        right, whole = labels.labels_of(traces, y), [*map(can_be_judged, traces)]
+        weights, right, traces = labels.weighted(sample_weight, right, whole, traces)
         matrices, size = (
             self._fit_matrices(traces),
             whole_number(self.hidden_size, "hidden_size", 1),
@@ -94,22 +102,19 @@ class SequenceClassifier(StepwiseClassifier):
             self.weights_.append(self._train(sequences, right, weights, train, test, random))
             return self._network(self.weights_[-1]).scores([sequences[i] for i in test])
 
-        splits = labels.folds(right, labels.problem_numbers(traces), 3, self.random_state)
+        splits = labels.folds(right, problem_numbers(traces), 3, self.random_state)
         every = np.arange(len(traces))
         held_out = labels.out_of_fold(predict, splits or [(every, every)], len(traces))
         self.calibration_ = fitting.fit_calibration(held_out, right, weights)
         return self
 
-    def decision_function(self, X: Iterable[Trace]) -> Floats:
-        sequences = self._sequences(self._matrices(X))
+    def _log_odds(self, traces: list[Trace]) -> Floats:
+        sequences = self._sequences(self._matrices(traces))
         scores = [self._network(weights).scores(sequences) for weights in self.weights_]
         return fitting.calibrated(self.calibration_, np.mean(scores, 0))
 
     def _sequences(self, matrices: list[Floats]) -> list[Tensor]:
-        """A trace of no steps counts as one step of unknown values."""
-        unknown = np.full((1, len(self.features_)), np.nan)
-        rows = (fitting.scaled(self.scaling_, x if len(x) else unknown) for x in matrices)
-        return [torch.from_numpy(x).float() for x in rows]
+        return [torch.from_numpy(fitting.scaled(self.scaling_, x)).float() for x in matrices]
 
     def _network(self, weights: dict[str, Any] | None, seed: int = 0) -> _Network:
         with torch.random.fork_rng(devices=[]):

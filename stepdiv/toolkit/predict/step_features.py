@@ -1,15 +1,13 @@
 """A row of numbers for each step of a trace."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import (
     Columns,
     Floats,
     Trace,
-    as_traces,
     has_logits,
     holds_digit,
     uncertainty,
@@ -17,7 +15,8 @@ from stepdiv.core.trace import (
 from stepdiv.core.trace.signals import added_columns, signals_in, step_column
 from stepdiv.toolkit.files.table_rows import column_key
 from stepdiv.toolkit.predict.drift import Reservoir
-from stepdiv.toolkit.predict.provenance import check_kind, provenance_of, warn_of_difference
+from stepdiv.toolkit.predict.provenance import SeenSettings, UnfitTrace
+from stepdiv.toolkit.predict.selection_bias import is_selected, require_random_sample
 from stepdiv.toolkit.predict.trace_classifier import TraceClassifier
 
 USUAL = (
@@ -55,7 +54,8 @@ def _derived(trace: Trace) -> Columns:
 
 
 def _columns(trace: Trace) -> Columns:
-    return {name: x for name, x in trace.to_dict().items() if name != "text"} | _derived(trace)
+    unknown = ("text", *(f"sfc/{name}" for name in trace.sfc if trace.sfc_missing))
+    return {name: x for name, x in trace.to_dict().items() if name not in unknown} | _derived(trace)
 
 
 def _matrix(i: int, trace: Trace, names: Sequence[str]) -> Floats:
@@ -65,7 +65,7 @@ def _matrix(i: int, trace: Trace, names: Sequence[str]) -> Floats:
         advice = f"it has {list(columns)}"
         if "answer" in signals_in(missing[:1]):
             advice = "make it with answer_probe=True (--answer-probe)"
-        raise ValueError(f"trace {i} lacks the step signal {missing[0]!r}; {advice}")
+        raise UnfitTrace(i, f"lacks the step signal {missing[0]!r}; {advice}")
     chosen = [step_column(trace, x) if x in trace.steps else columns[x] for x in names]
     matrix = np.column_stack(chosen).astype(np.float64)
     return np.where(np.isfinite(matrix), matrix, np.nan)
@@ -75,8 +75,11 @@ class StepwiseClassifier(TraceClassifier):
     """A classifier that takes each trace as a matrix, with a row for each step."""
 
     features: Sequence[str] | None
+    check_settings: bool
 
     def _fit_matrices(self, traces: Sequence[Trace]) -> list[Floats]:
+        require_random_sample(sum(map(is_selected, traces)), len(traces))
+        settings = SeenSettings(traces)
         if self.features is None:
             shared = set(USUAL).intersection(*map(_columns, traces))
             self.features_ = [name for name in USUAL if name in shared] + added_columns(traces)
@@ -85,14 +88,9 @@ class StepwiseClassifier(TraceClassifier):
         else:
             self.features_ = [self.features] if isinstance(self.features, str) else [*self.features]
         self.signals_ = signals_in(self.features_)
-        self.provenance_ = provenance_of(traces, self.signals_)
+        self.provenance_ = settings.provenance(self.signals_, self.check_settings)
         self.profile_ = Reservoir(traces).profile()
         return self._matrices(traces)
 
-    def _matrices(self, X: Iterable[Trace]) -> list[Floats]:
-        check_is_fitted(self)
-        traces = as_traces(X, "X")
-        check_kind(self.provenance_, traces)
-        matrices = [_matrix(i, trace, self.features_) for i, trace in enumerate(traces)]
-        warn_of_difference(self.provenance_, traces)
-        return matrices
+    def _matrices(self, traces: Sequence[Trace]) -> list[Floats]:
+        return [_matrix(i, trace, self.features_) for i, trace in enumerate(traces)]

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted
 
-from stepdiv.core.trace import Trace, as_traces
-from stepdiv.toolkit.predict.drift import Reservoir, warn_of_drift
+from stepdiv.core.trace import Floats, Trace, as_traces
+from stepdiv.toolkit.predict.confidence import assess, probabilities
 from stepdiv.toolkit.predict.labels import labels_of
+
+_UNJUDGED = -1000.0  # a probability of 0, and finite, as scikit-learn's scorers need
 
 
 class TakesTraces:
@@ -30,20 +30,20 @@ class TraceClassifier(TakesTraces, ClassifierMixin, BaseEstimator):
     def classes_(self) -> NDArray[np.bool_]:
         return np.array([False, True])
 
-    def decision_function(self, X: Iterable[Trace]) -> NDArray[np.float64]:
+    def _log_odds(self, traces: list[Trace]) -> Floats:
+        """Of traces that `confidence` has checked."""
         raise NotImplementedError
 
-    def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
-        """[traces, 2]: the probabilities that the answer is wrong, and that it is right."""
-        right = expit(self.decision_function(X))
-        return np.column_stack([1 - right, right])
+    def decision_function(self, X: Iterable[Trace]) -> Floats:
+        """The log-odds that each answer is right; −1000 for a trace that cannot be judged."""
+        return np.nan_to_num(np.asarray(assess(X, self).log_odds), nan=_UNJUDGED)
+
+    def predict_proba(self, X: Iterable[Trace]) -> Floats:
+        """[traces, 2]: the probabilities of wrong and right; 1 and 0 if it cannot be judged."""
+        return probabilities(X, self)
 
     def predict(self, X: Iterable[Trace]) -> NDArray[np.bool_]:
-        check_is_fitted(self)
-        traces = as_traces(X, "X")
-        right = self.decision_function(traces) > 0
-        warn_of_drift(self, Reservoir(traces))
-        return right
+        return self.decision_function(X) > 0
 
     def score(self, X: Iterable[Trace], y: Any = None, sample_weight: Any = None) -> float:
         """The accuracy, against `y` or the traces' labels."""

@@ -11,7 +11,8 @@ from scipy.special import betainc, entr, expit, logit, softmax
 
 from stepdiv.core.trace import Floats, Trace, as_traces, has_logits, window_means
 from stepdiv.toolkit.predict.agreement import Same, answer_of, clusters
-from stepdiv.toolkit.predict.labels import problem_numbers
+from stepdiv.toolkit.predict.confidence import confidence as confidence_in
+from stepdiv.toolkit.predict.grouping import problem_numbers, question_key
 
 METHODS = ("majority", "self_certainty", "borda", "deepconf", "classifier", "log_odds")
 _WRONG_ANSWERS = 8
@@ -78,28 +79,30 @@ def _tally(
     )
 
 
-def _log_odds(estimator: Any, samples: Sequence[Trace]) -> Floats:
-    return logit(estimator.predict_proba(samples)[:, 1].clip(1e-4, 1 - 1e-4)) + math.log(
-        _WRONG_ANSWERS
-    )
+def _log_odds(probabilities: Floats) -> Floats:
+    return logit(probabilities.clip(1e-4, 1 - 1e-4)) + math.log(_WRONG_ANSWERS)
 
 
-def _voters(traces: Iterable[Trace], same: Same | None) -> tuple[list[Trace], list[str]]:
+def _voters(
+    traces: Iterable[Trace], estimator: Any, same: Same | None
+) -> tuple[list[Trace], list[str], Floats]:
+    """The samples that have a vote, their answers, and the estimator's probabilities or ones."""
     listed = as_traces(traces)
-    if problem_numbers(
-        [t for t in listed if t.group is not None or len(t.prompt_ids) or t.prompt]
-    ).any():
-        raise ValueError("the traces answer different problems; take each trace.group apart")
-    pairs = [(trace, answer) for trace in listed if (answer := answer_of(trace, same)) is not None]
-    return [trace for trace, _ in pairs], [answer for _, answer in pairs]
+    named = [trace for trace in listed if trace.group is not None or question_key(trace)]
+    if len(set(map(question_key, listed)) - {None}) > 1 or problem_numbers(named).any():
+        raise ValueError(
+            "the traces answer different problems; take each trace.group, and each prompt, apart"
+        )
+    answers = [answer_of(trace, same) for trace in listed]
+    values = np.ones(len(listed)) if estimator is None else confidence_in(listed, estimator)
+    voting = [i for i, answer in enumerate(answers) if not (answer is None or np.isnan(values[i]))]
+    return [listed[i] for i in voting], [str(answers[i]) for i in voting], values[voting]
 
 
 def ballots(samples: Iterable[Trace], estimator: Any, same: Same | None = None) -> list[Ballot]:
     """All that `is_settled` needs of some samples."""
-    voters, answers = _voters(samples, same)
-    weights = (
-        np.ones(len(voters)) if estimator is None or not voters else _log_odds(estimator, voters)
-    )
+    _, answers, values = _voters(samples, estimator, same)
+    weights = values if estimator is None else _log_odds(values)
     return list(zip(answers, weights.tolist(), strict=True))
 
 
@@ -153,8 +156,8 @@ def vote(
 ) -> Vote:
     """
     The answer that one problem's samples choose. "1,000" and "1000.0" are one answer, and a tie
-    goes to the answer that came first. Broken samples, those cut by a `ConfidenceCut` and those
-    with no answer have no vote.
+    goes to the answer that came first. A sample has no vote if it is broken or has no answer, or
+    if the estimator cannot judge it. One that was cut off has only an answer that it states.
 
     Args:
         traces: The samples.
@@ -165,8 +168,8 @@ def vote(
         keep: The share of the samples that vote, the highest scored first. Not for the first two.
         window: For "deepconf", the tokens in each sliding mean.
         score: For "deepconf": the "lowest" window, the mean of the "bottom" tenth, or the "tail".
-        same: Whether two answers are the same, in place of `same_answer`. A sample with no
-            `answer` then votes with its whole `answer_text`.
+        same: Whether two samples give the same answer, from their whole `answer_text`. Without it,
+            `same_answer` compares their `answer`.
     """
     for name, value, known in (("method", method, METHODS), ("score", score, _OF_WINDOWS)):
         if value not in known:
@@ -177,15 +180,15 @@ def vote(
         raise ValueError(
             'the methods "classifier" and "log_odds" and a fitted estimator= go together'
         )
-    samples, answers = _voters(traces, same)
+    samples, answers, probabilities = _voters(traces, estimator, same)
     if not samples:
         return Vote(None, None, {})
     if method == "majority":
         return _tally(samples, answers, np.ones(len(samples)), same)
     if method == "log_odds":
-        weights = _log_odds(estimator, samples)
+        weights = _log_odds(probabilities)
     elif method == "classifier":
-        weights = estimator.predict_proba(samples)[:, 1].clip(1e-300)
+        weights = probabilities.clip(1e-300)
     elif method == "deepconf":
         windows = (window_means(_chosen(t, "top_k_confidence"), window) for t in samples)
         weights = np.array([_OF_WINDOWS[score](means) for means in windows]).clip(1e-300)

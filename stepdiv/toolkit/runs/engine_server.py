@@ -81,8 +81,9 @@ class ServerEngine:
         if isinstance(reply, Missing | OSError):
             return ValueError(reply.reason) if isinstance(reply, Missing) else reply
         tracking = {name: config.tracking[name] for name in ("steps", "token_classes", "thinking")}
+        sent = self._client.adapted(asked) | self._extra_body
         try:
-            return from_completion(reply, prompt=messages, **tracking)[0]
+            return from_completion(reply, prompt=messages, request=sent, **tracking)[0]
         except ValueError as error:
             first = (reply.get("choices") or [{}])[0]
             if (first.get("message") or {}).get("content") and not first.get("logprobs"):

@@ -18,10 +18,15 @@ from stepdiv.core.tracking import class_patterns, given_markers, parse_rule
 from stepdiv.hosts import read_choices, trace_of
 from stepdiv.toolkit.files.logs import LogReader
 from stepdiv.toolkit.files.table_rows import Row
-from stepdiv.toolkit.runs.run_loop import Summary
+from stepdiv.toolkit.predict.grouping import question_key
+from stepdiv.toolkit.runs.outcomes import Summary, count_outcomes, end_and_grade
 
 _SHARD = 100_000  # tokens
 _FAULTS_KEPT = 1000
+
+
+class _TwoQuestions(ValueError):
+    """A fault of the whole log, and not of one line."""
 
 
 class _Samples:
@@ -32,14 +37,24 @@ class _Samples:
         self._table.execute(
             "CREATE TABLE seen (name, sample, PRIMARY KEY (name, sample)) WITHOUT ROWID"
         )
-        self._table.execute("CREATE TABLE asked (name PRIMARY KEY, prompt) WITHOUT ROWID")
+        self._table.execute("CREATE TABLE asked (name PRIMARY KEY, question) WITHOUT ROWID")
+        self._table.execute("CREATE TABLE named (question PRIMARY KEY, name) WITHOUT ROWID")
 
-    def has_another_prompt(self, group: str, prompt: str) -> bool:
-        """Than the first line of its problem."""
-        line = (group, hash(prompt))
-        self._table.execute("INSERT OR IGNORE INTO asked VALUES (?, ?)", line)
-        other = self._table.execute("SELECT 1 FROM asked WHERE name = ? AND prompt != ?", line)
-        return other.fetchone() is not None
+    def _first(self, table: str, key: str, value: str, pair: tuple[Any, Any]) -> Any:
+        self._table.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", pair)
+        query = f"SELECT {value} FROM {table} WHERE {key} = ?"
+        return self._table.execute(query, pair[:1]).fetchone()[0]
+
+    def group_of(self, name: str, question: bytes | None, place: str) -> str:
+        """A question goes by the id of its first line."""
+        if question is None:
+            return name
+        if self._first("asked", "name", "question", (name, question)) != question:
+            raise _TwoQuestions(
+                f"{place} has the id {name!r}, and so has an earlier line with another prompt; "
+                "give each question an id of its own, or name another column with --id-column"
+            )
+        return self._first("named", "question", "name", (question, name))
 
     def take(self, group: str, wanted: int | None) -> int:
         """The number that the line gives, unless another line has it."""
@@ -65,7 +80,6 @@ class Importer:
     faults: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self._first_mixed = ""
         self._rule = parse_rule(self.tracking["steps"])
         self._classes = class_patterns(self.tracking["token_classes"])
         self._forms = (given_markers(x),) if (x := self.tracking["thinking"]) else KNOWN
@@ -82,19 +96,18 @@ class Importer:
         if entry.correct is not None and len(choices) > 1:
             raise ValueError(f"it has {len(choices)} choices and one label")
         for choice in choices.values():
-            trace = trace_of(choice, self._rule, entry.prompt, self._classes, self._forms)
-            grade = entry.grader.given(trace.answer_text, entry.correct)
-            trace.answer, trace.label = grade.answer, grade.correct
+            trace = trace_of(
+                choice, self._rule, entry.prompt, self._classes, self._forms, entry.asked
+            )
             trace.meta = entry.meta | trace.meta
+            end_and_grade(trace, trace.finish_reason, entry.grader, entry.correct)
             traces.append(trace)
-        if entry.group and entry.prompt and samples.has_another_prompt(entry.group, entry.prompt):
-            self.counts["other prompts"] += 1
-            self._first_mixed = self._first_mixed or f"{row.place} has the id {entry.group!r}"
+        group = samples.group_of(entry.group or row.place, question_key(traces[0]), row.place)
         for trace in traces:
-            trace.group = group = entry.group or row.place
-            trace.sample = samples.take(group, entry.sample)
-            graded = "undecided" if entry.grader.reference is not None else "unlabelled"
-            self.counts[{True: "right", False: "wrong", None: graded}[trace.label]] += 1
+            trace.group, trace.sample = group, samples.take(group, entry.sample)
+        self.counts += count_outcomes(traces)
+        if entry.grader.reference is None and entry.correct is None:
+            self.counts["unlabelled"] += len(traces)
         return traces
 
     def _shards(self, rows: Iterable[Row]) -> Iterator[list[Trace]]:
@@ -103,6 +116,8 @@ class Importer:
             for row in rows:
                 try:
                     traces = self._of_line(row, samples)
+                except _TwoQuestions:
+                    raise
                 except (TypeError, ValueError, RecursionError) as error:
                     self.note(f"skipped {row.place}: {error}")
                     self.faults += [f"{row.place}: {error}"] * (len(self.faults) < _FAULTS_KEPT)
@@ -121,11 +136,6 @@ class Importer:
             self.note(f"the reference is {' or '.join(map(repr, names))}")
             if self.counts["right"] == made:
                 self.note("every answer is right; if that field is the model's own, rename it")
-        if mixed := self.counts["other prompts"]:
-            self.note(
-                f"warning: {mixed} lines share an id with another prompt, and count as its samples "
-                f"({self._first_mixed}); if they are other problems, pass another --id-column"
-            )
         if self.counts["skipped"] > len(self.faults):
             self.note(
                 f"{self.counts['skipped']} lines were skipped; the summary has {_FAULTS_KEPT}"
@@ -154,5 +164,4 @@ class Importer:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         self._remark(made)
-        right, wrong, undecided = (self.counts[name] for name in ("right", "wrong", "undecided"))
-        return Summary(made, right, wrong, self.faults, undecided)
+        return Summary.of(self.counts, self.faults)

@@ -10,7 +10,11 @@ from typing import Any
 import stepdiv
 from stepdiv import Trace
 from stepdiv.core.scoring import encode_prompt, is_chat_model
+from stepdiv.core.trace.request_settings import prompt_setting
+from stepdiv.hosts import finish_reason_of
+from stepdiv.toolkit.files.fields import is_blank
 from stepdiv.toolkit.files.problems import Problem
+from stepdiv.toolkit.runs.outcomes import end_and_grade
 from stepdiv.toolkit.runs.run_config import Engine, RunConfig, Sampling
 
 _FOR_OPTIONS = 'Reason step by step, then end with "The answer is" and the letter of your choice.'
@@ -47,10 +51,9 @@ class Pipeline:
     def _score(self, problems: Sequence[Problem]) -> list[Trace]:
         texts = [(self._prompt(problem), problem.response) for problem in problems]
         stated = [problem.meta.get("finish_reason") for problem in problems]
-        reasons = [reason if reason in ("stop", "length") else None for reason in stated]
-        return list(
-            map(self._finished, problems, texts, self._teacher_forced(problems, texts), reasons)
-        )
+        reasons = [None if is_blank(reason) else finish_reason_of(reason) for reason in stated]
+        traces = self._teacher_forced(problems, texts)
+        return list(map(self._finished, problems, texts, traces, reasons))
 
     def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
         tokenizer, template = self.engine.tokenizer, self.config.template
@@ -67,9 +70,13 @@ class Pipeline:
             raise RuntimeError(f"the engine made {len(traces)} traces of {len(prompts)} prompts")
         texts = [(trace.prompt_ids, trace.token_ids) for trace in traces]
         reasons = [trace.finish_reason for trace in traces]
+        drawn = [{x: t.settings[x] for x in t.settings.keys() & {"sampling"}} for t in traces]
         if any(self.config.probes.values()):
             traces = self._teacher_forced(problems, texts)
-        return list(map(self._finished, problems, texts, traces, reasons))
+        traces = list(map(self._finished, problems, texts, traces, reasons))
+        for trace, settings in zip(traces, drawn, strict=True):
+            trace.settings |= settings  # which a trace that was scored again has lost
+        return traces
 
     @contextmanager
     def _sfc_to_be_recovered(self) -> Iterator[None]:
@@ -99,12 +106,14 @@ class Pipeline:
         if trace.sfc_missing and self.engine.model is not None:
             # By itself, with no other rows' caches beside it, one trace may have all the memory.
             (trace,) = self._teacher_forced([problem], [text], sfc_memory_mb=float("inf"))
-        trace.finish_reason = reason or trace.finish_reason
+        config = self.config
+        # No host can tell these from the question, where they become part of the user's message.
+        added = config.system or "", config.instruction or "", str(sorted(config.template.items()))
+        trace.settings["instruction"] = prompt_setting(*added)
         trace.group, trace.sample, trace.meta = (
             problem.group,
             problem.sample,
             problem.meta | trace.meta,
         )
-        grade = problem.grader.given(trace.answer_text, problem.correct)
-        trace.answer, trace.label = grade.answer, grade.correct
+        end_and_grade(trace, reason or trace.finish_reason, problem.grader, problem.correct)
         return trace

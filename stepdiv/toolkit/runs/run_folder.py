@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from stepdiv import Trace, load, save
 from stepdiv.core.trace import folder
 from stepdiv.toolkit.runs.lock import holding
+from stepdiv.toolkit.runs.outcomes import count_outcomes
 from stepdiv.toolkit.runs.ranks import Ranks
 
 _BEFORE_THEY_WERE_RECORDED = {"engine": "transformers"}
@@ -55,16 +56,10 @@ class RunFolder:
         else:
             self._model, self._recorded = model, False
 
-    def _count(self, traces: Sequence[Trace]) -> None:
-        labels = [trace.label for trace in traces]
-        self.counts.update(traces=len(labels), right=labels.count(True), wrong=labels.count(False))
-        unlabelled = (trace.meta.get("reference") for trace in traces if trace.label is None)
-        self.counts.update(undecided=sum(each is not None for each in unlabelled))
-
     def saved_traces(self) -> Iterator[Trace]:
         """Only one shard is in memory at a time."""
         for traces in map(load, folder.shards(self.path)):
-            self._count(traces)
+            self.counts += count_outcomes(traces)
             yield from traces
 
     def add(self, place: int, traces: list[Trace]) -> None:
@@ -78,7 +73,7 @@ class RunFolder:
                 f"cannot save a batch in {self.path}: {error.strerror or error}. "
                 "The saved batches are whole, and the same command goes on from them"
             ) from None
-        self._count(traces)
+        self.counts += count_outcomes(traces)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from stepdiv.core.trace import folder, load
 from stepdiv.toolkit.files.problems import Problem, Problems
 from stepdiv.toolkit.runs.batching import AdaptiveBatcher, split_into_batches
 from stepdiv.toolkit.runs.fingerprint import checksums
+from stepdiv.toolkit.runs.outcomes import Summary
 from stepdiv.toolkit.runs.pipeline import Pipeline, messages_for
 from stepdiv.toolkit.runs.ranks import Ranks
 from stepdiv.toolkit.runs.resume import add_checksums, find_done
@@ -20,18 +21,6 @@ from stepdiv.toolkit.runs.run_folder import RunFolder, difference, opened
 
 if TYPE_CHECKING:  # scikit-learn is slow to import
     from stepdiv.toolkit.runs.settling import Settling
-
-
-@dataclass
-class Summary:
-    """Of the whole run, with what earlier commands and other ranks made."""
-
-    traces: int
-    right: int
-    wrong: int
-    skipped: list[str]
-    undecided: int
-    """Those that have a reference, and of which the grader could not tell."""
 
 
 @dataclass
@@ -87,9 +76,7 @@ class RunLoop:
         faults = file.faults + [why for _, why in sorted(x for _, own in reports for x in own)]
         if not counts:
             raise ValueError(f"no row could be used; {faults[0]}")
-        return Summary(
-            counts["traces"], counts["right"], counts["wrong"], faults, counts["undecided"]
-        )
+        return Summary.of(counts, faults)
 
     def _described(self, problem: Problem) -> str:
         prompt = "\n".join(

@@ -137,5 +137,5 @@ def test_a_stored_classifier_notices_another_rule(tmp_path):
         trace.settings["steps"] = fitted
     stepdiv.save_estimator(stepdiv.CorrectnessClassifier().fit(traces), tmp_path / "model")
     traces[0].settings["steps"] = other
-    with pytest.warns(UserWarning, match=f"its steps is '{other}', and in fit it was '{fitted}'"):
+    with pytest.raises(ValueError, match=f"its steps is '{other}', and in fit it was '{fitted}'"):
         stepdiv.load_estimator(tmp_path / "model").predict_proba(traces)

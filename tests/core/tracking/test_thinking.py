@@ -21,6 +21,7 @@ def traced(tokenizer, prompt, text, **options):
         stepdiv.score(model, tokenizer, [prompt], [text], **options),
     )
     toy.assert_numbers(trace, torch.cat(output.logits))
+    trace.end("stop")  # the text is whole, though it has no end token
     assert [step.text for step in live] == trace.steps["text"] == scored.steps["text"]
     assert trace.steps["thinking"].tolist() == scored.steps["thinking"].tolist()
     assert (trace.answer, trace.answer_text) == (scored.answer, scored.answer_text)

@@ -134,8 +134,11 @@ def test_a_gates_bound_needs_real_labels():
 
 
 def test_the_gate_says_when_all_is_cut_off():
-    with pytest.warns(UserWarning, match="100 of the 100 held-out answers are cut off"):
-        Gate().fit([replace(t, finish_reason="length") for t in traces()])
+    cut_off = [replace(t, finish_reason="length") for t in traces()]
+    with pytest.warns(UserWarning, match="200 of the 200 held-out answers are cut off"):
+        Gate("length").fit(cut_off)
+    with pytest.raises(ValueError, match="all 800 traces are cut off"):
+        Gate().fit(cut_off)
 
 
 @pytest.mark.filterwarnings("error")

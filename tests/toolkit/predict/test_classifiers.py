@@ -69,13 +69,12 @@ def test_hidden_states_are_used_and_then_required():
 
 
 @pytest.mark.parametrize("name", ["logistic", "mlp", "steps"])
-def test_another_model_is_warned_of(name):
+def test_another_model_is_refused(name):
     traces = solutions()[:12]
     fitted = registry.make_classifier(name).fit(traces)
     traces[2].settings["model"] = "other"
-    with pytest.warns(UserWarning, match="trace 2 .* model is 'other'") as caught:
+    with pytest.raises(ValueError, match=r"trace 2 .* model is 'other'"):
         fitted.predict(traces)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,7 @@ def test_every_parameter_takes_effect(estimator, changes):
         trace.group, trace.answer = i // 2, str(i // 3)
     usual = clone(estimator).fit(traces).decision_function(traces)
     np.testing.assert_array_equal(clone(estimator).fit(traces).decision_function(traces), usual)
-    assert changes.keys() == estimator.get_params().keys()
+    assert changes.keys() | {"check_settings"} == estimator.get_params().keys()
     for name, value in changes.items():
         changed = clone(estimator).set_params(**{name: value}).fit(traces)
         assert not np.array_equal(changed.decision_function(traces), usual), name

@@ -52,7 +52,7 @@ def test_no_feature_reads_a_label_or_meta():
 def test_groups_follow_the_signals():
     traces = solutions()
     fitted = TraceFeatures().fit(traces)
-    assert {"sfc", "focused"} <= set(fitted.groups_) and "answer" not in fitted.groups_
+    assert {"sfc", "focused", "answer"} & set(fitted.groups_) == {"sfc"}
     traces[3].sfc = {}
     assert "sfc" not in TraceFeatures().fit(traces).groups_
     with pytest.raises(ValueError, match=r"trace 3 lacks the signal 'sfc'.*sfc=True"):

@@ -103,5 +103,5 @@ def test_a_changed_step_rule_is_noticed():
     for trace in new:
         trace.settings |= stepdiv.Tracker(toy.tokenizer(), steps="sentence").settings
         trace.settings |= old[0].settings
-    with pytest.warns(UserWarning, match="steps_version is 2"):
+    with pytest.raises(ValueError, match="steps_version is 2"):
         classifier.predict_proba(new)

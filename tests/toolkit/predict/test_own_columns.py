@@ -63,7 +63,7 @@ def test_features_keep_the_columns_of_fit():
 @pytest.mark.parametrize("name", ["mine", "numbers"])
 def test_an_extra_statistic_goes_from_the_tracker_to_features_files_and_the_report(name, tmp_path):
     """It is the first logit, which alone tells the labels. "numbers" is also a feature group."""
-    ids, traces = toy.encode("a\nb"), []
+    ids, traces = toy.encode("a\nb", "<eos>"), []
     for i in range(8):
         logits = toy.logits_for(ids)
         logits[:, 0] = -50 - i % 2

@@ -113,6 +113,10 @@ def reviewed(name, *options):
 def test_labels_of_the_doubtful_alone_are_not_taken_for_a_sample(command, recwarn):
     for name, options in {"random.csv": ["--random"], "doubtful.csv": []}.items():
         reviewed(name, "--budget", 150, *options)
+        if command[0] == "fit" and name == "doubtful.csv":
+            with pytest.raises(ValueError, match="no random sample"):
+                run("fit", "run", *command[1:], name)
+            continue
         run(command[0], "run", *command[1:], name)
         warned = any("no random sample" in str(each.message) for each in recwarn)
         assert warned == (name == "doubtful.csv")

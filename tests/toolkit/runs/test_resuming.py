@@ -56,7 +56,7 @@ REFUSED = {
 SEEN_IN_THE_ROWS = {"file", "split", "limit", "samples"} | {
     f"{role}_column" for role in ("question", "answer", "id", "options")
 }
-OF_SETTLING = {"until_settled", "classifier_file"}
+OF_SETTLING = {"until_settled", "classifier_file", "check_settings"}
 OF_A_SERVER = {"base_url", "top_logprobs"}
 OF_NO_TRACE = {"output", "json", "batch_size", "device", "sfc_memory_mb", "concurrency", "retries"}
 OF_NO_TRACE |= {"device_map"}

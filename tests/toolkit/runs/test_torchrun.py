@@ -73,7 +73,7 @@ def test_two_ranks_finish_what_one_process_began(start):
     run(*command, "--limit", 4)
     summary, said = summary_of(start(ON_LOOPBACK, "--nproc-per-node=2", "-m", "stepdiv", *command))
     skipped = ["line 31: its question is empty"]
-    counts = {"traces": 30, "right": 20, "wrong": 10, "undecided": 0}
+    counts = {"traces": 30, "right": 20, "wrong": 10, "undecided": 0, "cut_off": 0, "no_answer": 0}
     assert summary == {"run": "run", **counts, "skipped": skipped}
     assert said.count("loading tiny on 2 ranks") == said.count("skipped line 31") == 1
     assert_as_if_by_one_process(command)

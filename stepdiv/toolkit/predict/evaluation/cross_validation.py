@@ -1,6 +1,7 @@
 """Cross-validation by problem, and the metrics of what it gives."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +18,8 @@ from stepdiv.metrics import answer_metrics as metrics
 from stepdiv.metrics.bootstrap import bootstrap
 from stepdiv.metrics.step_metrics import first_error_f1
 from stepdiv.toolkit.predict import fitting, labels
-from stepdiv.toolkit.predict.confidence import Confidence
-from stepdiv.toolkit.predict.rankings import Signal
+from stepdiv.toolkit.predict.confidence import Confidence, assess
+from stepdiv.toolkit.predict.grouping import problem_numbers
 from stepdiv.toolkit.predict.step_classifier import StepClassifier
 
 
@@ -52,7 +53,7 @@ class CrossValidation:
 
     def __init__(self, traces: Sequence[Trace], folds: int = 5, repeats: int = 1, seed: int = 0):
         self.traces, self.right = traces, labels.labels_of(traces, None)
-        self.problems, folds = labels.problem_numbers(traces), whole_number(folds, "folds", 2)
+        self.problems, folds = problem_numbers(traces), whole_number(folds, "folds", 2)
         seeds = range(seed, seed + whole_number(repeats, "repeats", 1))
         self.splits = [labels.folds(self.right, self.problems, folds, each) for each in seeds]
         if any(sum(len(test) for _, test in each) < len(traces) for each in self.splits):
@@ -63,11 +64,8 @@ class CrossValidation:
         known = all("first_error" in trace.meta for trace in traces)
         self.first_errors = np.array([t.meta["first_error"] for t in traces]) if known else None
 
-    def of_signal(self, name: str, signal: Signal) -> list[Confidence]:
-        values = np.array([signal(trace) for trace in self.traces], np.float64).clip(-1e4, 1e4)
-        return [Confidence(name, f"Confidence is a plain signal: {name}.", values)] * len(
-            self.splits
-        )
+    def of_signal(self, name: str) -> list[Confidence]:
+        return [assess(list(self.traces), name)] * len(self.splits)
 
     def of_classifier(self, classifier: Any) -> list[Confidence]:
         by_step = isinstance(classifier, StepClassifier) and self.first_errors is not None
@@ -81,9 +79,14 @@ class CrossValidation:
                 if by_step and set(more["step_labels"]) in ({-1}, {0}):
                     more = {}  # its steps are all of one class, so the answers' labels stand in
                 fitted = clone(classifier).fit(seen, self.right[train], **more)
+                with warnings.catch_warnings():  # a fold is a random part of the same traces
+                    warnings.filterwarnings("ignore", "These traces have drifted")
+                    result = assess(unseen, fitted)
                 if by_step:
-                    first_error.update(zip(test, fitted.first_error(unseen), strict=True))
-                return fitted.predict_proba(unseen)[:, 1]
+                    first_error.update(
+                        {i: result.first_error.get(j, 0) for j, i in enumerate(test)}
+                    )
+                return result.values
 
             account = (
                 "Confidence is the out-of-fold probability of a right answer: each trace is judged "
@@ -97,6 +100,9 @@ class CrossValidation:
     def _probability(self, confidence: Confidence, splits: labels.Splits) -> Floats:
         """A ranking gets its probabilities from a curve that is fitted on the other folds."""
         values = confidence.values
+        if not (confidence.is_probability or np.isnan(values).all()):
+            # One wild score must not flatten the curve.
+            values = values.clip(*np.nanquantile(values, [0.01, 0.99], method="nearest"))
 
         def predict(train: labels.Indices, test: labels.Indices) -> Floats:
             curve = fitting.fit_calibration(values[train], self.right[train])
@@ -108,7 +114,7 @@ class CrossValidation:
 
     def metrics(self, repeats: list[Confidence], risk: float, among: Any = True) -> Metrics:
         """`among` marks the traces to measure on."""
-        missing = np.isnan(repeats[0].values)
+        missing = np.isnan([each.values for each in repeats]).any(0)
         rows, right = among & ~missing, self.right[among & ~missing]
         rankings = np.array([each.values[rows] for each in repeats])
         probabilities = [each[rows] for each in map(self._probability, repeats, self.splits)]
@@ -117,12 +123,11 @@ class CrossValidation:
             enough = len(set(right)) >= classes
             return float(np.mean([metric(right, each) for each in values])) if enough else np.nan
 
-        groups = metrics.group_keys(self.problems[rows].tolist())
         coverage = functools.partial(metrics.coverage_at_risk, risk=risk)
         return Metrics(
             missing=int((among & missing).sum()),
             auroc=mean(metrics.auroc, rankings),
-            auroc_interval=bootstrap(metrics.auroc_of_rows(right, rankings), groups)[1:],
+            auroc_interval=metrics.mean_auroc(right, rankings, self.problems[rows])[1:],
             pr_auc=mean(average_precision_score, rankings),
             f1=mean(lambda y, p: f1_score(y, p > 0.5), probabilities),
             ece=mean(metrics.ece, probabilities, classes=1),
@@ -137,7 +142,7 @@ class CrossValidation:
         def f1(rows: labels.Indices) -> Any:
             return np.mean([first_error_f1(truth[rows], each[rows]) for each in guesses])
 
-        value, low, high = bootstrap(f1, self.problems, draws=500)
+        value, low, high = bootstrap(f1, self.problems, draws=500, classes=truth < 0)
         on_flawed, on_clean = (guesses == truth)[:, truth >= 0], (guesses < 0)[:, truth < 0]
         return FirstErrorMetrics(
             value, (low, high), float(on_flawed.mean()), float(on_clean.mean())

@@ -16,9 +16,10 @@ from stepdiv.toolkit.predict.evaluation.cross_validation import (
     Metrics,
 )
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
-from stepdiv.toolkit.predict.labels import labelled
-from stepdiv.toolkit.predict.rankings import BASELINES, single_signals, stored_signals
+from stepdiv.toolkit.predict.labels import Learnable
+from stepdiv.toolkit.predict.rankings import BASELINES, signal_names
 from stepdiv.toolkit.predict.registry import RESPONSE_CLASSIFIERS, make_classifier
+from stepdiv.toolkit.predict.selection_bias import for_measuring
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,12 +136,13 @@ def evaluate(
     seed: int = 0,
     divergence_table: bool = False,
     on_progress: Callable[[int, int], object] | None = None,
+    check_settings: bool = True,
 ) -> Evaluation:
     """
     How well classifiers and single signals, such as length, tell right answers from wrong ones.
 
     Args:
-        traces: Those that are unlabelled, empty or broken are left out, with a warning.
+        traces: Those that are unlabelled or cannot be judged are left out, with a warning.
         classifiers: Of "logistic", "svm", "forest", "xgboost", "mlp", "gru", "lstm" and "steps";
             or your own, by name. By default "logistic" and, without `features`, "steps".
         features: The feature groups, or for the last four the step columns, of named classifiers.
@@ -151,32 +153,38 @@ def evaluate(
         seed: Of the first folds.
         divergence_table: Whether to fit each named classifier on each CSD and SFC measure alone.
         on_progress: Is told how many classifiers have been cross-validated, and of how many.
+        check_settings: Whether named classifiers refuse a mixture of models or step rules.
     """
     if not 0 <= risk <= 1:
         raise ValueError(f"risk must be from 0 to 1, got {risk}")
-    used = labelled(as_traces(traces))
+    used = for_measuring(list(Learnable(as_traces(traces))))
     validation = CrossValidation(used, folds, repeats, seed)
     parts = {column: _parts(used, column) for column in _listed(by)}
-    signals = single_signals(used) | stored_signals(used)
+    signals = signal_names(used)
     if isinstance(classifiers, Mapping):
         named, chosen = [], dict(classifiers)
-        if features or chosen.keys() & signals.keys():
+        if features or chosen.keys() & set(signals):
             raise ValueError(f"your own classifiers take no features=, nor a name of {[*signals]}")
     else:
         named = _listed(classifiers)
         chosen = {
-            f"{name} classifier".replace("steps", "worst step's"): make_classifier(name, features)
+            f"{name} classifier".replace("steps", "worst step's"): make_classifier(
+                name, features, None, check_settings
+            )
             for name in named or ["logistic"] + ["steps"] * (not features)
         }
-    tables = (["csd", "sfc"] if all(t.sfc for t in used) else ["csd"]) if divergence_table else []
+    has_sfc = all(trace.sfc and not trace.sfc_missing for trace in used)
+    tables = (["csd", "sfc"] if has_sfc else ["csd"]) if divergence_table else []
     of = "" if has_logits(used[0]) else "top_k/"
     columns = [f"{table}/{of}{measure}" for table in tables for measure in MEASURES]
     kinds = named or RESPONSE_CLASSIFIERS
     jobs: dict[Any, Any] = {
-        (x, kind): make_classifier(kind, [x]) for x in columns for kind in kinds
+        (x, kind): make_classifier(kind, [x], None, check_settings)
+        for x in columns
+        for kind in kinds
     }
 
-    scores = {name: validation.of_signal(name, signal) for name, signal in signals.items()}
+    scores = {name: validation.of_signal(name) for name in signals}
     found: dict[Any, list[Confidence]] = {}
     for name, classifier in (chosen | jobs).items():
         found[name] = validation.of_classifier(classifier)

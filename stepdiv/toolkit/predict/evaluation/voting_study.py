@@ -1,21 +1,23 @@
 """Best-of-N: each way of voting beside the majority, in accuracy and in tokens."""
 
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from stepdiv import ConfidenceCut
-from stepdiv.core.trace import Trace, has_logits, window_means
-from stepdiv.metrics.arguments import Indices
+from stepdiv.core.trace import Trace, has_logits, usable, window_means
+from stepdiv.metrics.arguments import Indices, OneClass
 from stepdiv.metrics.bootstrap import mean_of
 from stepdiv.toolkit.predict.agreement import NoAgreement
+from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
-from stepdiv.toolkit.predict.labels import folds, labels_of, out_of_fold, problem_numbers
+from stepdiv.toolkit.predict.grouping import problem_numbers, samples_by_question
+from stepdiv.toolkit.predict.labels import NO_LABELS, folds, out_of_fold
+from stepdiv.toolkit.predict.selection_bias import for_measuring
 from stepdiv.toolkit.predict.voting import ballots, is_settled, vote
 
 Outcome = tuple[float, float, float]
@@ -50,30 +52,42 @@ def _online(samples: list[Trace], warm_up: int, keep: float, window: int) -> Out
     for trace in samples[warm_up:]:
         low = np.flatnonzero(window_means(trace.tokens["top_k_confidence"], window) < threshold)
         unwritten = trace.n_tokens - window - low[0] if len(low) else 0
-        left.append(replace(trace, finish_reason="confidence") if unwritten > 0 else trace)
+        if unwritten <= 0:
+            left.append(trace)
         saved += max(unwritten, 0)
-    right, tokens, count = _voted(left, "deepconf", window=window)
-    return right, tokens - saved, count
+    right = _voted(left, "deepconf", window=window)[0]
+    return right, sum(trace.n_tokens for trace in samples) - saved, len(samples)
 
 
-def _classifiers(
-    traces: Sequence[Trace], problems: Indices, labels: str | None
-) -> dict[int, CorrectnessClassifier]:
-    """For each problem, one that was fitted without it."""
+def _classifiers(grouped: list[list[Trace]], labels: str | None) -> list[CorrectnessClassifier]:
+    """For each problem, one that was fitted without it; or none, if they are too few."""
+    traces = [*chain(*grouped)]
 
     def fit(train: Indices, test: Indices) -> list[CorrectnessClassifier]:
         return [CorrectnessClassifier(labels=labels).fit([traces[i] for i in train])] * len(test)
 
-    splits = folds(labels_of(traces, None, both_classes=False), problems, 5, 0)
-    found = zip(problems, out_of_fold(fit, splits, len(traces), object), strict=True)
-    return {problem: x for problem, x in found if isinstance(x, CorrectnessClassifier)}
+    right = np.array([bool(trace.label) and can_be_judged(trace) for trace in traces])
+    splits = folds(right, problem_numbers(traces), 5, 0)
+    try:
+        fitted = out_of_fold(fit, splits, len(traces), object)
+    except (NoAgreement, OneClass):
+        return []
+    of_problems = fitted[np.cumsum([*map(len, grouped)]) - 1].tolist()
+    return of_problems if all(isinstance(x, CorrectnessClassifier) for x in of_problems) else []
 
 
 def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
-    problems = problem_numbers(traces)
-    grouped: list[list[Trace]] = [[] for _ in range(problems.max() + 1)]
-    for trace, problem in sorted(zip(traces, problems, strict=True), key=lambda x: x[0].sample):
-        grouped[problem].append(trace)
+    """A sample that was cut off takes part, since it cost its tokens."""
+    graded = [trace for trace in traces if trace.label is not None and usable(trace)]
+    if not graded:
+        raise ValueError(NO_LABELS)
+    if left_out := len(traces) - len(graded):
+        warnings.warn(f"left out {left_out} traces: unlabelled, empty or broken", stacklevel=2)
+    traces = for_measuring(graded)
+    grouped = [
+        sorted((traces[i] for i in places), key=lambda trace: trace.sample)
+        for places in samples_by_question(traces)
+    ]
     most = max(map(len, grouped))
     if most < 2:
         raise ValueError("each problem has one sample; generate the run with --samples")
@@ -93,21 +107,21 @@ def study(traces: Sequence[Trace], window: int, warm_up: int) -> list[Table]:
             ways[f"deepconf, {top}"] = [
                 _voted(x, "deepconf", window=window, keep=keep) for x in grouped
             ]
-            if warm_up < most:
-                ways[f"online cut, {top}"] = [_online(x, warm_up, keep, window) for x in grouped]
-    if len(fitted := _classifiers(traces, problems, None)) == len(grouped):
+            outcomes = [_online(x, warm_up, keep, window) for x in grouped]
+            if sum(tokens for _, tokens, _ in outcomes) < sum(trace.n_tokens for trace in traces):
+                ways[f"online cut, {top}"] = outcomes
+    if fitted := _classifiers(grouped, None):
         for method in ("classifier", "log_odds"):
             ways[method] = [_voted(x, method, estimator=fitted[i]) for i, x in enumerate(grouped)]
     stopping = {"counts": [_until_settled(own, None) for own in grouped]}
-    with suppress(KeyError, NoAgreement):  # too few problems, or too little to learn from
-        fitted = _classifiers(traces, problems, "agreement")
+    if fitted := _classifiers(grouped, "agreement"):
         ways["log_odds, no labels"] = [
             _voted(x, "log_odds", estimator=fitted[i]) for i, x in enumerate(grouped)
         ]
         stopping["log_odds"] = [_until_settled(own, fitted[i]) for i, own in enumerate(grouped)]
-    for rule, outcomes in stopping.items():
+    for rule, settled in stopping.items():
         for i, confidence in enumerate(_CONFIDENCES):
-            ways[f"settled by {rule}, {confidence}"] = [own[i] for own in outcomes]
+            ways[f"settled by {rule}, {confidence}"] = [own[i] for own in settled]
     ways["any is right"] = [(any(t.label for t in x), *_voted(x, "majority")[1:]) for x in grouped]
 
     each, found = range(len(grouped)), {name: np.array(x, float).T for name, x in ways.items()}
