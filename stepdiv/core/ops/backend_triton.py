@@ -198,8 +198,9 @@ def divergences_backward(
     options: PairOptions = PLAIN_PAIR,
 ) -> None:
     size, device, (scale, measures, beta) = p.size, saved.device, options
-    if p_out and q_out and (p.base.stride(1), q.base.stride(1)) != (1, 1):
-        # With strides between entries, both sides at once need more registers than there are.
+    run = _run_length(*(rows.base for rows in (p, q, p_out, q_out) if rows is not None))
+    if p_out and q_out and run == 1:
+        # Read an entry at a time, both sides at once need more registers than there are.
         divergences_backward(p, q, saved, weights, p_out, None, options)
         divergences_backward(p, q, saved, weights, None, q_out, options)
     elif size:
@@ -210,7 +211,6 @@ def divergences_backward(
         arguments = (*_source(p, device), *_source(q, device))
         arguments += (*_target(p_out, device), *_target(q_out, device), p.width, tiles)
         arguments += (*_scale(scale, device), beta, 1 - beta, saved, weights, totals)
-        run = _run_length(*(rows.base for rows in (p, q, p_out, q_out) if rows is not None))
         for write in (True,) if plain else (False, True):
             kernel = gradients.divergences_backward
             _launch(kernel, (size, slices), device, *arguments, write, measures, run)
