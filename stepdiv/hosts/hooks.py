@@ -110,7 +110,7 @@ class Call:
             sampling=self._sampling,
         )
         # Prompts with the same tokens are other problems if they come with other images or sounds.
-        media = sum(float(values.sum(dtype=torch.float32)) for values in self._media)
+        media = sum(float(values.detach().sum(dtype=torch.float32)) for values in self._media)
         for i, trace in enumerate(traces):
             trace.sample = i % self._samples
             if self._media:

@@ -173,7 +173,7 @@ def test_estimators_feed_features_classifiers_and_evaluate(tmp_path):
     with pytest.raises(ValueError, match="stepdiv estimate"):
         features.transform(solutions(120))
     traces[0].settings["confidence/oracle"] = "another judge"
-    with pytest.warns(UserWarning, match="another judge"):
+    with pytest.raises(ValueError, match="another judge"):
         features.transform(traces)
     row = stepdiv.evaluate(traces, classifiers={}).scores["oracle, worst step"]
     assert (row.auroc, row.missing) == (1, 4)

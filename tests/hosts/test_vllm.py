@@ -225,3 +225,12 @@ def test_a_callbacks_fault_loses_no_trace():
 def test_memory_follows_the_number_of_sequences():
     sizes = [default_sfc_memory_mb(default_rows(n), 151_936, {}) for n in (8, 16, 256)]
     assert sizes == [389, 778, 2000]
+
+
+def test_a_gate_refuses_an_adapter_that_it_was_not_fitted_with():
+    llm, prompts = LLM(**engine_arguments()), [f"{i}|a<eos>" for i in range(8)]
+    gate = stepdiv.Gate("length", risk=0.9).fit(generate(llm, prompts), [True] * 8)
+    assert gate.predict(generate(llm, prompts[:1])).all()
+    adapted = generate(llm, prompts[:1], lora_request=SimpleNamespace(lora_path="adapters/sql"))
+    with pytest.raises(ValueError, match="its adapter is 'adapters/sql', and in fit it was None"):
+        gate.predict(adapted)
