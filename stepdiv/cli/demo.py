@@ -65,7 +65,7 @@ def _judge(traces: list[Trace]) -> None:
         for t, p in zip(unseen[:10], probabilities, strict=False)
     ]
     out.print(
-        f"A classifier fitted on the first {cut} problems judges the next ones:", style="bold"
+        f"A classifier fitted on the first {cut} responses judges the next ones:", style="bold"
     )
     print_table(["problem", "answer", "P(right)", "verdict", "in truth"], rows)
     labels = [bool(trace.label) for trace in unseen]

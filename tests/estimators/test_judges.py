@@ -160,6 +160,8 @@ def judged(count):
         trace.prompt = str(trace.label) if i % 10 else "?"
     with pytest.warns(UserWarning, match="shy"):
         Oracle().add_to(traces)
+    for trace in traces:
+        trace.prompt = ""  # or those that share one would be one problem
     return traces
 
 

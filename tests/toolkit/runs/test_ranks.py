@@ -82,7 +82,7 @@ def test_a_failure_stops_all_and_another_number_of_ranks_goes_on():
     # torchrun's restarts keep the store.
     skipped = ["line 61: its question is empty", "line 5: it is too long"]
     assert together(3, work, store) == [
-        Summary(59, 58, 1, undecided=0, cut_off=0, no_answer=0, skipped=skipped),
+        Summary(59, 58, 1, undecided=0, cut_off=0, no_answer=59, skipped=skipped),
         None,
         None,
     ]
