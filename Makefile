@@ -17,7 +17,7 @@ OLDEST := transformers==4.57.1 "huggingface-hub<1" tokenizers==0.22.0
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-oldest test-oldest-triton test-newest-triton test-sanitize
-.PHONY: lint clean
+.PHONY: lint clean bench-compare
 .PHONY: bench bench-quick bench-backward bench-linear bench-memory bench-generate bench-gpu
 
 demo: .venv/.built
@@ -74,6 +74,9 @@ bench-linear: .venv/.bench
 
 bench-memory: .venv/.test
 	$(BENCH) bench/test_growth.py $(ARGS)
+
+bench-compare: .venv/.test
+	$(BENCH) bench/test_comparing.py $(ARGS)
 
 # For example: make bench-generate ARGS="--model NAME --backend cpu -k one_row"
 bench-generate: .venv/.test

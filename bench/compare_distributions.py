@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import stepdiv
+from stepdiv.core.trace.bootstrap import bootstrap
 from stepdiv.metrics.answer_metrics import auroc_of_rows
-from stepdiv.metrics.bootstrap import bootstrap
 from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.predict.step_features import USUAL

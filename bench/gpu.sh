@@ -43,8 +43,8 @@ within_budget "$python" setup.py --quiet build_ext --inplace
 or_fail within_budget "${bench[@]}" bench/test_kernels.py bench/test_gradients.py \
   --deadline $((deadline - 30)) "$@"
 
-echo "Part 2: losses from hidden states, generation, memory, and the tests"
-for suite in linear generation growth; do or_fail "${bench[@]}" "bench/test_$suite.py" "$@"; done
+echo "Part 2: losses from hidden states, comparing, generation, memory, and the tests"
+for suite in linear comparing generation growth; do or_fail "${bench[@]}" "bench/test_$suite.py" "$@"; done
 or_fail "$python" -P -m stepdiv doctor
 tests=(-n 4 tests/core/ops tests/core/tracking tests/kernels/test_cuda_kernels.py)
 if [ "${TINY:-}" = 1 ]; then tests=(tests/core/ops/test_divergence.py::test_disjoint_peaks); fi

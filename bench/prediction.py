@@ -14,8 +14,8 @@ import warnings
 import numpy as np
 
 import stepdiv
+from stepdiv.core.trace.bootstrap import resample
 from stepdiv.metrics.answer_metrics import auroc_of_rows, group_keys
-from stepdiv.metrics.bootstrap import resample
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation
 from stepdiv.toolkit.predict.labels import Learnable
 from stepdiv.toolkit.predict.rankings import signal_names

@@ -106,6 +106,13 @@ def _generation(case: dict[str, Any]) -> str:
     return title + table(["", "tokens/s", "peak MB"], rows)
 
 
+def _comparing(case: dict[str, Any]) -> str:
+    ways = case["contenders"].items()
+    rows = [[way, f"{own['us'] / 1e6:.2f}", f"{own['peak_mb']:,.0f}"] for way, own in ways]
+    title = "`compare`: {model}, {rows:,} tokens, V = {width:,}\n\n".format(**case)
+    return title + table(["", "seconds", "peak MB beyond the models"], rows)
+
+
 def _growth(case: dict[str, Any]) -> str:
     sizes = case["contenders"].items()
     rows = [[size, f"{own['us'] / 1e6:.2f}", f"{own['peak_mb']:.0f}"] for size, own in sizes]
@@ -142,7 +149,7 @@ def as_markdown(results: dict[str, Any]) -> str:
             parts.append(_kernel(op, cases))
     parts.append(_ratios(results))
     others = {"tiny row": _tiny_row, **dict.fromkeys(LINEAR, _linear), "generate": _generation}
-    others |= {"growth": _growth, "memory": _memory}
+    others |= {"compare": _comparing, "growth": _growth, "memory": _memory}
     parts += [show(case) for op, show in others.items() for case in _cases(results, op=op)]
     return "\n\n".join(filter(None, [*parts, _left_out(results)]))
 

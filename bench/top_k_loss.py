@@ -16,9 +16,9 @@ import torch
 
 import stepdiv
 from stepdiv.core.scoring import evaluating, teacher_force, tokenize
+from stepdiv.core.trace.bootstrap import bootstrap
 from stepdiv.hosts.loading import load_model
 from stepdiv.metrics.answer_metrics import auroc_of_rows
-from stepdiv.metrics.bootstrap import bootstrap
 from stepdiv.toolkit.files.problems import read_problems
 from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation

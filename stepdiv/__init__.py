@@ -8,6 +8,7 @@ from stepdiv.core.ops.divergence import divergences, pairwise_divergences
 from stepdiv.core.ops.linear import linear_divergences, linear_logprobs, linear_token_stats
 from stepdiv.core.ops.results import Divergences, TokenStats
 from stepdiv.core.ops.stats import entropy, logprobs, self_certainty, token_stats
+from stepdiv.core.trace.comparison import Comparison
 from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.spans import Span
 from stepdiv.core.trace.storage import load, save, scan
@@ -29,6 +30,8 @@ _LAZY = {
     "StepDivProcessor": "hosts.processor",
     "TraceFeatures": "toolkit.predict.features",
     "confidence": "toolkit.predict.confidence",
+    "compare": "core.scoring.compare",
+    "save_reference": "core.scoring.compare",
     "evaluate": "toolkit.predict.evaluation.evaluate",
     "grade": "core.answers.grading",
     "load_estimator": "toolkit.predict.persistence",
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
     from stepdiv import estimators, metrics, plot, report, vllm
     from stepdiv.core.answers.equivalence import same_answer
     from stepdiv.core.answers.grading import Grade, grade
+    from stepdiv.core.scoring.compare import compare, save_reference
     from stepdiv.core.scoring.score import score
     from stepdiv.hosts.cutting import ConfidenceCut
     from stepdiv.hosts.processor import StepDivProcessor
@@ -79,6 +83,7 @@ else:
 
 
 __all__ = [
+    "Comparison",
     "ConfidenceCut",
     "CorrectnessClassifier",
     "Divergences",
@@ -97,6 +102,7 @@ __all__ = [
     "TraceFeatures",
     "Tracker",
     "__version__",
+    "compare",
     "confidence",
     "divergences",
     "entropy",
@@ -121,6 +127,7 @@ __all__ = [
     "same_answer",
     "save",
     "save_estimator",
+    "save_reference",
     "scan",
     "score",
     "self_certainty",

@@ -24,7 +24,8 @@ OF_THE_CORE = {"torch", "numpy", "safetensors"}
 ADAPTED = {
     "ops": {"triton"},
     "answers": {"regex", "dateutil", "sympy", "math_verify"},  # only to compare answers
-    "scoring": {"transformers", "jinja2"},  # which raises a chat template's errors
+    # jinja2 raises a chat template's errors, and accelerate offloads weights.
+    "scoring": {"transformers", "jinja2", "accelerate"},
 }
 # Only for showing a trace, and so only inside a function. `re` has no grapheme clusters.
 FOR_DISPLAY = {"trace": {"pandas", "regex"}}

@@ -11,6 +11,7 @@ import typer
 from stepdiv import __version__
 from stepdiv.cli import (
     classifier_commands,
+    compare_command,
     demo,
     doctor,
     estimate,
@@ -31,6 +32,7 @@ for command in (
     demo.demo,
     run_commands.generate,
     run_commands.score,
+    compare_command.compare,
     trace_commands.show,
     trace_commands.export,
     trace_commands.review,

@@ -6,7 +6,8 @@ import os
 import pkgutil
 import re
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,7 +23,7 @@ from stepdiv.core.tracking import BUILT_IN, parse_rule
 from stepdiv.hosts.placement import computes_on_cpu
 from stepdiv.toolkit.files.problems import read_problems
 from stepdiv.toolkit.runs.outcomes import Summary
-from stepdiv.toolkit.runs.ranks import connected
+from stepdiv.toolkit.runs.ranks import Ranks, connected
 from stepdiv.toolkit.runs.run_config import BATCH_SIZES, RunConfig, Sampling
 from stepdiv.toolkit.runs.run_loop import RunLoop
 
@@ -34,6 +35,11 @@ Model = Annotated[str, Option(help="The language model, by its name on the Hub o
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
 DEVICE_MAP_HELP = "For a model too large for one GPU: auto, or JSON with each module's place."
 DeviceMap = Annotated[str | None, Option(help=DEVICE_MAP_HELP)]
+Dtype = Annotated[str, Option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")]
+System = Annotated[str | None, _prompt(help="A system message.")]
+TemplateArg = Annotated[
+    list[str] | None, _prompt(help="KEY=VALUE for the chat template: enable_thinking=false.")
+]
 Limit = Annotated[int | None, _input(help="Take only the file's first rows.", min=1)]
 Split = Annotated[str | None, _input(help="A data set's split (test), or a sheet.")]
 Column = Annotated[str | None, _input(help="The column's name, if it is not a usual one.")]
@@ -106,9 +112,7 @@ class RunOptions:
     output: Annotated[Path, Option("--output", "-o", help="The run folder, new or to resume.")]
     device: Device = None
     device_map: DeviceMap = None
-    dtype: Annotated[str, Option(help="auto (float32 on a CPU), float32, bfloat16 or float16.")] = (
-        "auto"
-    )
+    dtype: Dtype = "auto"
     json: Json = False
     limit: Limit = None
     split: Split = None
@@ -117,11 +121,9 @@ class RunOptions:
     id_column: Column = None
     options_column: Column = None
     grader: OwnGrader = None
-    system: Annotated[str | None, _prompt(help="A system message.")] = None
+    system: System = None
     instruction: Annotated[str | None, _prompt(help="Text to put after each question.")] = None
-    template_arg: Annotated[
-        list[str] | None, _prompt(help="KEY=VALUE for the chat template: enable_thinking=false.")
-    ] = None
+    template_arg: TemplateArg = None
     steps: Steps = "line"
     token_class: TokenClass = None
     exclude: Exclude = None
@@ -158,6 +160,16 @@ class RunOptions:
         )
 
 
+@contextmanager
+def resumable(output: Path, ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if ranks.rank == 0:
+            note(f"stopped; the same command goes on from the batches saved in {output}")
+        raise
+
+
 def _run(
     options: RunOptions,
     config: RunConfig,
@@ -188,12 +200,8 @@ def _run(
                 shown.enter_context(bar)
 
         loop = RunLoop(config, batch_size, ranks, note, advance, settling, samples)
-        try:
+        with resumable(output, ranks):
             summary = loop.fill(output, read, options.limit)
-        except KeyboardInterrupt:
-            if ranks.rank == 0:
-                note(f"stopped; the same command goes on from the batches saved in {output}")
-            raise
     if summary:
         print_summary(output, summary, options.json)
 

@@ -1,9 +1,12 @@
 """Loads a transformers model by its name, and has it generate."""
 
 import functools
+import json
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from stepdiv._extras import optional
 from stepdiv.core.scoring import evaluating, input_device
+from stepdiv.hosts.model_names import check_name, gguf_parts
 from stepdiv.hosts.placement import DeviceMap, check_device_map, choose_device, computes_on_cpu
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -45,6 +49,32 @@ def from_pretrained(
     return model, sorted(report["missing_keys"])
 
 
+@contextmanager
+def _located(name: str) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Where a model's weights are, where its config is, and the options that read both."""
+    check_name(name)
+    transformers.logging.disable_progress_bar()
+    source, file = gguf_parts(name)
+    try:
+        if file:
+            optional("gguf", "compare"), optional("accelerate", "compare")
+            yield source, source, {"gguf_file": file}
+        elif adapter := transformers.utils.find_adapter_config_file(source):
+            optional("peft", "compare")
+            yield source, json.loads(Path(adapter).read_bytes())["base_model_name_or_path"], {}
+        else:
+            yield source, source, {}
+    except (OSError, ValueError) as error:
+        raise OSError(f"cannot load the model {name!r}: {error}") from None
+
+
+def load_tokenizer(name: str, kind: Any = AutoTokenizer) -> Any:
+    """An adapter that has none takes its base's."""
+    with _located(name) as (source, base, options):
+        own = source == base or transformers.utils.has_file(source, "tokenizer_config.json")
+        return kind.from_pretrained(source if own else base, **options)
+
+
 def load_model(
     name: str,
     device: str | None = None,
@@ -58,19 +88,20 @@ def load_model(
     if computes_on_cpu(device, device_map) and dtype == "auto":
         dtype = "float32"  # most processors multiply bfloat16 several times slower
     check_dtype(dtype)
-    transformers.logging.disable_progress_bar()
-    try:
-        config = AutoConfig.from_pretrained(name)
+    with _located(name) as (source, base, options):
+        config = AutoConfig.from_pretrained(base, **options)
         kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         reader: Any = AutoTokenizer
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             if images or type(config) not in kind._model_mapping:
                 kind = transformers.AutoModelForImageTextToText
             reader = transformers.AutoProcessor if images else reader
-        tokenizer = reader.from_pretrained(name)
-        return from_pretrained(kind, name, device, device_map, dtype=dtype)[0], tokenizer
-    except (OSError, ValueError) as error:
-        raise OSError(f"cannot load the model {name!r}: {error}") from None
+    tokenizer = load_tokenizer(name, reader)
+    with _located(name):
+        options |= {"config": config} if options else {}  # a GGUF file is slow to read
+        return from_pretrained(kind, source, device, device_map, dtype=dtype, **options)[
+            0
+        ], tokenizer
 
 
 def generate(

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from sklearn import metrics
 
+from stepdiv.core.trace.bootstrap import Interval, Metric, bootstrap, known
 from stepdiv.metrics.arguments import Indices, as_labels
-from stepdiv.metrics.bootstrap import Interval, Metric, bootstrap, known
 
 
 def as_confidences(values: ArrayLike, name: str = "confidence") -> NDArray[np.float64]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from sklearn.metrics import roc_curve
 
 from stepdiv.core.trace import Trace
+from stepdiv.core.trace.bootstrap import Interval
 from stepdiv.metrics import answer_metrics as metrics
-from stepdiv.metrics.bootstrap import Interval
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.intervals import share_interval
 from stepdiv.report.step_charts import LABELS

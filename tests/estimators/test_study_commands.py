@@ -44,7 +44,7 @@ def study(*arguments):
 
 @pytest.fixture(autouse=True)
 def few_draws(monkeypatch):
-    monkeypatch.setattr("stepdiv.metrics.bootstrap.DRAWS", 20)
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 20)
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,41 @@
-"""Tells a model's PEFT adapters apart."""
+"""Tells a model's PEFT adapters apart, and turns them off."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _SAMPLED = 256  # weights
+
+
+def adapted_layers(model: Any) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "adapter_layer_names")]
+
+
+@contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """Of a PEFT model, or of one that transformers has loaded an adapter into."""
+    trained = [(weight, weight.requires_grad) for weight in model.parameters()]
+    try:
+        if hasattr(model, "disable_adapter"):
+            with model.disable_adapter():
+                yield
+        else:
+            model.disable_adapters()
+            try:
+                yield
+            finally:
+                model.enable_adapters()
+    finally:
+        for weight, was_trained in trained:  # PEFT unfreezes the adapters that it turns on
+            weight.requires_grad_(was_trained)
 
 
 def adapter_of(model: Any) -> str | None:
     """The active ones' names, with a checksum, since most adapters are named "default"."""
     if not hasattr(model, "peft_config"):
         return None
-    adapted = (module for module in model.modules() if hasattr(module, "adapter_layer_names"))
-    layers = [layer for layer in adapted if not layer.disable_adapters]
+    layers = [layer for layer in adapted_layers(model) if not layer.disable_adapters]
     checksums: dict[str, int] = {}
     for layer in layers[-1:]:
         for path, weights in layer.named_parameters():

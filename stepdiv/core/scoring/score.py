@@ -3,8 +3,8 @@
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,14 +14,10 @@ from stepdiv.core.answers.extraction import final_answer
 from stepdiv.core.answers.grading import Grade
 from stepdiv.core.ops.checks import whole_number
 from stepdiv.core.ops.layout import PADDING
-from stepdiv.core.scoring.adapters import adapter_of
-from stepdiv.core.scoring.answer_probe import CUE, probe_answers
 from stepdiv.core.scoring.chat import Prompt
-from stepdiv.core.scoring.pooling import pool
-from stepdiv.core.scoring.sharing import evaluating
-from stepdiv.core.scoring.split_model import check_fits, output_layer
+from stepdiv.core.scoring.model_reader import ModelReader, Reader
 from stepdiv.core.scoring.splitting import Splitter, setting_of, step_starts
-from stepdiv.core.scoring.teacher_forcing import ForcedPass, choose_layer, padded, teacher_force
+from stepdiv.core.scoring.teacher_forcing import padded
 from stepdiv.core.scoring.tokenization import Response, Tokenized, tokenize
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.classes import compiled
@@ -30,6 +26,7 @@ from stepdiv.core.tracking.thinking import thinking_of
 from stepdiv.core.tracking.tracker import Tracker, check_options
 
 Extract = Callable[[str], str | None]
+Prepared = TypeVar("Prepared")
 
 
 def _extracted(extract: Extract, trace: Trace, text: str, cut_off: bool) -> Grade:
@@ -37,9 +34,10 @@ def _extracted(extract: Extract, trace: Trace, text: str, cut_off: bool) -> Grad
     return Grade(extract(text) if text or not trace.text else None, None)
 
 
-def _each_text(
-    prompts: Sequence[Any], responses: Sequence[Any], prepare: Callable[[Any, Any], Tokenized]
-) -> list[Tokenized]:
+def each_text(
+    prompts: Sequence[Any], responses: Sequence[Any], prepare: Callable[[int, Any, Any], Prepared]
+) -> list[Prepared]:
+    """`prepare(number, prompt, response)` of each, with errors that say which text it was."""
     if isinstance(prompts, str) or isinstance(responses, str):
         raise TypeError(
             "prompts and responses must be lists; for one text, pass [prompt], [response]"
@@ -49,32 +47,44 @@ def _each_text(
     texts = []
     for i, pair in enumerate(zip(prompts, responses, strict=True)):
         try:
-            texts.append(prepare(*pair))
+            texts.append(prepare(i, *pair))
         except (TypeError, ValueError) as error:
             error.args = (f"text {i}: {error}" if len(prompts) > 1 else str(error),)
             raise
     return texts
 
 
-def _force(model: Any, batch: list[Tokenized], layer: bool | int, keep_cache: bool) -> ForcedPass:
-    """The states of a text that takes several rows are put end to end."""
-    rows = [text.rows() for text in batch]
-    prompts, responses = zip(*chain.from_iterable(rows), strict=True)
-    if len(prompts) == len(batch):
-        return teacher_force(model, prompts, responses, hidden_states=layer, keep_cache=keep_cache)
-    forced = teacher_force(model, prompts, responses, hidden_states=layer)
-    bounds = list(pairwise(accumulate(map(len, rows), initial=0)))
+def tokenized(
+    reader: Reader,
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    responses: Sequence[Response],
+    exclude: str | re.Pattern[str] | None,
+    template: Mapping[str, Any] | None,
+) -> list[Tokenized]:
+    """The texts, each checked to be one that the reader can read."""
+    pattern = None if exclude is None else compiled(exclude, "exclude")
+    end_ids = [*reader.end_ids, tokenizer.eos_token_id]
 
-    def joined(states: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [torch.cat(states[start:stop]) for start, stop in bounds if states]
+    def prepare(number: int, prompt: Prompt, response: Response) -> Tokenized:
+        options = (template or {}, pattern, end_ids)
+        text = tokenize(tokenizer, prompt, response, *options, continues=reader.continues)
+        reader.check(text, number)
+        return text
 
-    predicting, final, hidden = map(joined, (forced.predicting, forced.final, forced.hidden))
-    return ForcedPass(forced.split, predicting, final, hidden, None)
+    return each_text(prompts, responses, prepare)
 
 
-def _track(tracker: Tracker, forced: ForcedPass, batch: list[Tokenized]) -> list[Trace]:
+def longest_first(texts: Sequence[Tokenized]) -> list[int]:
+    """So that texts of like length share a batch, and a lack of memory shows early."""
+    return np.argsort([len(text.prompt) + len(text.response) for text in texts])[::-1].tolist()
+
+
+def _track(
+    tracker: Tracker, reader: Reader, batch: list[Tokenized], predicting: list[torch.Tensor]
+) -> list[Trace]:
     """Feed the tracker as generation would have."""
-    states = pad_sequence(forced.predicting, batch_first=True)
+    states = pad_sequence(predicting, batch_first=True)
     tokens = padded([text.response for text in batch], PADDING, states.device).T
     chosen = padded([text.chosen for text in batch], 0, states.device).bool().T.contiguous()
     opens = torch.zeros(tokens.shape, dtype=torch.bool)
@@ -82,7 +92,7 @@ def _track(tracker: Tracker, forced: ForcedPass, batch: list[Tokenized]) -> list
         starts = text.turns if text.steps is None else text.steps
         opens[[at for at in starts if at < len(text.response)], row] = True
     any_opens, opens = opens.any(1).tolist(), opens.to(states.device)
-    for chunk, logits in forced.split.logits(states):
+    for chunk, logits in reader.logits(states):
         for t, column in enumerate(logits.unbind(1), chunk.start):
             new_step = opens[t] if any_opens[t] else None
             tracker.update(column, tokens[t], include=chosen[t], new_step=new_step)
@@ -135,13 +145,12 @@ def score(
         chat_template_kwargs: For the chat template, such as `tools` or `enable_thinking`.
         **options: The others of `Tracker`.
     """
-    output_layer(model)  # refuses what is not a language model
-    layer = choose_layer(model, hidden_states)
+    reader = model if isinstance(model, Reader) else ModelReader(model)
+    reader.probe(tokenizer, hidden_states, answer_probe)
     batch_size = whole_number(batch_size, "batch_size", least=1)
     if options.get("on_step"):
         raise TypeError("on_step follows generation; for text that exists, read trace.steps")
-    settings = {"model": model.config.name_or_path or None, "logits": "raw"}
-    settings["adapter"] = adapter_of(model)
+    settings = reader.settings | {"logits": "raw"}
     pattern = None
     if isinstance(exclude, str | re.Pattern):
         pattern, exclude = compiled(exclude, "exclude"), None
@@ -151,50 +160,38 @@ def score(
     options |= {"eos_token_id": [], "exclude": exclude}
     steps = "given" if splitter else steps
     check_options(tokenizer, steps=steps, **options)  # a wrong option is no text's fault
-    end_ids = np.append(model.generation_config.eos_token_id, tokenizer.eos_token_id).tolist()
+    end_ids = [*reader.end_ids, tokenizer.eos_token_id]
 
-    def prepare(prompt: Prompt, response: Response) -> Tokenized:
-        template, continues = chat_template_kwargs or {}, not model.config.is_encoder_decoder
-        text = tokenize(
-            tokenizer, prompt, response, template, pattern, end_ids, continues=continues
-        )
-        for row in text.rows():
-            check_fits(model, *row)
-        if splitter and text.steps is None:
-            text.steps = step_starts(splitter, tokenizer, text, parse_span(exclude))
-            text.rule = rule
-        return text
+    def split(number: int, prompt: Prompt, text: Tokenized) -> Tokenized:
+        if not splitter or text.steps is not None:
+            return text
+        starts = step_starts(splitter, tokenizer, text, parse_span(exclude))
+        return replace(text, steps=starts, rule=rule)
 
-    texts = _each_text(prompts, responses, prepare)
+    texts = tokenized(reader, tokenizer, prompts, responses, pattern, chat_template_kwargs)
+    texts = each_text(prompts, texts, split)
     extracts = [extract_answer] * len(texts) if callable(extract_answer) else extract_answer
     traces: dict[int, Trace] = {}
 
     def run(tracker: Tracker, which: list[int]) -> None:
         batch = [texts[i] for i in which]
-        forced = _force(model, batch, hidden_states, keep_cache=bool(answer_probe))
-        made = _track(tracker, forced, batch)
-        for row, (i, trace) in enumerate(zip(which, made, strict=True)):
+        made = _track(tracker, reader, batch, reader.read(batch, which))
+        for i, trace in zip(which, made, strict=True):
             traces[i] = trace
             trace.settings |= settings
             ended = trace.n_tokens and trace.token_ids[-1] in end_ids
             grade = functools.partial(_extracted, extracts[i], trace)
             trace.end("stop" if ended else None, grade=grade)
-            if layer is not None:
-                pool(trace, forced.hidden[row], layer)
-        if answer_probe:
-            cue = answer_probe if isinstance(answer_probe, str) else CUE
-            probe_answers(forced, tokenizer, batch, made, cue)
+        reader.add_columns(batch, made)
 
-    # Texts of like length share a batch. The longest go first, so a lack of memory shows early.
-    order = np.argsort([len(text.prompt) + len(text.response) for text in texts])[::-1].tolist()
     kinds: dict[tuple[bool, Any], list[int]] = {}
-    for i in order:
+    for i in longest_first(texts):
         thinking = options.get("thinking") or thinking_of(tokenizer, [texts[i].prompt])
         kinds.setdefault((texts[i].steps is not None, thinking and tuple(thinking)), []).append(i)
     for (given, thinking), some in kinds.items():
         kind: dict[str, Any] = {"steps": "given" if given else steps, "thinking": thinking}
         tracker = Tracker(tokenizer, **{**options, **kind})
-        with evaluating(model):
+        with reader.running():
             for start in range(0, len(some), batch_size):
                 run(tracker, some[start : start + batch_size])
     return [traces[i] for i in range(len(texts))]

@@ -1,8 +1,7 @@
 """Runs a transformers model without ever making the logits of every position at once."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -65,17 +64,38 @@ def rope_switch(model: Any) -> int | None:
     return rope.get(name) or getattr(config, name, config.max_position_embeddings)
 
 
-def _finishes(config: Any) -> Iterator[Callable[[Tensor], Tensor]]:
-    """What a model with this config may do to its head's output."""
-    for name in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"):
-        if cap := getattr(config, name, None):
-            yield functools.partial(lambda cap, logits: torch.tanh(logits / cap) * cap, cap)
-    for name in ("logit_scale", "lm_head_multiplier"):
-        if scale := getattr(config, name, None):
-            yield functools.partial(torch.mul, other=scale)
-    if divisor := getattr(config, "logits_scaling", None):
-        yield lambda logits: logits / divisor
-    yield lambda logits: logits
+class Finish(NamedTuple):
+    """What a model does to its head's output: "cap", "multiply", "divide" or "keep"."""
+
+    kind: str
+    by: float = 1
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.kind == "cap":
+            return torch.tanh(logits / self.by) * self.by
+        if self.kind == "multiply":
+            return logits * self.by
+        return logits / self.by if self.kind == "divide" else logits
+
+
+_FINISHES = {
+    "cap": ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"),
+    "multiply": ("logit_scale", "lm_head_multiplier"),
+    "divide": ("logits_scaling",),
+}
+
+
+def _finishes(config: Any) -> Iterator[Finish]:
+    """Those that a model with this config may apply."""
+    for kind, names in _FINISHES.items():
+        yield from (Finish(kind, by) for name in names if (by := getattr(config, name, None)))
+    yield Finish("keep")
+
+
+def chunks(states: Tensor, width: int) -> Iterator[slice]:
+    """Stretches of the T of [..., T, H] states, whose logits are few enough to hold at once."""
+    size = max(1, LOGITS_AT_ONCE // (math.prod(states.shape[:-2]) * width))
+    return (slice(start, start + size) for start in range(0, states.shape[-2], size))
 
 
 class BodyOutput(NamedTuple):
@@ -96,7 +116,7 @@ class SplitModel:
 
     def __init__(self, model: Any) -> None:
         self.model, self._head = model, output_layer(model)
-        self._finish: Callable[[Tensor], Tensor] | None = None
+        self.finish: Finish | None = None
         self.width = 0
         """Of the logits. Known after `body`."""
 
@@ -141,13 +161,13 @@ class SplitModel:
             raise TypeError(f"{type(self.model).__name__} does not call its output layer once")
         raw, logits = self._head(finals[0][:, :2]), output.logits
         explains = (f for f in _finishes(config) if torch.equal(f(raw).to(logits), logits))
-        self._finish, self.width = next(explains, None), logits.shape[-1]
+        self.finish, self.width = next(explains, None), logits.shape[-1]
         cache = next((value for value in output.values() if isinstance(value, Cache)), None)
         return BodyOutput(finals[0], hiddens[0] if hiddens else None, cache)
 
     def head(self, states: Tensor) -> Tensor:
-        if self._finish:
-            return self._finish(self._head(states))
+        if self.finish:
+            return self.finish(self._head(states))
         token = torch.zeros((1, 1), dtype=torch.int64, device=input_device(self.model))
         inputs = {"decoder_input_ids": token} if self.model.config.is_encoder_decoder else {}
         flat = states.reshape(1, -1, states.shape[-1])
@@ -157,7 +177,4 @@ class SplitModel:
 
     def logits(self, states: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Of [..., T, H] states, a chunk at a time: which of the T it holds, and their logits."""
-        size = max(1, LOGITS_AT_ONCE // (math.prod(states.shape[:-2]) * self.width))
-        for start in range(0, states.shape[-2], size):
-            chunk = slice(start, start + size)
-            yield chunk, self.head(states[..., chunk, :])
+        return ((x, self.head(states[..., x, :])) for x in chunks(states, self.width))

@@ -126,6 +126,9 @@ def tokenize(
     continues: bool = True,
 ) -> Tokenized:
     """`continues` is False for an encoder-decoder, whose response is a sequence of its own."""
+    if isinstance(response, Tokenized) and not exclude:
+        return response
+    response = getattr(response, "response", response)
     response = response.tolist() if hasattr(response, "tolist") else response
     form = form_of(response)
     if form == "messages":

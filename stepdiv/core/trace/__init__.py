@@ -34,6 +34,8 @@ __all__ = [
     "Span",
     "Trace",
     "as_traces",
+    "bootstrap",
+    "comparison",
     "container",
     "folder",
     "has_logits",

@@ -74,7 +74,7 @@ def number(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.3f}"
 
 
-def _shortened(text: str, width: int) -> str:
+def shortened(text: str, width: int) -> str:
     line = printable(text)
     return line if len(line) <= width else line[: width - 1] + "…"
 
@@ -93,7 +93,7 @@ def facts(trace: "Trace") -> str:
 
 
 def one_line(trace: "Trace") -> str:
-    return f'<Trace: {facts(trace)}, "{_shortened(trace.text, 40)}">'
+    return f'<Trace: {facts(trace)}, "{shortened(trace.text, 40)}">'
 
 
 def flat_summary(trace: "Trace") -> dict[str, str | int | float | bool]:
@@ -122,8 +122,8 @@ def flat_summary(trace: "Trace") -> dict[str, str | int | float | bool]:
 
 def step_table(trace: "Trace") -> str:
     columns = shown_columns(trace)
-    rows = [["step", *(_shortened(heading, 9) for heading in columns), "text"]]
+    rows = [["step", *(shortened(heading, 9) for heading in columns), "text"]]
     for i, text in enumerate(trace.steps.get("text", ())):
-        rows.append([str(i), *(number(x[i]) for x in columns.values()), _shortened(text, 54)])
+        rows.append([str(i), *(number(x[i]) for x in columns.values()), shortened(text, 54)])
     lines = [f"{row[0]:>4}{''.join(f'{x:>10}' for x in row[1:-1])}  {row[-1]}" for row in rows]
     return "\n".join([f"Trace: {facts(trace)}", *lines])

@@ -1,12 +1,10 @@
 """Asks a transformers model in this process."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
-from torch.nn import Module
 
 from stepdiv.core.answers import after_thinking
 from stepdiv.core.ops import whole_number
@@ -23,6 +21,7 @@ from stepdiv.core.scoring import (
     render_chat,
     shares_prefixes,
     skip_thinking,
+    weight_samples,
 )
 from stepdiv.core.tracking import reply_text
 from stepdiv.estimators.models.cache import digest
@@ -35,26 +34,9 @@ BROKEN = Missing("the model's logits are not finite")
 _QUESTIONS_AT_ONCE = 64
 
 
-def _named_weights(model: Module) -> Iterator[tuple[str, Tensor]]:
-    """As `named_parameters`, with offloaded weights read in one at a time."""
-    for name, weight in list(model.named_parameters()):
-        if weight.is_meta:
-            from accelerate.utils import align_module_device
-
-            owner, _, attribute = name.rpartition(".")
-            with align_module_device(module := model.get_submodule(owner)):
-                weight = getattr(module, attribute)
-        yield name, weight
-
-
 def fingerprint(model: Any) -> str:
     """Tells apart two models of one name, by a sample of each of their weights."""
-    tied = getattr(model, "all_tied_weights_keys", {})  # offloading parts them
-    samples: dict[tuple[str, str], list[float]] = {}
-    for name, weight in _named_weights(model):
-        sample = weight.detach().flatten()[:: max(1, weight.numel() // 16)].float().tolist()
-        samples[tied.get(name, name), repr(sample)] = sample
-    return digest(type(model).__name__, str(model.dtype), list(samples.values())).hex()[:16]
+    return digest(type(model).__name__, str(model.dtype), weight_samples(model)).hex()[:16]
 
 
 class _Encoded(NamedTuple):

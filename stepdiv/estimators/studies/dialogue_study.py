@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepdiv.core.trace.bootstrap import Interval, bootstrap, mean_of, or_nan
 from stepdiv.estimators.dialogues import (
     Dialogue,
     case_of,
@@ -17,7 +18,6 @@ from stepdiv.estimators.dialogues import (
 from stepdiv.estimators.estimator import Estimator
 from stepdiv.estimators.models.language_model import LanguageModel
 from stepdiv.metrics.answer_metrics import auroc_with_interval
-from stepdiv.metrics.bootstrap import Interval, bootstrap, mean_of, or_nan
 from stepdiv.metrics.turn_metrics import info_ece, monotonicity
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stepdiv.core.trace.bootstrap import bootstrap, known
 from stepdiv.estimators.estimator import Estimator
 from stepdiv.estimators.models.case import Case
 from stepdiv.estimators.models.language_model import LanguageModel
@@ -14,7 +15,6 @@ from stepdiv.estimators.perturbations import IMAGE_CHANGES, REWRITES, perturb_im
 from stepdiv.estimators.studies.example import Example, labelled_steps
 from stepdiv.hosts.client import Missing
 from stepdiv.metrics.answer_metrics import auroc_with_interval
-from stepdiv.metrics.bootstrap import bootstrap, known
 from stepdiv.metrics.judge_metrics import ccs, crs, css
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stepdiv.core.trace.bootstrap import known, or_nan
 from stepdiv.estimators.estimator import Estimator, Floats
 from stepdiv.estimators.studies.example import Example, labelled_steps, length_baseline
 from stepdiv.estimators.studies.head_training import confidences
@@ -14,7 +15,6 @@ from stepdiv.metrics.answer_metrics import (
     flawed_reasoning_recall,
     fpr_at_recall,
 )
-from stepdiv.metrics.bootstrap import known, or_nan
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.scoring import split_steps
+from stepdiv.core.trace.bootstrap import Interval, bootstrap, known, mean_of
 from stepdiv.estimators.estimator import Estimator
 from stepdiv.estimators.models.case import Case, user
 from stepdiv.estimators.models.language_model import CutOff, LanguageModel, Prompt
@@ -18,7 +19,6 @@ from stepdiv.estimators.studies.row_values import require_some
 from stepdiv.estimators.tags import TagConfidence, Tags
 from stepdiv.hosts.client import Missing
 from stepdiv.metrics.answer_metrics import auroc_with_interval, ece
-from stepdiv.metrics.bootstrap import Interval, bootstrap, known, mean_of
 from stepdiv.toolkit.files.problems import Problem, read_problems
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
 

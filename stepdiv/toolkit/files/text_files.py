@@ -185,3 +185,7 @@ def read_objects(path: Path, wanted: Collection[str], longest: int = LARGEST_ROW
             raise ValueError(f"{path} is not JSON that can be read: {why}") from None
         return _json_lines(iter(held), longest)
     return _rows_in(document, wanted) if end == len(text) else _json_lines(iter(held), longest)
+
+
+def read_text(path: Path) -> str:
+    return "".join(_lines(path, LARGEST_ROW))

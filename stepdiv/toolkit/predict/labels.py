@@ -12,8 +12,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 from sklearn.utils import check_array
 
 from stepdiv.core.trace import Trace
+from stepdiv.core.trace.bootstrap import fewest_problems
 from stepdiv.metrics.arguments import Indices, as_labels
-from stepdiv.metrics.bootstrap import fewest_problems
 from stepdiv.toolkit.predict.confidence import why_unjudged
 
 Splits = list[tuple[Indices, Indices]]

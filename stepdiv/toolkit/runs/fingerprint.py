@@ -3,6 +3,7 @@
 import zlib
 from pathlib import Path
 
+from stepdiv.hosts.model_names import gguf_parts
 from stepdiv.toolkit.runs.run_config import RunConfig
 
 _SETTINGS = (
@@ -33,11 +34,16 @@ def checksums(config: RunConfig) -> dict[str, str]:
     """Of the files that shape a trace. A model from the hub must have been loaded."""
     if config.base_url:
         return {}
-    if Path(config.model).is_dir():
-        return _of_folder(Path(config.model))
+    path = Path(config.model)
+    if path.is_dir():
+        return _of_folder(path)
+    if path.is_file():
+        return {path.name: _checksum(path, whole=False)}
     from huggingface_hub import try_to_load_from_cache
 
-    cached = try_to_load_from_cache(
-        config.model, "config.json", revision=config.arguments.get("revision")
-    )
-    return _of_folder(Path(cached).parent) if isinstance(cached, str) else {}
+    repository, file = gguf_parts(config.model)
+    revision = config.arguments.get("revision")
+    cached = try_to_load_from_cache(repository, file or "config.json", revision=revision)
+    if not isinstance(cached, str):
+        return {}
+    return {file: _checksum(Path(cached), whole=False)} if file else _of_folder(Path(cached).parent)

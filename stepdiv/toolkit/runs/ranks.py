@@ -57,6 +57,33 @@ class Ranks:
         return asked
 
 
+class Stage(Ranks):
+    """The same ranks, with names of their own, for a command that fills several runs."""
+
+    def __init__(self, ranks: Ranks, name: str) -> None:
+        self._ranks, self._prefix = ranks, f"{name}/"
+        self.rank, self.size = ranks.rank, ranks.size
+
+    def add(self, name: str, amount: int) -> int:
+        return self._ranks.add(self._prefix + name, amount)
+
+    def broadcast(self, name: str, value: Any) -> Any:
+        return self._ranks.broadcast(self._prefix + name, value)
+
+    def first_value(self, name: str, value: Any) -> Any:
+        return self._ranks.first_value(self._prefix + name, value)
+
+    def gather(self, name: str, value: Any, meanwhile: _Callback = None) -> list[Any]:
+        return self._ranks.gather(self._prefix + name, value, meanwhile)
+
+    @property
+    def local_size(self) -> int:
+        return self._ranks.local_size
+
+    def device(self, asked: str | None) -> str | None:
+        return self._ranks.device(asked)
+
+
 def _packed(value: Any) -> bytes:
     return zlib.compress(json.dumps(value).encode())
 

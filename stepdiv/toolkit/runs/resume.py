@@ -11,7 +11,7 @@ from typing import Any
 from stepdiv import Trace
 from stepdiv.toolkit.files.problems import Problem, spelling
 
-_CHECKSUM = "row_checksum"
+CHECKSUM = "row_checksum"
 
 Key = tuple[Any, int]
 """A `group` and a `sample`."""
@@ -25,9 +25,9 @@ def add_checksums(problems: Sequence[Problem]) -> int:
     """Put each row's checksum in its meta, which its trace keeps. Gives one of them all."""
     whole = 0
     for problem in problems:
-        problem.meta.pop(_CHECKSUM, None)
+        problem.meta.pop(CHECKSUM, None)
         own = zlib.crc32(_as_text([problem.meta, problem.response, problem.correct]).encode())
-        problem.meta[_CHECKSUM] = own
+        problem.meta[CHECKSUM] = own
         whole = zlib.crc32(f"{problem.group} {problem.sample} {own}".encode(), whole)
     return whole
 
@@ -35,7 +35,7 @@ def add_checksums(problems: Sequence[Problem]) -> int:
 def _checksums(row: Problem) -> set[int]:
     """Today's, and that of the first runs, which left out the row's other columns."""
     inputs = [row.question, row.response, row.grader.reference, row.correct]
-    return {row.meta[_CHECKSUM], zlib.crc32(json.dumps(inputs, default=str).encode())}
+    return {row.meta[CHECKSUM], zlib.crc32(json.dumps(inputs, default=str).encode())}
 
 
 def _key(each: Problem | Trace) -> Key:
@@ -50,7 +50,7 @@ def _follow_moved_rows(path: Path, traces: list[tuple[Key, Any]], rows: dict[Key
             places[checksum].append(key)
     orphans = []
     for key, meta in traces:
-        own = places[meta.get(_CHECKSUM)]
+        own = places[meta.get(CHECKSUM)]
         if own and (found := rows.pop(own.popleft(), None)):
             found.group, found.sample = key
         else:
@@ -59,7 +59,7 @@ def _follow_moved_rows(path: Path, traces: list[tuple[Key, Any]], rows: dict[Key
         if key in rows:
             now = rows[key].meta
             names = [n for n in now | before if _as_text(before.get(n)) != _as_text(now.get(n))]
-            what = ", ".join(n for n in names if n != _CHECKSUM) or "response or label"
+            what = ", ".join(n for n in names if n != CHECKSUM) or "response or label"
             raise ValueError(
                 f"{rows[key].place} has changed since {path} was made (its {what}); "
                 "choose another folder"
@@ -106,7 +106,7 @@ def find_done(
     for trace in traces:
         taken.add(key := _key(trace))
         groups.setdefault(spelling(trace.meta.get("question")), trace.group)
-        if key in new and trace.meta.get(_CHECKSUM) in _checksums(new[key]):
+        if key in new and trace.meta.get(CHECKSUM) in _checksums(new[key]):
             del new[key]
         else:
             unmatched.append((key, trace.meta))

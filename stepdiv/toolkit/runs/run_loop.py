@@ -54,8 +54,8 @@ class RunLoop:
 
         with opened(path, settings, self.ranks) as run:
             if self.ranks.rank == 0:
-                # A folder can be checked without loading the model first.
-                if Path(self.config.model).is_dir() and not self.config.base_url:
+                # Local files can be checked without loading the model first.
+                if Path(self.config.model).exists() and not self.config.base_url:
                     run.check_files(checksums(self.config))
                 done = find_done(path, run.saved_traces(), problems, past_limit)
                 self.note(file.columns)

@@ -26,7 +26,7 @@ FILES = Path(__file__).parent / "files"
 @pytest.fixture(autouse=True)
 def quickly_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.metrics.bootstrap.DRAWS", 50)
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
 def reply(*pairs, **more):

@@ -19,7 +19,7 @@ from stepdiv import metrics
 @pytest.fixture(autouse=True)
 def quickly_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.metrics.bootstrap.DRAWS", 50)
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
 def test_evaluate_gives_what_the_command_prints():

@@ -90,7 +90,7 @@ def test_an_extra_statistic_goes_from_the_tracker_to_features_files_and_the_repo
 
 def test_the_commands_and_the_report_take_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.metrics.bootstrap.DRAWS", 20)
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 20)
     stepdiv.save(traces := marked("confidence/mine"), "run")
     scores = run("evaluate", "run", "--feature", "confidence/mine", "--folds", 2, "--json")[
         "scores"

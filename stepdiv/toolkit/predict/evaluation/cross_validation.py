@@ -14,8 +14,8 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from stepdiv.core.ops import whole_number
 from stepdiv.core.trace import Floats, Trace
+from stepdiv.core.trace.bootstrap import bootstrap
 from stepdiv.metrics import answer_metrics as metrics
-from stepdiv.metrics.bootstrap import bootstrap
 from stepdiv.metrics.step_metrics import first_error_f1
 from stepdiv.toolkit.predict import fitting, labels
 from stepdiv.toolkit.predict.confidence import Confidence, assess

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.trace import Trace, as_traces
-from stepdiv.metrics.bootstrap import fewest_problems
+from stepdiv.core.trace.bootstrap import fewest_problems
 from stepdiv.toolkit.predict.confidence import Confidence, assess, can_be_judged
 from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
 from stepdiv.toolkit.predict.evaluation.cross_validation import CrossValidation

@@ -9,8 +9,8 @@ import numpy as np
 
 from stepdiv import ConfidenceCut
 from stepdiv.core.trace import Trace, has_logits, usable, window_means
+from stepdiv.core.trace.bootstrap import mean_of
 from stepdiv.metrics.arguments import Indices, OneClass
-from stepdiv.metrics.bootstrap import mean_of
 from stepdiv.toolkit.predict.agreement import NoAgreement
 from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier

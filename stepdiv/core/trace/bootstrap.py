@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from stepdiv.core.trace import Floats
-from stepdiv.metrics.arguments import Indices
+from stepdiv.core.trace.trace import Floats
 
 DRAWS = 2000
 FEWEST_TO_RESAMPLE = 5
 """Problems, of each class if there are two. With fewer, an interval would be far too narrow."""
-Metric = Callable[[Indices], Any]
+Metric = Callable[[NDArray[np.intp]], Any]
 """Takes the numbers of some rows, which may repeat."""
 
 
