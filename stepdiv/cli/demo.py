@@ -4,20 +4,22 @@ import math
 import random
 from typing import Annotated
 
+import torch
 from typer import Option
 
 import stepdiv
-from stepdiv.cli.run_commands import Device, Model
+from stepdiv.cli.run_commands import Device, DeviceMap, Model, json_or_text
 from stepdiv.cli.terminal import note, out, print_table, progress
 from stepdiv.cli.trace_commands import print_trace
 from stepdiv.core.answers.grading import Grader
 from stepdiv.core.ops import choose
+from stepdiv.core.scoring import input_device
 from stepdiv.core.trace import Trace, printable
 from stepdiv.toolkit.files.problems import Problem
 from stepdiv.toolkit.runs.pipeline import Pipeline
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
-_TOKENS, _BATCH, _KINDS = 112, 48, 4
+_TOKENS, _BATCH, _KINDS = 160, 48, 4
 
 
 def _problems(count: int) -> list[Problem]:
@@ -81,15 +83,18 @@ def demo(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     problems: Annotated[int, Option(min=1, help="How many to solve.")] = 100,
     device: Device = None,
+    device_map: DeviceMap = None,
 ) -> None:
     """Watch a small model solve problems, then fit a classifier on its traces."""
     from stepdiv.toolkit.runs.engine_transformers import load
 
     note(f"loading {model}")
-    config = RunConfig(model, device=device, sampling=Sampling(_TOKENS))
+    places = device_map and json_or_text(device_map)
+    config = RunConfig(model, device=device, device_map=places, sampling=Sampling(_TOKENS))
     engine, listed = load(config), _problems(problems)
-    backend = choose("auto", next(engine.model.parameters())).NAME
-    out.print(f"{printable(model)} on {engine.model.device}, watched by the {backend} backend\n")
+    place = input_device(engine.model)
+    backend = choose("auto", torch.empty(0, device=place)).NAME
+    out.print(f"{printable(model)} on {place}, watched by the {backend} backend\n")
 
     def solve(some: list[Problem], label: str) -> list[Trace]:
         batches = [some[start : start + _BATCH] for start in range(0, len(some), _BATCH)]

@@ -91,9 +91,8 @@ def _study(
     from stepdiv.estimators.estimator import MissingValuesWarning
 
     check_output(path := folder / f"{name}.json", file)
-    asked = {
-        k: x for k, x in vars(options).items() if k not in ("estimator", "batch_size", "device")
-    }
+    free = ("estimator", "batch_size", "device", "device_map")
+    asked = {k: x for k, x in vars(options).items() if k not in free}
     command = hashlib.sha256(repr([Path(file).name, asked, others]).encode()).hexdigest()[:16]
     loader, tables = EstimatorLoader(options, usual, folder / "cache.sqlite"), list[Table]()
     if path.exists() and (before := json_format.loads(path.read_bytes())).get("command") == command:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -91,18 +90,19 @@ class _Head(WhiteBoxEstimator):
         container.write(Path(path), "head", FORMAT_VERSION, self._fitted() | {"label": label})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], model: LocalModel) -> Self:
-        """Read what `save` wrote. It warns if the model is not the one that it was trained on."""
+    def load(
+        cls, path: str | os.PathLike[str], model: LocalModel, *, check_settings: bool = True
+    ) -> Self:
+        """Read what `save` wrote. With `check_settings`, the model must be the one it was for."""
         head, arrays = cls(model), container.read(Path(path), "head", FORMAT_VERSION)
         with container.interpreting(Path(path)):
             kind, weights = json.loads(arrays.pop("label").tobytes())
         if kind != cls.__name__:
             raise ValueError(f"{path} holds a {kind}, not a {cls.__name__}")
-        if weights != head._label()[1]:
-            warnings.warn(
-                f"{path} was trained on another model, or in another dtype; its values may be "
-                "far off",
-                stacklevel=2,
+        if check_settings and weights != head._label()[1]:
+            raise ValueError(
+                f"{path} was trained on another model, or in another dtype, so its values may be "
+                "far off; train it on this one, or pass check_settings=False"
             )
         head._lines = arrays
         return head

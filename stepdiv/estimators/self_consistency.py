@@ -8,7 +8,7 @@ from stepdiv.core.answers.equivalence import same_answer
 from stepdiv.core.ops import whole_number
 from stepdiv.estimators.estimator import Estimator, as_model
 from stepdiv.estimators.models.case import Case, chat, joined
-from stepdiv.estimators.models.language_model import LanguageModel, Prompt
+from stepdiv.estimators.models.language_model import CutOff, LanguageModel, Prompt
 from stepdiv.hosts.client import Missing
 
 
@@ -70,6 +70,12 @@ class SelfConsistency(Estimator):
     def _of_steps(self, cases: list[Case]) -> Sequence[float | Missing]:
         return self._agreement([(case, i) for case in cases for i in range(len(case.steps))])
 
+    def _answer_of(self, prefill: str, reply: str) -> Any:
+        """A sample that was cut off has only an answer that it states."""
+        if isinstance(reply, CutOff) and final_answer(prefill + reply, cut_off=True) is None:
+            return None
+        return self._extract(prefill + reply)
+
     def _agreement(self, steps: list[tuple[Case, int]]) -> list[Any]:
         values: list[Any] = [Missing("the response has no answer to compare")] * len(steps)
         asked = {}
@@ -83,7 +89,7 @@ class SelfConsistency(Estimator):
         for at, (prompt, answer) in asked.items():
             own = [next(replies) for _ in range(self._samples)]
             said = [x for x in own if isinstance(x, str) and x.strip()]
-            agree = [_same(self._extract(prompt.prefill + x), answer) for x in said]
+            agree = [_same(self._answer_of(prompt.prefill, x), answer) for x in said]
             why = own[0] if isinstance(own[0], Missing) else Missing("the samples are empty")
             values[at] = sum(agree) / len(agree) if agree else why
         return values

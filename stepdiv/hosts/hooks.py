@@ -14,6 +14,7 @@ from transformers import (
     StopStringCriteria,
 )
 
+from stepdiv.core.scoring import input_device
 from stepdiv.core.scoring.adapters import adapter_of
 from stepdiv.core.trace.request_settings import SAMPLING_OPTIONS, sampling_setting
 from stepdiv.core.trace.trace import Trace
@@ -66,7 +67,7 @@ class Call:
         return scores
 
     def _begin(self, input_ids: Tensor) -> Generation:
-        if input_ids.is_cpu and self._model.device.type != "cpu":
+        if input_ids.is_cpu and input_device(self._model).type != "cpu":
             warnings.warn(
                 "input_ids are on the CPU, so generate copies every row of logits to the host; "
                 "move the inputs with .to(model.device)",

@@ -44,10 +44,10 @@ def test_a_head_learns_and_is_stored(kind, local, tmp_path):
     )
     head.save(tmp_path / "head")
     np.testing.assert_equal(kind.load(tmp_path / "head", local).whole(unseen), head.whole(unseen))
-    with pytest.warns(UserWarning, match="another model"):
+    with pytest.raises(ValueError, match="another model"):
         kind.load(tmp_path / "head", tiny.local(seed=1))
-    with pytest.warns(UserWarning), pytest.raises(ValueError, match="size 32"):
-        kind.load(tmp_path / "head", tiny.local(hidden_size=16)).whole(unseen)
+    with pytest.raises(ValueError, match="size 32"):
+        kind.load(tmp_path / "head", tiny.local(hidden_size=16), check_settings=False).whole(unseen)
 
 
 def counted_model():

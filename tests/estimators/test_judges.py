@@ -197,3 +197,10 @@ def test_estimators_feed_features_classifiers_and_evaluate(tmp_path):
 def test_bad_input(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_sample_that_was_cut_off_agrees_only_if_it_states_the_answer():
+    replies = [CutOff("She starts with 12 and"), CutOff("The answer is 12. So"), "12", "13"]
+    model = tiny.Scripted(write=lambda prompt: replies[prompt.sample])
+    estimator = stepdiv.estimators.SelfConsistency(model, samples=4)
+    assert estimator.whole([stepdiv.estimators.Case("How many?", ["12"])]).tolist() == [0.5]

@@ -57,7 +57,7 @@ function downloadVerdicts() {
   const lines = [["trace_id", "verdict", "group", "sample", "answer"], ...rows].map(
     (row) => `${row.map(csvCell)}\r\n`,
   );
-  const href = URL.createObjectURL(new Blob(lines, { type: "text/csv" }));
+  const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
   el("a", { href, download: "verdicts.csv" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
