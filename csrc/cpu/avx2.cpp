@@ -22,6 +22,7 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm256_movemask_ps((Floats)(a > b)); }
 
 #include "stats_kernels.h"
+#include "step_kernels.h"
 #include "pair_kernels.h"
 #include "gradient_kernels.h"
 

@@ -27,6 +27,7 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE uint32_t lanes_above(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ); }
 
 #include "stats_kernels.h"
+#include "step_kernels.h"
 #include "pair_kernels.h"
 #include "gradient_kernels.h"
 

@@ -49,6 +49,7 @@ INLINE uint32_t lanes_above(Floats a, Floats b) {
 }
 
 #include "stats_kernels.h"
+#include "step_kernels.h"
 #include "pair_kernels.h"
 #include "gradient_kernels.h"
 

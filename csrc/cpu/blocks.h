@@ -68,14 +68,18 @@ struct SideTerms {
 
 struct BlockKernels {
   const char* name;
-  // Also writes e, padded to kBlock, if `exps` is set.
-  void (*stats)(Span x, float rate, float* exps, BlockStats* out);
+  void (*stats)(Span x, float rate, BlockStats* out);
   // Σ e · (d - centre)²
   float (*spread)(Span x, float rate, float centre);
   // Appends the entries above `floor`, and returns how many.
   int64_t (*above)(Span x, float floor, float* out);
-  // sums = root² · exps, plus the old sums unless `overwrite`. root² itself might underflow.
-  void (*accumulate)(const float* exps, int64_t length, float root, bool overwrite, float* sums);
+  // sums = root² · 2^(rate·(x - max) + kSumShift), plus the old sums unless `overwrite`. root² itself
+  // might underflow.
+  void (*accumulate)(Span x, float max, float rate, float root, bool overwrite, float* sums);
+  // This and the next take contiguous float32.
+  float (*sum)(Span x);
+  // out = ln(x / total), and at least ln 2^-126.
+  void (*log_share)(Span x, float total, float* out);
   void (*widen)(Span x, float* out);
   // Sums `ed`, and q's `gap`, only if `all`. Also writes √e of each side if the roots are set.
   void (*pair_stats)(Span p, Span q, float scale, bool all, float* roots_p, float* roots_q, SideStats* out);

@@ -1,16 +1,6 @@
 // The backward kernels that blocks.h declares, compiled once for each instruction set after
 // pair_kernels.h. They are given the row's maximum, so they need not look for the block's.
 
-// As `stage`, without the extremes.
-const float* as_floats(Span x, float* buffer) {
-  if (x.dtype == kFloat32) return reinterpret_cast<const float*>(whole_runs(x, buffer, nullptr));
-  alignas(64) char halves[kBlock * 2];
-  const char* from = whole_runs(x, buffer, halves);
-  for (int64_t i = 0; i < padded(x.length); i += kLanes)
-    store(buffer + i, x.dtype == kBfloat16 ? load_bf16(from + 2 * i) : load_fp16(from + 2 * i));
-  return buffer;
-}
-
 INLINE void store_bf16(char* to, Floats value) {
   const Bits bits = (Bits)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   store_halves(to, value == value ? rounded : Bits{} + 0x7fc0);

@@ -78,6 +78,11 @@ PYBIND11_MODULE(_cpu, module) {
     divergences_backward(runtime(threads), logits, pointer<const SavedSide>(saved), pointer<const float>(weights), out,
                          unpacked);
   });
+  module.def("log_normalise", [](py::tuple sums, py::tuple out, int threads) {
+    const Rows sum_rows = unpack_rows(sums), out_rows = unpack_rows(out);
+    py::gil_scoped_release release;
+    log_normalise(runtime(threads), sum_rows, out_rows);
+  });
   module.def("advance", [](py::tuple state, py::tuple batch, int threads) {
     const TrackerState unpacked_state = unpack_state(state);
     const Batch unpacked_batch = unpack_batch(batch);

@@ -5,16 +5,28 @@
 
 namespace stepdiv {
 
-// What a row's blocks merge to, for whoever wants to normalise their exponentials.
-struct RowTotals {
-  const double* shares;  // what turns each block's e into p; valid until this thread's next row
-  bool broken;
+// What turns a row's entries into probabilities: p = exp(scale·(x - max)) / sum. NaN if it is broken.
+struct Normaliser {
+  double max, sum;
 };
 
-// Fills `stats`, and `exps` and `saved` if they are set.
-// A token outside the width gives a NaN logprob.
-RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps, float* stats,
-                     SavedRow* saved = nullptr);
+// Fills all of `stats` but the logprob, and `saved` if it is set.
+Normaliser merge_blocks(const Row& row, const BlockStats* blocks, double scale, int64_t k, float* stats,
+                        SavedRow* saved);
+
+// The same from the row itself. `with_block(b)` runs just after block b is read, while it is in the cache.
+template <typename WithBlock>
+Normaliser reduce_row(const Row& row, double scale, int64_t k, float* stats, SavedRow* saved, WithBlock with_block) {
+  BlockStats* blocks = scratch<BlockStats>(row.blocks());
+  row.each_block([&](int64_t b) {
+    row.runtime.kernels->stats(row.block(b), scale * kLog2E, blocks + b);
+    with_block(b);
+  });
+  return merge_blocks(row, blocks, scale, k, stats, saved);
+}
+
+// A token outside the width gives NaN.
+float logprob(const Row& row, Normaliser by, double scale, int64_t token);
 
 // `out` is [kStats, rows], and `saved` [rows] or null.
 void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, Scale scale,
@@ -34,5 +46,8 @@ void divergences_backward(const Runtime& runtime, const Rows (&logits)[2], const
                           const float* weights, const Rows (&out)[2], const PairOptions& options);
 
 void advance(const Runtime& runtime, const TrackerState& state, const Batch& batch);
+
+// Both are float32, with contiguous rows.
+void log_normalise(const Runtime& runtime, const Rows& sums, const Rows& out);
 
 }  // namespace stepdiv

@@ -27,5 +27,5 @@
 #endif
 
 #define STEPDIV_BLOCK_KERNELS(name) \
-  { name, stats, spread, above, accumulate, widen, pair_stats, pair_distances, kl_to_mixture, \
-    stats_gradient, kl_gradient, pair_terms, pair_gradient, narrow }
+  { name, stats, spread, above, accumulate, sum, log_share, widen, pair_stats, pair_distances, \
+    kl_to_mixture, stats_gradient, kl_gradient, pair_terms, pair_gradient, narrow }

@@ -36,25 +36,39 @@ class FlushToZero {
 #endif
 };
 
-// Runs body(i) for each i below count. Threads take `grain` at a time as they become free, so one
-// that starts late, or shares its core, does not hold up the rest.
+// Runs body(i) for each i below count. Each thread has a range of its own, the same in every call,
+// so what it wrote last time is still in its cache. It then helps with the others' ranges, `grain`
+// at a time, so that a thread that starts late, or shares its core, does not hold up the rest.
 template <typename Body>
 void spread_over_threads(const Runtime& runtime, int64_t count, int64_t grain, Body body) {
-  std::atomic<int64_t> next{0};
+  constexpr int64_t kMostRanges = 64;
+  struct alignas(64) Range {
+    std::atomic<int64_t> next;
+    int64_t end;
+  } ranges[kMostRanges];
+  const int64_t threads = std::clamp<int64_t>((count + grain - 1) / grain, 1, runtime.threads);
+  const int64_t parts = std::min(threads, kMostRanges);
+  for (int64_t i = 0; i < parts; ++i) {
+    ranges[i].next.store(count * i / parts, std::memory_order_relaxed);
+    ranges[i].end = count * (i + 1) / parts;
+  }
   std::atomic<bool> failed{false};
-  auto work = [&] {
+  auto work = [&](int64_t thread) {
     [[maybe_unused]] FlushToZero flush;
     try {
-      for (int64_t start; (start = next.fetch_add(grain, std::memory_order_relaxed)) < count;) {
-        for (int64_t i = start; i < std::min(start + grain, count); ++i) body(i);
+      for (int64_t turn = 0; turn < parts; ++turn) {
+        Range& range = ranges[(thread + turn) % parts];
+        for (int64_t start; range.next.load(std::memory_order_relaxed) < range.end &&
+                            (start = range.next.fetch_add(grain, std::memory_order_relaxed)) < range.end;) {
+          for (int64_t i = start; i < std::min(start + grain, range.end); ++i) body(i);
+        }
       }
     } catch (const std::bad_alloc&) {
       failed = true;
     }
   };
-  const auto run = [](int64_t, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(); };
-  const int64_t threads = std::min<int64_t>(runtime.threads, (count + grain - 1) / grain);
-  if (threads < 2) work();
+  const auto run = [](int64_t thread, int64_t, void* context) { (*static_cast<decltype(work)*>(context))(thread); };
+  if (threads == 1) work(0);
   else if (runtime.parallel_for(0, threads, 1, run, &work) != 0) failed = true;
   if (failed) throw std::bad_alloc();
 }
@@ -85,9 +99,7 @@ struct Row {
 
   template <typename Body>
   void each_block(Body body) const {
-    // One stretch a thread: each block prefetches the next, and a row is over too soon to balance.
-    const int64_t stretch = (blocks() + runtime.threads - 1) / runtime.threads;
-    spread_over_threads(runtime, blocks(), std::max<int64_t>(4, stretch), body);
+    spread_over_threads(runtime, blocks(), 4, body);
   }
 };
 

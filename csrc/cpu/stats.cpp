@@ -35,14 +35,12 @@ const float* top_entries(const Row& row, const BlockStats* blocks, int64_t k) {
 
 }  // namespace
 
-RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, float* exps, float* stats,
-                     SavedRow* saved) {
+Normaliser merge_blocks(const Row& row, const BlockStats* blocks, double scale, int64_t k, float* stats,
+                        SavedRow* saved) {
   const BlockKernels& kernels = *row.runtime.kernels;
   const int64_t count = row.blocks();
   const float rate = scale * kLog2E;
-  BlockStats* blocks = scratch<BlockStats>(count);
   double* shares = scratch<double, Shares>(count);
-  row.each_block([&](int64_t b) { kernels.stats(row.block(b), rate, exps ? exps + b * kBlock : nullptr, blocks + b); });
 
   double max = kMasked;
   for (int64_t b = 0; b < count; ++b) max = std::max<double>(max, blocks[b].max);
@@ -61,9 +59,8 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
   if (n == 0 || std::isnan(d + scale)) {
     std::fill(stats, stats + kStats, NAN);
     if (saved) *saved = {NAN, NAN, NAN, NAN, NAN};
-    return {shares, true};
+    return {NAN, NAN};
   }
-  for (int64_t b = 0; b < count; ++b) shares[b] /= e;
 
   const double mean = ed / e, log_sum = std::log(e), squared_scale = scale * scale;
   double variance = edd / e - mean * mean;
@@ -72,7 +69,7 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
     variance = 0;
     for (int64_t b = 0; b < count; ++b) {
       if (shares[b] == 0 || blocks[b].count == 0) continue;
-      variance += shares[b] * kernels.spread(row.block(b), rate, mean - (blocks[b].max - max));
+      variance += shares[b] / e * kernels.spread(row.block(b), rate, mean - (blocks[b].max - max));
     }
   }
 
@@ -85,22 +82,22 @@ RowTotals reduce_row(const Row& row, int64_t token, double scale, int64_t k, flo
     if (value != first) second = std::max<double>(second, *value);
   }
 
-  double logprob = token == kPadding ? 0 : NAN;
-  if (token >= 0 && token < row.width) {
-    const float x = row.entry(token);
-    logprob = x <= kMasked ? -INFINITY : (x - max) * scale - log_sum;
-  }
-
   stats[kLogsumexp] = max * scale + log_sum;
   stats[kEntropy] = log_sum - mean * scale;
   stats[kVarentropy] = std::max(variance * squared_scale, 0.0);
   stats[kSelfCertainty] = std::max(log_sum - d / n * scale - std::log(n), 0.0);
   stats[kMaxLogprob] = 0 - log_sum;
   stats[kMargin] = (1 - std::exp((second - max) * scale)) / e;
-  stats[kLogprob] = logprob;
   stats[kTopKConfidence] = log_sum - (k > 1 ? top_sum / kept * scale : 0);
   if (saved) *saved = {float(max), float(n), float(e), float(mean * scale), stats[kVarentropy]};
-  return {shares, false};
+  return {max, e};
+}
+
+float logprob(const Row& row, Normaliser by, double scale, int64_t token) {
+  if (std::isnan(by.sum)) return NAN;
+  if (token < 0 || token >= row.width) return token == kPadding ? 0 : NAN;
+  const float x = row.entry(token);
+  return x <= kMasked ? -INFINITY : (x - by.max) * scale - std::log(by.sum);
 }
 
 void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* tokens, Scale scale,
@@ -108,8 +105,9 @@ void token_stats(const Runtime& runtime, const Rows& logits, const int64_t* toke
   each_row(runtime, logits.count, logits.width, [&](int64_t r, const Runtime& on) {
     float stats[kStats] = {};
     if (scale.of(r) != 0) {
-      reduce_row(Row(on, logits, r), tokens ? tokens[r] : kPadding, scale.of(r), k, nullptr, stats,
-                 saved ? saved + r : nullptr);
+      const Row row(on, logits, r);
+      const Normaliser by = reduce_row(row, scale.of(r), k, stats, saved ? saved + r : nullptr, [](int64_t) {});
+      stats[kLogprob] = logprob(row, by, scale.of(r), tokens ? tokens[r] : kPadding);
     }
     for (int i = 0; i < kStats; ++i) out[i * logits.count + r] = stats[i];
   });

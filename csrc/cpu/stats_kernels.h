@@ -8,9 +8,8 @@
 constexpr float kShrink = 1.0 / (int64_t{1} << kSumShift);
 
 // With a `centre`, the sum of e·d² is taken around it.
-template <bool careful, bool keep, bool centred = false>
-void sum_block(const Staged block, Lookahead ahead, const Exponent by, float* exps, BlockStats* out,
-               float centre = 0) {
+template <bool careful, bool centred = false>
+void sum_block(const Staged block, Lookahead ahead, const Exponent by, BlockStats* out, float centre = 0) {
   Floats e_sum{}, ed_sum{}, edd_sum{}, d_sum{};
   Ints minus_count{};
   for (int64_t run = 0; run < block.length; run += kRun) {
@@ -34,7 +33,6 @@ void sum_block(const Staged block, Lookahead ahead, const Exponent by, float* ex
           e_run[j % 2] += e[first + j], ed_run[j % 2] += ed, edd_run[j % 2] += ed * d;
         }
       }
-      if (keep) STRETCH(j) store(exps + i + j * kLanes, e[j]);
     }
     e_sum += e_run[0] + e_run[1], ed_sum += ed_run[0] + ed_run[1];
     edd_sum += edd_run[0] + edd_run[1], d_sum += d_run[0] + d_run[1];
@@ -44,22 +42,20 @@ void sum_block(const Staged block, Lookahead ahead, const Exponent by, float* ex
   out->d = total(d_sum) * (careful ? 1 : kShrink);
 }
 
-void stats(Span x, float rate, float* exps, BlockStats* out) {
+void stats(Span x, float rate, BlockStats* out) {
   alignas(64) float buffer[kBlock];
   const Staged block = stage(x, buffer);
   out->max = block.max;
   for (int i = 0; i < kGroupsInBlock; ++i) out->group_max[i] = block.group_max[i];
   const Exponent by = exponent<kSumShift>(block.max, rate);
-  const auto sum = is_plain(block, by) ? (exps ? sum_block<false, true> : sum_block<false, false>)
-                                       : (exps ? sum_block<true, true> : sum_block<true, false>);
-  sum(block, lookahead(x), by, exps, out, 0);
+  (is_plain(block, by) ? sum_block<false> : sum_block<true>)(block, lookahead(x), by, out, 0);
 }
 
 float spread(Span x, float rate, float centre) {
   alignas(64) float buffer[kBlock];
   const Staged block = stage(x, buffer);
   BlockStats sums;
-  sum_block<true, false, true>(block, lookahead(x), exponent<kSumShift>(block.max, rate), nullptr, &sums, centre);
+  sum_block<true, true>(block, lookahead(x), exponent<kSumShift>(block.max, rate), &sums, centre);
   return sums.edd;
 }
 
@@ -73,20 +69,6 @@ int64_t above(Span x, float floor, float* out) {
       out[found++] = block.values[i + __builtin_ctz(set)];
   }
   return found;
-}
-
-void accumulate(const float* exps, int64_t length, float root, bool overwrite, float* sums) {
-  constexpr int64_t kAhead = 256;
-  int64_t i = 0;
-  for (; i + kAbreast * kLanes <= length; i += kAbreast * kLanes) {
-    for (int line = 0; line < kAbreast * kLanes; line += 16)
-      __builtin_prefetch(sums + i + line + kAhead, 1), __builtin_prefetch(exps + i + line + kAhead);
-    Floats added[kAbreast];
-    ABREAST(j) added[j] = load(exps + i + j * kLanes) * root * root;
-    if (!overwrite) ABREAST(j) added[j] += load(sums + i + j * kLanes);
-    ABREAST(j) store(sums + i + j * kLanes, added[j]);
-  }
-  for (; i < length; ++i) sums[i] = exps[i] * root * root + (overwrite ? 0.0f : sums[i]);
 }
 
 void widen(Span x, float* out) {

@@ -72,27 +72,33 @@ constexpr bool kUnderflowsToZero = true;
 constexpr bool kUnderflowsToZero = false;
 #endif
 
-// Replaces d with 2^(rate·d + shift), within 2e-7. That exponent must be at most 127 and, unless
-// kUnderflowsToZero, at least -125.
-template <int shift>
+// Replaces d with 2^(rate·d + shift), within 2e-7. That exponent must be at most 127 and, if it is
+// `bounded` or unless kUnderflowsToZero, at least -125.
+template <int shift, bool bounded = false>
 INLINE void exponentiate(Floats (&d)[kAbreast], Floats rate) {
   // 2^f for f in [-½, ½], which keeps its digits near 0.
   constexpr float k = kUnderflowsToZero ? int64_t{1} << shift : 1;
   constexpr float kTerms[] = {0.00132647274f * k, 0.00967151288f * k, 0.0555073375f * k,
                               0.240222421f * k,   0.693146978f * k,   k};
+  // Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
+  constexpr float kRound = 0x1.8p23f + (kUnderflowsToZero ? 0 : shift);
   Floats fraction[kAbreast], p[kAbreast];
 #ifdef STEPDIV_AVX512
-  ABREAST(j) d[j] *= rate, fraction[j] = _mm512_reduce_ps(d[j], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  horner(kTerms, fraction, p);
-  // Not `-`, which would be fused with the product above and leave no whole number.
-  ABREAST(j) d[j] = _mm512_scalef_ps(p[j], _mm512_sub_round_ps(d[j], fraction[j], _MM_FROUND_CUR_DIRECTION));
-#else
-  // Adding 1.5·2^23 rounds the exponent to an integer and leaves it in the low bits.
-  constexpr float kRound = 0x1.8p23f + shift;
+  if constexpr (!bounded) {
+    ABREAST(j) d[j] *= rate, fraction[j] = _mm512_reduce_ps(d[j], _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    horner(kTerms, fraction, p);
+    // Not `-`, which would be fused with the product above and leave no whole number.
+    ABREAST(j) d[j] = _mm512_scalef_ps(p[j], _mm512_sub_round_ps(d[j], fraction[j], _MM_FROUND_CUR_DIRECTION));
+    return;
+  }
+#endif
   Floats rounded[kAbreast];
   ABREAST(j) rounded[j] = d[j] * rate + kRound;
   ABREAST(j) fraction[j] = d[j] * rate - (rounded[j] - kRound);
   horner(kTerms, fraction, p);
+#ifdef STEPDIV_AVX512
+  ABREAST(j) d[j] = _mm512_scalef_ps(p[j], rounded[j] - kRound);
+#else
   ABREAST(j) d[j] = (Floats)((Bits)p[j] + ((Bits)rounded[j] << 23));
 #endif
 }
@@ -186,6 +192,16 @@ Staged stage(Span x, float* buffer) {
   return block;
 }
 
+// As `stage`, without the extremes.
+const float* as_floats(Span x, float* buffer) {
+  if (x.dtype == kFloat32) return reinterpret_cast<const float*>(whole_runs(x, buffer, nullptr));
+  alignas(64) char halves[kBlock * 2];
+  const char* from = whole_runs(x, buffer, halves);
+  for (int64_t i = 0; i < padded(x.length); i += kLanes)
+    store(buffer + i, x.dtype == kBfloat16 ? load_bf16(from + 2 * i) : load_fp16(from + 2 * i));
+  return buffer;
+}
+
 // Fetches the block after `x` while `x` is being exponentiated, so memory and arithmetic overlap.
 // Prefetching past the end of a tensor is harmless.
 struct Lookahead {
@@ -230,7 +246,7 @@ INLINE void exponentiate_stretch(const float* values, int64_t i, const Exponent&
     Floats e[kAbreast];
     const float* x = values + i + first * kLanes;
     ABREAST(j) e[j] = careful && !kUnderflowsToZero ? larger(load(x + j * kLanes) - by.max, by.lowest) : load(x + j * kLanes) - by.max;
-    exponentiate<shift>(e, by.rate);
+    exponentiate<shift, !careful>(e, by.rate);
     ABREAST(j) out[first + j] = careful ? only(load(x + j * kLanes) > kMasked, e[j]) : e[j];
   }
 }

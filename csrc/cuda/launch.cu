@@ -2,6 +2,7 @@
 #include <stdexcept>
 
 #include "advance.cuh"
+#include "closing.cuh"
 #include "divergences.cuh"
 #include "gradients.cuh"
 #include "ops.h"
@@ -106,6 +107,11 @@ void launch_divergences_backward(const Launch& on, const Rows& own, const Rows& 
 void launch_advance(const Launch& on, const TrackerState& state, const Batch& batch) {
   const CurrentDevice current(on.device);
   launch(on, advance, batch.logits.count, on.slices, state, batch, on.tiles);
+}
+
+void launch_log_normalise(const Launch& on, const Rows& sums, const Rows& out) {
+  const CurrentDevice current(on.device);
+  launch(on, log_normalise, sums.count, 1, sums, out);
 }
 
 }  // namespace stepdiv

@@ -49,4 +49,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.def("advance", [](py::tuple on, py::tuple state, py::tuple batch) {
     without_gil(launch_advance, unpack_launch(on), unpack_state(state), unpack_batch(batch));
   });
+  module.def("log_normalise", [](py::tuple on, py::tuple sums, py::tuple out) {
+    without_gil(launch_log_normalise, unpack_launch(on), unpack_rows(sums), unpack_rows(out));
+  });
 }

@@ -39,4 +39,7 @@ void launch_divergences_backward(const Launch& on, const Rows& own, const Rows& 
 
 void launch_advance(const Launch& on, const TrackerState& state, const Batch& batch);
 
+// Both are float32, with contiguous rows.
+void launch_log_normalise(const Launch& on, const Rows& sums, const Rows& out);
+
 }  // namespace stepdiv

@@ -6,7 +6,6 @@ Those for transformers take seconds to import, so `stepdiv` exports them lazily.
 
 from stepdiv.hosts.chat_requests import prompt_of, prompt_text, settings_of
 from stepdiv.hosts.completions import as_json, trace_of
-from stepdiv.hosts.failures import ServerFailure
 from stepdiv.hosts.replies import Choice, finish_reason_of, read_choices
 from stepdiv.hosts.vllm_async import TracedEngine
 from stepdiv.hosts.vllm_server import Middleware
@@ -15,7 +14,6 @@ from stepdiv.hosts.vllm_support import check_config, worker_settings
 __all__ = [
     "Choice",
     "Middleware",
-    "ServerFailure",
     "TracedEngine",
     "as_json",
     "check_config",

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepdiv.hosts.failures import FAILED, failure_of
-
 Top = list[tuple[Any, Any]]
 """The likeliest tokens at one position: each one's text or bytes, and its log-probability."""
 
@@ -20,7 +18,7 @@ _FINISH_REASONS = {
     ),
     "length": ("length", "limit", "max_tokens", "max_output_tokens", "model_length"),
     "confidence": ("confidence",),
-    "interrupted": ("interrupted", *FAILED),
+    "interrupted": ("interrupted", "abort", "cancelled", "error", "failed"),
     None: ("", "none", "in_progress", "finish_reason_unspecified"),
 }
 
@@ -95,8 +93,6 @@ class Choice:
 
     def finish(self, reason: Any, *, goes_on: bool = False) -> None:
         """`goes_on` marks a chunk of a stream, which is interrupted until some chunk ends it."""
-        if str(reason).lower() in FAILED:
-            raise failure_of(None, str(reason))
         if ending := finish_reason_of(reason or None):
             self.finish_reason = ending
         elif self.finish_reason in (None, "interrupted"):
@@ -122,8 +118,6 @@ def _logprob(entry: Mapping[str, Any]) -> Any:
 
 def _of_openai(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
     for place, given in enumerate(reply["choices"]):
-        if given.get("error"):
-            raise failure_of(given["error"], given.get("finish_reason"))
         choice = choices.setdefault(given.get("index", place) or 0, Choice())
         choice.add_text(
             given.get("message") or given.get("delta") or {"content": given.get("text")}
@@ -153,8 +147,6 @@ def _of_responses(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
         choice.add_entries(reply.get("logprobs"))
         choice.finish(None, goes_on=True)
     whole = reply if "output" in reply else reply.get("response") or {}
-    if whole.get("error") or reply.get("type") == "response.failed":
-        raise failure_of(whole.get("error"), "failed")
     for item in whole.get("output") or ():
         for part in item.get("content") or () if item.get("type", "message") == "message" else ():
             choice.content += part.get("text") or ""
@@ -238,9 +230,8 @@ def _unwrapped(chunk: Mapping[str, Any]) -> Mapping[str, Any]:
     inner = chunk.get("response")
     chunk = inner["body"] if isinstance(inner, Mapping) and inner.get("body") else chunk
     if error := chunk.get("error"):
-        raise failure_of(error)
-    if "error" in (chunk.get("type"), chunk.get("object")):
-        raise failure_of(chunk)
+        code = isinstance(error, Mapping) and (error.get("code") or error.get("type"))
+        raise ValueError(f"the request failed ({code or 'no reason is given'}), so it has no reply")
     return chunk
 
 

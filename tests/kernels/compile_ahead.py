@@ -106,6 +106,7 @@ def one_of_each():
     case, rows = "aligned", logits(torch.bfloat16)
     divergences(rows, rows, wanted=(False, True))
     advance(rows, 20)
+    backend_triton.log_normalise(logits(torch.float32), logits(torch.float32))
 
 
 def some_variants():
@@ -128,6 +129,7 @@ def every_variant():
                 backend_triton.token_stats(rows, None, 1.0, k), advance(rows, k)
             divergences(rows, rows, PairOptions(measures=0b11))
             divergences(rows, rows, PairOptions(beta=0.1), (False, False))
+    backend_triton.log_normalise(logits(torch.float32, RAGGED), logits(torch.float32, RAGGED))
     case, half, single = "mixed", logits(torch.bfloat16), logits(torch.float32)
     divergences(half, single, wanted=(True, False)), advance(half, 20, held=torch.float32)
     case = "strided"

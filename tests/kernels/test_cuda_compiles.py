@@ -31,7 +31,7 @@ def compiled(request, tmp_path_factory):
 
 def test_nothing_spills(compiled):
     usage = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled[0])
-    assert usage == [("0", "0")] * 12
+    assert usage == [("0", "0")] * 13
 
 
 @pytest.mark.parametrize("kernel", READERS)

@@ -17,6 +17,7 @@ OVER_ROWS = {
     "slice_normalisers",
     "compare_pairs",
     "advance",
+    "log_normalise",
     "stats_backward",
     "divergences_backward",
 }

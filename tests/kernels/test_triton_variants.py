@@ -48,7 +48,7 @@ def names(variants):
     return sorted(name.rpartition(".")[2] for name, _ in variants)
 
 
-THREE = ["advance", "compare_pairs", "slice_normalisers"]
+KERNELS = ["advance", "compare_pairs", "log_normalise", "slice_normalisers"]
 
 
 def test_generate(variants):
@@ -58,7 +58,7 @@ def test_generate(variants):
             inputs = tokenizer(batch, return_tensors="pt", padding=True, padding_side="left")
             model.generate(**inputs, max_new_tokens=3)
     assert max(trace.n_steps for trace in recording.traces) > 1
-    assert names(variants) == THREE
+    assert names(variants) == KERNELS
 
 
 def test_every_form_of_call(variants):
@@ -71,13 +71,13 @@ def test_every_form_of_call(variants):
     tracker.commit([a], rows=[0])
     tracker.update(logits[:1], [a], rows=[1], new_step=[True])
     assert tracker.finish()[0].n_steps == 2
-    assert names(variants) == THREE
+    assert names(variants) == KERNELS
 
 
 def test_vllm_compiles_nothing_after_it_has_started(variants, monkeypatch):
     vllm_stand_in.install(monkeypatch)
     llm = vllm_stand_in.LLM(**engine_arguments(backend="triton", max_rows=2))
-    assert names(variants) == THREE
+    assert names(variants) == KERNELS
     (trace,) = generate(llm, ["a prompt|a\nb"], vllm_stand_in.SamplingParams(max_tokens=3))
     assert trace.n_steps == 2
-    assert names(variants) == THREE
+    assert names(variants) == KERNELS

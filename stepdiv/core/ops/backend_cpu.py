@@ -72,3 +72,7 @@ def divergences_backward(
 
 def advance(state: TrackerState, batch: Batch) -> None:
     native.advance(state.addresses, batch.addresses(), torch.get_num_threads())
+
+
+def log_normalise(sums: Rows, out: Rows) -> None:
+    native.log_normalise(sums.addresses(), out.addresses(), torch.get_num_threads())

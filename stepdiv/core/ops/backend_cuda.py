@@ -93,3 +93,7 @@ def divergences_backward(
 def advance(state: TrackerState, batch: Batch) -> None:
     on = _on(batch.records.device, state.slices, state.slice_width // SLICE)
     native.advance(on, state.addresses, batch.addresses())
+
+
+def log_normalise(sums: Rows, out: Rows) -> None:
+    native.log_normalise(_on(out.base.device, 1, 0), sums.addresses(), out.addresses())

@@ -202,6 +202,11 @@ def divergences_backward(
             q_out.put(some, _side_gradient(second, first, *as_p))
 
 
+def log_normalise(sums: Rows, out: Rows) -> None:
+    rows = sums.take(slice(None))
+    out.put(slice(None), (rows / rows.sum(-1, keepdim=True)).clamp_(min=2.0**-126).log_())
+
+
 def advance(state: TrackerState, batch: Batch) -> None:
     """No shape here depends on the data: rows that do nothing go to the last slot, a spare."""
     fields, spare = state.fields[:, 0], state.slots - 1

@@ -12,7 +12,7 @@ from stepdiv.core.ops.layout import MEASURES, PARTIAL_WORDS, PLAIN_PAIR, STATS, 
 from stepdiv.core.ops.rows import Rows
 from stepdiv.core.ops.slicing import split
 from stepdiv.core.ops.state import SLICE, Batch, TrackerState
-from stepdiv.kernels import gradients
+from stepdiv.kernels import closing, gradients
 from stepdiv.kernels.advance import advance as advance_kernel
 from stepdiv.kernels.divergences import compare_pairs
 from stepdiv.kernels.normalisers import KL, ONE_PASS, PAIR_WORDS, REVERSE_KL, slice_normalisers
@@ -232,3 +232,9 @@ def advance(state: TrackerState, batch: Batch) -> None:
         *(_room(state.k), _run_length(like, pending)),
     )
     _launch(advance_kernel, (batch.size, state.slices), device, *arguments)
+
+
+def log_normalise(sums: Rows, out: Rows) -> None:
+    device, run = out.base.device, _run_length(sums.base, out.base)
+    arguments = (*_source(sums, device)[:2], *_source(out, device)[:2], sums.width, run)
+    _launch(closing.log_normalise, (sums.size,), device, *arguments)

@@ -79,6 +79,13 @@ class Backend(Protocol):
     def advance(self, state: TrackerState, batch: Batch) -> None:
         """Commit the batch's tokens to their steps, and observe its logits."""
 
+    def log_normalise(self, sums: Rows, out: Rows) -> None:
+        """
+        Write ln p to `out`, where p is each row over its total, and at least 2⁻¹²⁶.
+
+        Both are contiguous float32. A total of 0, as of a class with no token, gives NaN.
+        """
+
 
 class _OnTrial:
     """

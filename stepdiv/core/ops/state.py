@@ -75,7 +75,8 @@ class TrackerState:
             SUM_SCALE, in `sums[slot, s % depth]`. Its first token overwrites what was there.
         pending: [slots, V], the logits whose token is still to be committed, in their own dtype.
         partials: float32 [slots, 2, slices, PARTIAL_WORDS + k], those logits' sums by slice. A
-            launch reads one of the two halves and writes the other.
+            launch reads one of the two halves and writes the other. A CPU keeps the row's
+            statistics there instead, with no k.
     """
 
     def __init__(self, tables: Tables, depth: int, scale: float, k: int, sliced: bool) -> None:
@@ -83,7 +84,7 @@ class TrackerState:
         self.classes, self.width = tables.weights.shape
         self.slice_width = SLICE * -(-self.width // (SLICE * MOST_SLICES))
         self.slices = -(-self.width // self.slice_width) if sliced else 1
-        self._partial_shape = (2, self.slices, PARTIAL_WORDS + k if sliced else 0)
+        self._partial_shape = (2, self.slices, PARTIAL_WORDS + (k if sliced else 0))
         self.slots = 0
         self.dtype: torch.dtype | None = None
         self.fields, self.sums, self.pending, self.partials = self._allocate(0)

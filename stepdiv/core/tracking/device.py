@@ -59,7 +59,7 @@ class DeviceTracker:
                 )
 
     def reserve_steps(self) -> None:
-        self._distributions.reserve()
+        self._distributions.reserve(self._ring)
 
     def launch(
         self,

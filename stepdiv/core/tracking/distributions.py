@@ -1,9 +1,9 @@
 """
 The distributions of closed steps, kept on the device, and the divergences between them.
 
-Steps of all rows gather in a queue, and a full queue is handled with a fixed number of operations:
-its sums become ln p, each is compared with the step before it, and those that a later comparison
-needs are moved to the pool. The host only keeps account of which place holds which step.
+A closed step goes straight to a place in the pool, as ln p, and joins a queue. One launch compares
+each step of a full queue with the one before it, and then the places that no later comparison needs
+are freed. The host only keeps account of which place holds which step.
 """
 
 import enum
@@ -19,8 +19,7 @@ from torch import Tensor
 
 from stepdiv.core.ops.dispatch import Backend
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.core.ops.rows import Rows
-from stepdiv.core.tracking.pool import CpuPool, Pool, upload
+from stepdiv.core.tracking.pool import CpuPool, Pool, rows_at
 
 Table = NDArray[np.float32]
 """Divergences, as [S − 1, classes, measures]."""
@@ -69,13 +68,13 @@ class StepDistributions:
         sfc: bool,
         limit_mb: float,
     ) -> None:
-        self._backend, self._device, self._classes = backend, device, shape[0]
+        self._backend, self._classes = backend, shape[0]
         self._sfc, self._limit_mb = sfc, limit_mb
         self._on_host = device.type == "cpu"
         self._pool = (CpuPool if self._on_host else Pool)(shape, device)
         self._limit = int(min(limit_mb * 1e6, _NO_LIMIT_BYTES) // self._pool.place_bytes)
         self._sequences: dict[int, _Sequence] = defaultdict(_Sequence)
-        self._queue: list[tuple[_Sequence, Position]] = []
+        self._queue: list[tuple[_Sequence, int, Position]] = []
         self._results: list[tuple[Tensor, list[bytearray]]] = []
         """Divergences that are still on the device, and the table that each pair belongs to."""
         self._queue_size = self._most_places = self._counted = 0
@@ -83,7 +82,7 @@ class StepDistributions:
 
     @property
     def nbytes(self) -> int:
-        return min(self._pool.size, self._pool.used + self._queue_size) * self._pool.place_bytes
+        return self._pool.used * self._pool.place_bytes
 
     def set_rows(self, rows: int) -> None:
         self.flush()
@@ -93,14 +92,14 @@ class StepDistributions:
             self._queue_size = min(max(1, fitting), _LONGEST_CPU_QUEUE)
         # The limit counts neither a sequence's first step nor its next to last.
         kept = 2 * rows + self._limit if self._sfc else rows
-        self._most_places = kept + 1 + self._queue_size
+        self._most_places = kept + self._queue_size
 
-    def reserve(self) -> None:
+    def reserve(self, ring: Tensor) -> None:
         """Take all the memory, and run the kernels once. Whoever reserves warns of the limit."""
-        self._pool.fit(self._most_places, self._most_places, self._pool.used)
+        self._pool.fit(self._most_places, self._most_places)
         self._warned = True
-        self._pool.memory[-1] = 0
-        self._compare([-1], [-1])
+        self._backend.log_normalise(rows_at(ring, [0]), rows_at(self._pool.memory, [0]))
+        self._compare([0], [0])
 
     def add(
         self, ring: Tensor, entries: list[int], slots: Sequence[int], position: Position
@@ -108,35 +107,30 @@ class StepDistributions:
         """Queue these entries of the ring, each the next step of its slot."""
         done = 0
         while done < len(entries):
-            self._fit(self._pool.used)
-            room = self._queue_size - len(self._queue)
-            some = slice(done, done := done + room)
-            self._pool.gather(ring, entries[some], -room)
-            self._queue += [(self._sequences[slot], position) for slot in slots[some]]
+            some = slice(done, done := done + self._queue_size - len(self._queue))
+            places = self._pool.take(len(entries[some]), self._most_places)
+            closed = rows_at(ring, entries[some])
+            self._backend.log_normalise(closed, rows_at(self._pool.memory, places))
+            for slot, place in zip(slots[some], places, strict=True):
+                self._queue.append((self._sequences[slot], place, position))
             if len(self._queue) == self._queue_size:
                 self.flush()
 
     def flush(self) -> None:
-        """Handle the steps in the queue."""
+        """Compare the steps in the queue. A place that this frees is not written to before then."""
         queue, self._queue = self._queue, []
-        if not queue:
-            return
-        first = -self._queue_size
-        steps = self._pool.memory[first:][: len(queue)]
-        # A class with no token in the step gives NaN.
-        steps.div_(self._pool.totals(steps)).clamp_(min=2.0**-126).log_()
         pairs = []
-        for place, (sequence, position) in enumerate(queue, first):
+        for sequence, place, position in queue:
             pairs += [(before, place, sequence.csd) for before in sequence.places[-1:]]
             if position is Position.LAST:
                 pairs += [(before, place, sequence.sfc) for before in sequence.places[:-1]]
+                sequence.places.append(place)
                 self._release(sequence, keep=0)
             else:
                 self._append(sequence, place, position)
         if pairs:
             p, q, tables = zip(*pairs, strict=True)
             self._results.append((self._compare(p, q), list(tables)))
-        self._keep(steps, [sequence for sequence, _ in queue])
         if self._on_host:  # where small tensors that live long fragment the heap
             self._download()
 
@@ -181,33 +175,15 @@ class StepDistributions:
     def _release(self, sequence: _Sequence, keep: int) -> None:
         """Give up all but the newest `keep` of its steps."""
         dropped = slice(len(sequence.places) - keep)
-        self._pool.free += [place for place in sequence.places[dropped] if place >= 0]
+        self._pool.free += sequence.places[dropped]
         del sequence.places[dropped]
         self._counted -= sequence.counted
         sequence.counted = 0
 
-    def _keep(self, steps: Tensor, sequences: list[_Sequence]) -> None:
-        """Move to the pool those of the queue's steps that their sequences still hold."""
-        written, moves = self._pool.used, {}
-        for sequence in sequences:
-            at = len(sequence.places)
-            while (at := at - 1) >= 0 and (place := sequence.places[at]) < 0:
-                sequence.places[at] = moves[place + self._queue_size] = self._pool.take()
-        if moves:
-            self._fit(written)
-            self._pool.scatter(steps, moves)
-
-    def _fit(self, written: int) -> None:
-        """Have the places in use, a spare for the steps that nobody keeps, and the queue."""
-        self._pool.fit(self._pool.used + 1 + self._queue_size, self._most_places, written)
-
     def _compare(self, p: Sequence[int], q: Sequence[int]) -> Tensor:
         """The [measures, pairs × classes] divergences between the steps at these places."""
-        rows = self._pool.memory.flatten(0, 1)
-        first_rows = np.array([p, q])[..., None] % self._pool.size * self._classes
-        picks = (first_rows + np.arange(self._classes)).reshape(2, -1)
-        p_rows, q_rows = (Rows(rows, upload(side, self._device)) for side in picks)
-        return self._backend.divergences(p_rows, q_rows)
+        memory = self._pool.memory
+        return self._backend.divergences(rows_at(memory, p), rows_at(memory, q))
 
     def _download(self) -> None:
         if not self._results:

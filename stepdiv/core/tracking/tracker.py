@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -10,10 +10,20 @@ import torch
 from torch import Tensor
 
 from stepdiv.core.ops import checks
-from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP, PADDING
+from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking import extra_stats
 from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins, stat_columns
+from stepdiv.core.tracking.call_checks import (
+    PerRow,
+    Prompts,
+    Slots,
+    as_flags,
+    check_not_capturing,
+    check_prompts,
+    check_slots,
+    host_slots,
+)
 from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
 from stepdiv.core.tracking.classes import TokenClasses
 from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
@@ -22,12 +32,6 @@ from stepdiv.core.tracking.extra_stats import ExtraStats
 from stepdiv.core.tracking.live import LiveSteps
 from stepdiv.core.tracking.log import Records
 from stepdiv.core.tracking.rules import Steps, pattern_like_delimiters
-
-PerRow = Tensor | Sequence[int] | np.ndarray
-Slots = Iterable[int] | int | None
-Prompts = Sequence[Sequence[int] | np.ndarray] | None
-
-_MOST_ROWS = 65_536
 
 
 class TrackerOptions(TypedDict, total=False):
@@ -132,7 +136,7 @@ class Tracker:
         self._committed = 0
         """The size of the last launch, if it committed the tokens that it was given."""
         self._checked: tuple[Any, ...] | None = None
-        """The form of the last call's tensors, if it was an `update` that needed only a launch."""
+        """The form of the last call's tensors, if it needed only a launch."""
         self._unmatched = pattern_like_delimiters(self._config.rule)
 
     @property
@@ -165,34 +169,12 @@ class Tracker:
                 enters no mean and starts no step.
             new_step: True for a token that starts a step, whatever `steps` says.
         """
-        form = None
-        if (
-            rows is include is new_step is None
-            and type(logits) is type(tokens) is Tensor
-            and not (logits.is_nested or logits.requires_grad)
-        ):
-            shape = logits.shape
-            form = (
-                shape,
-                logits.dtype,
-                logits.device,
-                logits.layout,
-                tokens.shape,
-                tokens.dtype,
-                tokens.device,
-            )
-            # The usual call is like the one before it, and its checks would be most of its time.
-            if form == self._checked and (device := self._device) is not None:
-                for token in tokens.tolist() if device.on_host else ():
-                    if not 0 <= token < device.width and token != PADDING:
-                        checks.check_token_ids(tokens, device.width)
-                device.launch(shape[0], logits, tokens)
-                return
         if logits is None or tokens is None:
             raise TypeError("update needs both the logits and the tokens drawn from them, got None")
-        self._advance(logits, tokens, rows, include, new_step, late=False)
-        if form is not None and self._needs_only_a_launch(logits, tokens):
-            self._checked = form
+        if rows is include is new_step is None:
+            self._advance_all(logits, tokens, late=False)
+        else:
+            self._advance(logits, tokens, rows, include, new_step, late=False)
 
     def observe(
         self, logits: Tensor, rows: PerRow | None = None, *, previous_tokens: PerRow | None = None
@@ -209,7 +191,10 @@ class Tracker:
         """
         if logits is None:
             raise TypeError("observe needs the logits, got None")
-        self._advance(logits, previous_tokens, rows, None, None, late=True)
+        if rows is None:
+            self._advance_all(logits, previous_tokens, late=True)
+        else:
+            self._advance(logits, previous_tokens, rows, None, None, late=True)
 
     def commit(
         self,
@@ -250,14 +235,14 @@ class Tracker:
 
     def unpack(self, packed: Sequence[Any], *, prompts: Prompts = None) -> list[Trace]:
         """The rest of `finish`, on what a tracker with the same options has packed."""
-        _check_prompts(prompts, len(packed))
+        check_prompts(prompts, len(packed))
         return self._assemble([RawTrace.unpacked(each, self._config) for each in packed], prompts)
 
     def peek_packed(self, known: Mapping[int, int]) -> list[bytes]:
         """Open slots' records, after as many as are known of each. This waits for the device."""
         if self._device is None:
             return [b""] * len(known)
-        self._settle(self._device, _host_slots(known))
+        self._settle(self._device, host_slots(known))
         return [self._device.log.peek(slot)[n:].tobytes() for slot, n in known.items()]
 
     def follow_packed(self, row: int, packed: bytes, *, last: bool = False) -> Columns:
@@ -274,7 +259,7 @@ class Tracker:
 
     def discard(self, rows: Slots = None) -> None:
         """Free these slots, or all, and make no traces. This waits for the device."""
-        wanted = None if rows is None else _host_slots(rows)
+        wanted = None if rows is None else host_slots(rows)
         if self._device is not None:
             slots = self._settle(self._device, wanted)
             self._clear(self._device, slots)
@@ -296,6 +281,28 @@ class Tracker:
         assert self._device is not None
         self._device.reserve_steps()
 
+    def _advance_all(self, logits: Tensor, tokens: Any, late: bool) -> None:
+        """The usual call is like the one before it, and its checks would be most of its time."""
+        form = None
+        if type(logits) is type(tokens) is Tensor and not (
+            logits.is_nested or logits.requires_grad
+        ):
+            shape = logits.shape
+            form = (
+                (shape, logits.dtype, logits.device, logits.layout),
+                (tokens.shape, tokens.dtype, tokens.device, late),
+            )
+            if form == self._checked and (device := self._device) is not None:
+                check_not_capturing()
+                for token in tokens.tolist() if device.on_host else ():
+                    if not 0 <= token < device.width and token != PADDING:
+                        checks.check_token_ids(tokens, device.width)
+                device.launch(shape[0], logits, tokens, late=late)
+                return
+        self._advance(logits, tokens, None, None, None, late)
+        if form is not None and self._needs_only_a_launch(logits, tokens):
+            self._checked = form
+
     def _advance(
         self,
         logits: Tensor | None,
@@ -306,6 +313,7 @@ class Tracker:
         late: bool,
     ) -> None:
         """With `late`, the tokens belong to the logits that were observed before."""
+        check_not_capturing()
         device = self._device
         if logits is not None:
             logits = self._usable(logits)
@@ -320,7 +328,7 @@ class Tracker:
         needed = size
         if rows is not None:
             rows = checks.one_per_row(rows, "rows", shape, torch.int64).contiguous()
-            slots = _host_slots(rows, skip=-1) if rows.is_cpu or device.on_host else None
+            slots = host_slots(rows, skip=-1) if rows.is_cpu or device.on_host else None
             needed = size if slots is None else max(slots, default=0) + 1
         if tokens is not None:
             tokens = checks.one_per_row(tokens, "tokens", shape, torch.int64)
@@ -332,7 +340,7 @@ class Tracker:
             if logits is None and slots is not None:
                 self._check_observed(slots, rows, tokens)
             tokens = checks.moved(tokens, device.device)
-        flags = _flags(include, new_step, shape, device.device)
+        flags = as_flags(include, new_step, shape, device.device)
         if not size:
             return
         functions = self._config.extra_stats
@@ -350,7 +358,7 @@ class Tracker:
         device.launch(size, logits, tokens, rows, flags, late, extras)
 
     def _needs_only_a_launch(self, logits: Tensor, tokens: Any) -> bool:
-        """Whether the update that these just made had to convert or compute nothing."""
+        """Whether the call that these just made had to convert or compute nothing."""
         return (
             self._config.width in (None, logits.shape[1])
             and not self._config.extra_stats
@@ -399,6 +407,7 @@ class Tracker:
 
     def _settle(self, device: DeviceTracker, wanted: list[int] | None) -> list[int]:
         """Bring these slots' records to the host, and return those of the slots that exist."""
+        check_not_capturing()
         self._checked, self._committed = None, 0
         slots = range(device.capacity) if wanted is None else wanted
         slots = [slot for slot in slots if slot < device.capacity]
@@ -411,14 +420,14 @@ class Tracker:
         self._observed.difference_update(slots)
 
     def _drain(self, rows: Slots, prompts: Prompts) -> list[RawTrace]:
-        wanted, device = None if rows is None else _host_slots(rows), self._device
+        wanted, device = None if rows is None else host_slots(rows), self._device
         if device is None:
-            _check_prompts(prompts, len(wanted or ()))
+            check_prompts(prompts, len(wanted or ()))
             return [RawTrace.empty(self._config) for _ in wanted or ()]
         settled = self._settle(device, wanted)
-        _check_slots(device)
+        check_slots(device)
         slots = sorted(self._open | device.log.slots()) if wanted is None else wanted
-        _check_prompts(prompts, len(slots))
+        check_prompts(prompts, len(slots))
         records = {slot: own for slot in slots if len(own := device.log.peek(slot))}
         for slot, own in records.items():
             self._check_records(device, slot, own)
@@ -479,54 +488,3 @@ def check_options(tokenizer: Any, **options: Any) -> None:
     arguments.apply_defaults()
     del arguments.arguments["on_step"]
     TrackerConfig(**arguments.arguments)
-
-
-def _flags(
-    include: PerRow | None, new_step: PerRow | None, shape: tuple[int], device: torch.device
-) -> Tensor | None:
-    """As `Batch.flags`: bool unless a step may be opened."""
-    chosen = None
-    if include is not None:
-        chosen = checks.one_per_row(include, "include", shape, torch.bool).contiguous()
-        chosen = checks.moved(chosen, device)
-    if new_step is None:
-        return chosen
-    opens = checks.moved(checks.one_per_row(new_step, "new_step", shape, torch.bool), device)
-    return (
-        opens.to(torch.uint8) * OPENS_STEP + (CHOSEN if chosen is None else chosen)
-    ).contiguous()
-
-
-def _check_prompts(prompts: Prompts, traces: int) -> None:
-    if prompts is not None and len(prompts) != traces:
-        raise ValueError(f"there are {len(prompts)} prompts for {traces} traces")
-
-
-def _check_slots(device: DeviceTracker) -> None:
-    """The check of `rows` that had to wait because they were on a GPU."""
-    if strays := [slot for slot in device.log.slots() if not 0 <= slot < device.capacity]:
-        for slot in strays:
-            device.log.forget(slot)
-        raise ValueError(
-            f"rows held {min(strays)}, and the slots are 0 to {device.capacity - 1}, or -1 to "
-            "skip; raise max_rows. Those tokens were dropped: finish() again gives the rest"
-        )
-
-
-def _host_slots(rows: Any, skip: int | None = None) -> list[int]:
-    rows = rows.tolist() if hasattr(rows, "tolist") else rows
-    slots = [row for row in (rows if isinstance(rows, Iterable) else [rows]) if row != skip]
-    for slot in slots:
-        if (
-            isinstance(slot, bool)
-            or not isinstance(slot, int | np.integer)
-            or not 0 <= slot < _MOST_ROWS
-        ):
-            raise ValueError(
-                f"rows must be slots from 0 to {_MOST_ROWS - 1}, or in update -1 to skip a row; "
-                f"got {slot!r}"
-            )
-    if len(set(slots)) != len(slots):
-        twice = next(slot for slot in slots if slots.count(slot) > 1)
-        raise ValueError(f"rows names slot {twice} twice; a sequence takes one token at a time")
-    return slots

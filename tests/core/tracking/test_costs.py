@@ -68,7 +68,7 @@ def test_updates_never_wait_and_no_logits_reach_the_host(monkeypatch, options, l
 
 def counted_device(monkeypatch):
     device = Accelerator()
-    for name, launches in (("advance", 1), ("divergences", 4)):
+    for name, launches in (("advance", 1), ("log_normalise", 1), ("divergences", 4)):
         kernel = device.kernel(getattr(backend_torch, name), launches)
         monkeypatch.setattr(backend_torch, name, kernel)
     return device
@@ -161,6 +161,33 @@ def test_updates_never_synchronise_a_gpu(on):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     toy.assert_numbers(tracker.finish()[0], logits)
+
+
+@pytest.mark.parametrize("earlier", [0, 1, 3])
+def test_no_call_is_taken_while_a_graph_is_captured(monkeypatch, earlier):
+    """After one like it, a call skips the other checks."""
+    ids, tracker = toy.encode("ab\ncd"), stepdiv.Tracker(toy.tokenizer())
+    logits, tokens = toy.logits_for(ids), torch.tensor(ids)
+    for t in range(len(ids)):
+        row, token = logits[t : t + 1], tokens[t : t + 1]
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_initialized", lambda: True)
+            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+            calls = [(tracker.update, row, token), (tracker.observe, row), (tracker.commit, token)]
+            for call, *arguments in calls if t == earlier else ():
+                with pytest.raises(RuntimeError, match="CUDA graph is being captured"):
+                    call(*arguments)
+        tracker.update(row, token)
+    toy.assert_numbers(tracker.finish()[0], logits)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_real_capture_is_noticed():
+    tracker, logits = stepdiv.Tracker(toy.tokenizer()), torch.zeros(1, WIDTH, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        tokens = logits.argmax(-1)
+        with pytest.raises(RuntimeError, match="CUDA graph is being captured"):
+            tracker.update(logits, tokens)
 
 
 PEAKS = """
