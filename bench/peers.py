@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import itertools
 import math
 import sys
 import types
@@ -48,6 +49,65 @@ def divergences(p_logits: Tensor, q_logits: Tensor) -> dict[str, Tensor]:
         "hellinger": ((p.sqrt() - q.sqrt()).square().sum(-1) / 2).sqrt(),
         "cosine": (p * q).sum(-1) / (p.norm(dim=-1) * q.norm(dim=-1)),
     }
+
+
+def observe(
+    logits: Tensor, tokens: Tensor, opens: Tensor, pending: Tensor, step_sums: Tensor
+) -> dict[str, Tensor]:
+    """Commits the tokens of the `pending` ln p, and puts those of these logits in their place."""
+    logprob = pending.gather(-1, tokens[:, None])[:, 0]
+    step_sums.copy_(step_sums.where(~opens[:, None], 0) + pending.exp())
+    pending.copy_(log_p := logits.float().log_softmax(-1))
+    return {
+        "logprob": logprob,
+        "entropy": -(log_p.exp() * log_p).sum(-1),
+        "self_certainty": -log_p.mean(-1) - math.log(logits.shape[-1]),
+    }
+
+
+def close_step(sums: Tensor) -> Tensor:
+    return (sums / sums.sum()).clamp(min=2.0**-126)
+
+
+def between_steps(p: Tensor, q: Tensor) -> dict[str, Tensor]:
+    log_p, log_q, log_m = p.log(), q.log(), ((p + q) / 2).log()
+    return {
+        "kl": (p * (log_p - log_q)).sum(),
+        "js": (p * (log_p - log_m) + q * (log_q - log_m)).sum() / 2,
+        "hellinger": ((p.sqrt() - q.sqrt()).square().sum() / 2).sqrt(),
+        "cosine": (p * q).sum() / (p.norm() * q.norm()),
+    }
+
+
+class CompiledTracker:
+    """A tracker's work, by the three formulas above. The steps' boundaries come free."""
+
+    def __init__(self) -> None:
+        torch.compiler.reset()
+        self._observe, self._close, self._compare = (
+            torch.compile(formula, dynamic=False)
+            for formula in (observe, close_step, between_steps)
+        )
+
+    def __call__(
+        self, logits: list[Tensor], tokens: list[Tensor], opens: Tensor
+    ) -> tuple[list[dict[str, Tensor]], list[Any], list[Any]]:
+        """The tokens' statistics, and each row's CSD and SFC. `opens` is [T, B], on the host."""
+        pending = torch.zeros_like(logits[0], dtype=torch.float32)
+        sums, flags = torch.zeros_like(pending), opens.to(pending.device)
+        steps: list[list[Tensor]] = [[] for _ in sums]
+        statistics = [self._observe(logits[0], tokens[0], flags[0], pending, sums)]
+        for t, drawn in enumerate(tokens):
+            for row in opens[t].nonzero()[:, 0].tolist() if t else ():
+                steps[row].append(self._close(sums[row]))
+            if t + 1 < len(tokens):
+                statistics.append(self._observe(logits[t + 1], drawn, flags[t], pending, sums))
+        sums = sums.where(~flags[-1, :, None], 0) + pending.exp()
+        for row, kept in enumerate(steps):
+            kept.append(self._close(sums[row]))
+        csd = [[self._compare(*pair) for pair in itertools.pairwise(kept)] for kept in steps]
+        sfc = [[self._compare(p, kept[-1]) for p in kept[:-2]] for kept in steps]
+        return statistics, csd, sfc
 
 
 def _log_softmax(logits: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-PLOTTED = ("token_stats", "Tracker.update", "divergences")
+PLOTTED = ("token_stats", "as hosts feed it", "divergences")
 BACKWARD = tuple(f"{loss} and backward" for loss in ("token_stats", "divergences", "kl"))
-KERNELS = (*PLOTTED, "kl", *BACKWARD)
-LINEAR = ("linear_token_stats", "linear_divergences")
+KERNELS = (*PLOTTED, "Tracker.update", "kl", *BACKWARD)
+LINEAR = ("linear_token_stats", "linear_logprobs", "linear_divergences")
 DECODING_ROWS = (1, 8, 64)
 LIMIT = "memory limit"
 

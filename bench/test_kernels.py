@@ -27,12 +27,12 @@ from stepdiv.core.ops import reference
 STEP, STEPS = 20, 2 if TINY else 10
 
 
-def grid(*more_rows):
+def grid(*more_rows, dtypes=DTYPES):
     cases = [
         (width, rows, dtype)
         for width in WIDTHS
         for rows in (*DECODING_ROWS, *more_rows)
-        for dtype in DTYPES
+        for dtype in dtypes
     ]
     headline, large = [pytest.mark.headline], [pytest.mark.large]
     marked = [
@@ -124,46 +124,73 @@ def enter_inside_a_step(tracker, inputs, expected):
     return Contender(lambda i: tracker.update(*inputs[i], tokens), len(inputs), False, error=error)
 
 
-def enter_with_steps(tracker, inputs, expected, deferred):
-    """Whole sequences, `finish` included, whose rows end their lines at different tokens."""
-    rows, length = len(inputs[0][0]), STEP * STEPS
-    places = torch.arange(length)[:, None] + 7 * torch.arange(rows)
-    tokens = list(torch.where(places % STEP == STEP - 1, 24, 0).to(DEVICE))  # 24 ends a line
-
-    def track(start):
-        for t in range(length):
-            (logits,) = inputs[(start + t) % len(inputs)]
-            if deferred:
-                tracker.observe(logits, previous_tokens=tokens[t - 1] if t else None)
-            else:
-                tracker.update(logits, tokens[t])
-        if deferred:
-            tracker.commit(tokens[-1])
-        return tracker.finish()
-
-    traces = track(0)
-    assert all(trace.n_tokens == length and trace.n_steps >= STEPS for trace in traces)
-    error = checked_error(first_entropies(traces), expected)
-    return Contender(track, len(inputs), capturable=False, updates=length, error=error)
-
-
 @grid()
 def test_tracker_update(race, width, rows, dtype):
-    """The peers have no steps, so it is the first of our three ways that does their work."""
+    """Inside one step, with each token given beside its logits."""
     inputs = [(logits,) for logits in rotation(rows, width, DTYPES[dtype])]
     expected = reference.token_stats(inputs[0][0][:CHECKED_ROWS])
-    ways = {
-        "": enter_inside_a_step,
-        ", steps closing": partial(enter_with_steps, deferred=False),
-        ", deferred, steps closing": partial(enter_with_steps, deferred=True),
-    }
 
-    def enter(way, backend):
-        return ways[way](stepdiv.Tracker(tokenizer_of(width), backend=backend), inputs, expected)
+    def enter(backend):
+        tracker = stepdiv.Tracker(tokenizer_of(width), backend=backend)
+        return enter_inside_a_step(tracker, inputs, expected)
 
-    ours = {f"stepdiv {b}{way}": partial(enter, way, b) for b in BACKENDS for way in ways}
+    ours = {f"stepdiv {backend}": partial(enter, backend) for backend in BACKENDS}
     sums, makers = torch.zeros(rows, width, device=DEVICE), peers.plain(peers.update)
     compare(race, "Tracker.update", dtype, inputs, ours, makers, expected, [sums])
+
+
+@grid(dtypes=["fp32"])
+def test_as_hosts_feed_it(race, width, rows, dtype):
+    """
+    Whole sequences, `finish` included. Each token comes a call after its logits, and the rows end
+    their lines at different tokens. The times are for one token of every row.
+    """
+    length, inputs = STEP * STEPS, rotation(rows, width, DTYPES[dtype])
+    inputs = [logits.roll(i, -1) for i, logits in enumerate(inputs)]  # so that the steps differ
+    ends_line = (torch.arange(length)[:, None] + 7 * torch.arange(rows)) % STEP == STEP - 1
+    tokens, opens = list(torch.where(ends_line, 24, 0).to(DEVICE)), ends_line.roll(1, 0)
+    opens[0] = True
+    expected = reference.token_stats(inputs[0][:CHECKED_ROWS])
+
+    def sequence(start):
+        return [inputs[(start * length + t) % len(inputs)] for t in range(length)]
+
+    first_row = torch.stack([logits[0] for logits in sequence(0)]).double().softmax(-1).cpu()
+    steps = first_row.view(STEPS, STEP, width).mean(1).log()
+    js = reference.divergences(steps[:-1], steps[1:])["js"]
+
+    def enter_tracker(backend):
+        tracker = stepdiv.Tracker(tokenizer_of(width), backend=backend)
+
+        def track(start):
+            for t, logits in enumerate(sequence(start)):
+                tracker.observe(logits, previous_tokens=tokens[t - 1] if t else None)
+            tracker.commit(tokens[-1])
+            return tracker.finish()
+
+        traces = track(0)
+        assert all(trace.n_tokens == length and trace.n_steps >= STEPS for trace in traces)
+        assert traces[0].csd["js"] == pytest.approx(js, abs=1e-5)
+        error = checked_error(first_entropies(traces), expected)
+        return Contender(track, len(inputs), capturable=False, updates=length, error=error)
+
+    def enter_compiled():
+        tracker = peers.CompiledTracker()
+
+        def track(start):
+            return tracker(sequence(start), tokens, opens)
+
+        statistics, csd, _ = track(0)
+        assert [pair["js"].item() for pair in csd[0]] == pytest.approx(js, abs=1e-3)
+        error = worst_error({"entropy": statistics[0]["entropy"]}, expected)
+        return Contender(track, len(inputs), capturable=False, updates=length, error=error)
+
+    alone = [(logits,) for logits in inputs]
+    ours = {f"stepdiv {backend}": partial(enter_tracker, backend) for backend in BACKENDS}
+    ours["token_stats"] = partial(enter_ours, stepdiv.token_stats, alone, expected)
+    ours["memory limit"] = partial(enter_limit, alone)
+    case = {"op": "as hosts feed it", "width": width, "rows": rows, "dtype": dtype}
+    race(ours, {"torch.compile": enter_compiled}, 5, **case, bytes=inputs[0].nbytes)
 
 
 # Eager PyTorch holds some ten float32 copies of the logits here, so there are fewer rows.
