@@ -12,6 +12,8 @@ from torch import Tensor
 
 from stepdiv.core.scoring.adapters import adapter_of
 from stepdiv.core.scoring.answer_probe import CUE, probe_answers
+from stepdiv.core.scoring.cpu_products import quick_products
+from stepdiv.core.scoring.offloading import input_device
 from stepdiv.core.scoring.pooling import pool
 from stepdiv.core.scoring.sharing import evaluating
 from stepdiv.core.scoring.split_model import check_fits, chunks, output_layer
@@ -85,13 +87,13 @@ class ModelReader(Reader):
         return evaluating(self.model)
 
     def read(self, batch: Sequence[Tokenized], numbers: Sequence[int]) -> list[Tensor]:
-        with self.around():
+        with self.around(), quick_products(input_device(self.model)):
             self._forced = self._force(batch)
         self.split, self.width = self._forced.split, self._forced.split.width
         return self._forced.predicting
 
     def head(self, states: Tensor) -> Tensor:
-        with self.around():
+        with self.around(), quick_products(states.device):
             return self.split.head(states)
 
     def add_columns(self, batch: Sequence[Tokenized], traces: list[Trace]) -> None:

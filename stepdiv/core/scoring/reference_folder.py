@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepdiv.core.scoring.cpu_products import quick_products
 from stepdiv.core.scoring.model_reader import ModelReader, Reader
 from stepdiv.core.scoring.offloading import weight_samples
 from stepdiv.core.scoring.split_model import Finish, output_layer
@@ -82,7 +83,8 @@ def _read_manifest(path: Path, tokenizer: Any) -> dict[str, Any]:
 
 
 def _linear(arrays: Sequence[Tensor], finish: Finish, states: Tensor) -> Tensor:
-    return finish(torch.nn.functional.linear(states.to(arrays[0].dtype), *arrays))
+    with quick_products(states.device):
+        return finish(torch.nn.functional.linear(states.to(arrays[0].dtype), *arrays))
 
 
 def _head_arrays(reader: ModelReader, states: Tensor) -> list[Tensor]:

@@ -15,6 +15,7 @@ from transformers import (
 
 import stepdiv
 from stepdiv.core.scoring import answer_probe, split_model
+from stepdiv.core.scoring.cpu_products import quick_products
 
 CHAT = [{"role": "user", "content": "What is 12 + 30?"}]
 SIZES = {"vocab_size": 300, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
@@ -197,3 +198,14 @@ def test_padding_after_an_end_token_is_dropped():
     ids = [*toy.encode("ab"), *toy.encode("<eos><eos><pad>")]
     (trace,) = stepdiv.score(tiny(), toy.tokenizer(), ["q"], [ids])
     assert (trace.token_ids.tolist(), trace.finish_reason) == (ids[:3], "stop")
+
+
+@pytest.mark.parametrize("shape", [(1, 99), (1, 100), (3, 43), (256,)])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_large_products_on_a_cpu_are_right(shape, has_bias):
+    torch.manual_seed(0)
+    layer, states = torch.nn.Linear(64, 1025, has_bias), torch.randn(*shape, 128)[..., ::2]
+    with torch.no_grad():
+        with quick_products(states.device):
+            product = layer(states)
+        torch.testing.assert_close(product, layer.double()(states.double()).float())
