@@ -30,7 +30,7 @@ struct BlockStats {
 
 // One side of a pair of blocks. With e = exp(scale·d), `gap` sums e · (d - the other side's d).
 struct SideStats {
-  float max, e, ed, gap;
+  float max, e, ed, ee, gap;
   bool any, uncovered;  // has an unmasked entry; has one that the other side masks
 };
 
@@ -42,7 +42,7 @@ struct Roots {
 };
 
 struct PairSums {
-  float js, squares, pq, pp, qq;
+  float js, squares, pq;
   float skew;  // KL(p ‖ m) - js
   float kl_to_mixture[2];
 };
@@ -81,9 +81,9 @@ struct BlockKernels {
   // out = ln(x / total), and at least ln 2^-126.
   void (*log_share)(Span x, float total, float* out);
   void (*widen)(Span x, float* out);
-  // Sums `ed`, and q's `gap`, only if `all`. Also writes √e of each side if the roots are set.
+  // Sums `ed`, `ee` and q's `gap`, only if `all`. Also writes √e of each side if the roots are set.
   void (*pair_stats)(Span p, Span q, float scale, bool all, float* roots_p, float* roots_q, SideStats* out);
-  // `squares`, and if they are asked for `js` at a beta of ½, and the cosine's sums.
+  // `squares`, and if they are asked for `js` at a beta of ½, and the cosine's `pq`.
   void (*pair_distances)(const Roots& roots, JsSums js, bool cosine, PairSums* out);
   // KL(p ‖ beta·p + rest·q)
   float (*kl_to_mixture)(const Roots& roots, float beta, float rest);

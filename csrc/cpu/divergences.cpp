@@ -1,5 +1,5 @@
-// Divergences between two rows. The first pass reads the logits, sums what KL and the entropies
-// need, and keeps √exp of each entry. The second normalises those roots for JS, Hellinger and cosine,
+// Divergences between two rows. The first pass reads the logits, sums what needs no normaliser,
+// and keeps √exp of each entry. The second normalises those roots for JS, Hellinger and cosine,
 // if one of them is asked for.
 #include <array>
 #include <cmath>
@@ -13,9 +13,10 @@ struct KeptRoots;
 
 // With d = z - max z and e = exp(d). The sums are those of SideStats.
 struct Side {
-  double max = kMasked, e = 0, ed = 0, gap = 0;
+  double max = kMasked, e = 0, ed = 0, ee = 0, gap = 0;
   bool any = false, uncovered = false;
 
+  double squares() const { return ee / (e * e); }
   double entropy() const { return std::log(e) - ed / e; }
   double kl_to(const Side& other) const {
     return uncovered ? INFINITY : std::max(gap / e - std::log(e / other.e), 0.0);
@@ -33,6 +34,7 @@ std::array<Side, 2> merge_blocks(const SideStats* blocks, int64_t count, double 
     factors[i] = std::exp(shift * scale / 2);
     const double share = factors[i] * factors[i];
     side.e += share * block.e;
+    side.ee += share * share * block.ee;
     side.ed += share * scale * (block.ed + shift * block.e);
     side.gap += share * scale * (block.gap + (shift - other_shift) * block.e);
     side.any |= block.any, side.uncovered |= block.uncovered;
@@ -41,7 +43,7 @@ std::array<Side, 2> merge_blocks(const SideStats* blocks, int64_t count, double 
 }
 
 struct Distances {
-  double js = 0, squares = 0, pq = 0, pp = 0, qq = 0, skew = 0, kl_to_mixture[2] = {};
+  double js = 0, squares = 0, pq = 0, skew = 0, kl_to_mixture[2] = {};
 };
 
 // The second pass. At a beta of ½, JS has a quicker formula, and only the backward pass needs its two KLs.
@@ -61,8 +63,7 @@ Distances sum_distances(const Row& row, RootsOf roots_of, const PairOptions& opt
   });
   Distances all;
   for (const PairSums* sums = blocks; sums < blocks + row.blocks(); ++sums) {
-    all.js += sums->js, all.squares += sums->squares, all.skew += sums->skew;
-    all.pq += sums->pq, all.pp += sums->pp, all.qq += sums->qq;
+    all.js += sums->js, all.squares += sums->squares, all.skew += sums->skew, all.pq += sums->pq;
     for (int i = 0; i < 2; ++i) all.kl_to_mixture[i] += sums->kl_to_mixture[i];
   }
   if (even) all.kl_to_mixture[0] = all.js + all.skew, all.kl_to_mixture[1] = all.js - all.skew;
@@ -75,7 +76,7 @@ void compare_rows(const Row& p, const Row& q, double scale, const PairOptions& o
   const int64_t count = p.blocks();
   const bool two_passes = options.wants(kJs) || options.wants(kHellinger) || options.wants(kCosine);
   const bool reverse_alone = options.measures == 1 << kReverseKl;
-  const bool all = !reverse_alone && (options.wants(kReverseKl) || options.wants(kEntropyDiff));
+  const bool all = !reverse_alone && (options.wants(kReverseKl) || options.wants(kEntropyDiff) || options.wants(kCosine));
   float* kept = two_passes ? scratch<float, KeptRoots>(2 * count * kBlock) : nullptr;
   const auto roots = [&](int side, int64_t b) { return kept ? kept + (side * count + b) * kBlock : nullptr; };
   SideStats* blocks = scratch<SideStats>(2 * count);
@@ -102,10 +103,11 @@ void compare_rows(const Row& p, const Row& q, double scale, const PairOptions& o
   out[kReverseKl] = sides[1].kl_to(sides[0]);
   out[kJs] = std::clamp<double>(sums.js, 0, kJsCeiling);
   out[kHellinger] = std::min(std::sqrt(sums.squares / 2), 1.0);
-  out[kCosine] = options.wants(kCosine) ? std::min(sums.pq / std::sqrt(sums.pp * sums.qq), 1.0) : 0;
+  const double lengths = std::sqrt(sides[0].squares() * sides[1].squares());
+  out[kCosine] = !options.wants(kCosine) ? 0 : sums.squares == 0 ? 1 : std::min(sums.pq / lengths, 1.0);
   out[kEntropyDiff] = sides[1].entropy() - sides[0].entropy();
   for (int i = 0; saved && i < 2; ++i) {
-    saved[i] = {float(sides[i].max), float(sides[i].e), float(i ? sums.qq : sums.pp), float(out[i ? kReverseKl : kKl]),
+    saved[i] = {float(sides[i].max), float(sides[i].e), float(sides[i].squares()), float(out[i ? kReverseKl : kKl]),
                 float(out[kHellinger]), float(out[kCosine]), float(sums.kl_to_mixture[i])};
   }
 }

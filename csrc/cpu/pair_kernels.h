@@ -13,10 +13,10 @@ void sum_pair(const Staged* staged, const Lookahead* next, float scale, float* r
   const float* values[2] = {staged[0].values, staged[1].values};
   const Exponent by[2] = {root_exponent(staged[0].max, scale), root_exponent(staged[1].max, scale)};
   const Lookahead ahead[2] = {next[0], next[1]};
-  Floats e_sum[2]{}, ed_sum[2]{}, gap_sum[2]{};
+  Floats e_sum[2]{}, ed_sum[2]{}, ee_sum[2]{}, gap_sum[2]{};
   Ints any[2]{}, uncovered[2]{};
   for (int64_t run = 0, length = staged->length; run < length; run += kRun) {
-    Floats e_run[2]{}, ed_run[2]{}, gap_run[2]{};
+    Floats e_run[2]{}, ed_run[2]{}, ee_run[2]{}, gap_run[2]{};
     for (int64_t i = run; i < run + kRun; i += kStretch * kLanes) {
       Floats roots[2][kStretch];
       exponentiate_stretch<careful, 0>(values[0], i, by[0], ahead[0], roots[0]);
@@ -33,18 +33,20 @@ void sum_pair(const Staged* staged, const Lookahead* next, float scale, float* r
         for (int side = 0; side < 2; ++side) {
           const Floats e = roots[side][j] * roots[side][j];
           e_run[side] += e;
-          if (all) ed_run[side] += e * d[side];
+          if (all) ed_run[side] += e * d[side], ee_run[side] += e * e;
           if (all || side == 0) gap_run[side] += e * gap;
           if (careful) any[side] |= live[side], uncovered[side] |= live[side] & ~live[1 - side];
         }
       }
       if (keep) STRETCH(j) store(roots_p + i + j * kLanes, roots[0][j]), store(roots_q + i + j * kLanes, roots[1][j]);
     }
-    for (int side = 0; side < 2; ++side)
-      e_sum[side] += e_run[side], ed_sum[side] += ed_run[side], gap_sum[side] += gap_run[side];
+    for (int side = 0; side < 2; ++side) {
+      e_sum[side] += e_run[side], ed_sum[side] += ed_run[side];
+      ee_sum[side] += ee_run[side], gap_sum[side] += gap_run[side];
+    }
   }
   for (int side = 0; side < 2; ++side) {
-    out[side] = {staged[side].max, total(e_sum[side]), total(ed_sum[side]),
+    out[side] = {staged[side].max, total(e_sum[side]), total(ed_sum[side]), total(ee_sum[side]),
                  total(gap_sum[side]) * (side ? -1 : 1),
                  !careful || total(__builtin_convertvector(any[side], Floats)) != 0,
                  careful && total(__builtin_convertvector(uncovered[side], Floats)) != 0};
@@ -101,25 +103,29 @@ INLINE void add_skews(Abreast a, Abreast b, Abreast s, Abreast js, Floats& sum) 
   ABREAST(j) sum += a[j] > b[j] ? a[j] * a[j] * logs[j] - js[j] : only(a[j] < b[j], js[j] - b[j] * b[j] * logs[j]);
 }
 
-// Σ (√p − √q)², and with it JS by the rational fit of layout.h, the cosine's sums, or both.
+// Σ (√p − √q)², and with it JS by the rational fit of layout.h, Σ pq, or both. Multiplications bound
+// this loop, so each polynomial is divided by its first term, and the total is scaled instead.
 template <JsSums js, bool cosine>
 void sum_distances(const Roots& roots, PairSums* out) {
-  float* const totals[] = {&out->squares, &out->js, &out->pq, &out->pp, &out->qq, &out->skew};
+  static constexpr float kScale = js_above(0) / js_below(0);
+  float* const totals[] = {&out->squares, &out->js, &out->pq, &out->skew};
   sum_roots(roots, totals, [](Abreast a, Abreast b, Floats* sums) INLINED {
-    constexpr float kAbove[] = {js_above(0), js_above(1), js_above(2), js_above(3), js_above(4)};
-    constexpr float kBelow[] = {js_below(0), js_below(1), js_below(2), js_below(3), js_below(4)};
+    constexpr float u = js_above(0), v = js_below(0);
+    constexpr float kAbove[] = {1, js_above(1) / u, js_above(2) / u, js_above(3) / u, js_above(4) / u};
+    constexpr float kBelow[] = {1, js_below(1) / v, js_below(2) / v, js_below(3) / v, js_below(4) / v};
     Floats ratio[kAbreast], above[kAbreast], below[kAbreast], terms[kAbreast];
     ABREAST(j) ratio[j] = smaller(a[j], b[j]) / larger(a[j], b[j]);
     horner(kAbove, ratio, above), horner(kBelow, ratio, below);
     ABREAST(j) {
-      const Floats p = a[j] * a[j], q = b[j] * b[j], square = (a[j] - b[j]) * (a[j] - b[j]);
+      const Floats square = (a[j] - b[j]) * (a[j] - b[j]), product = a[j] * b[j], fit = above[j] / below[j];
       sums[0] += square;
-      terms[j] = square * (above[j] / below[j]);
-      if (js != kNoJs) sums[1] += terms[j];
-      if (cosine) sums[2] += p * q, sums[3] += p * p, sums[4] += q * q;
+      if (js != kNoJs) sums[1] += square * fit;
+      if (cosine) sums[2] += product * product;
+      terms[j] = square * fit * kScale;
     }
-    if (js == kJsAndSkew) add_skews(a, b, ratio, terms, sums[5]);
+    if (js == kJsAndSkew) add_skews(a, b, ratio, terms, sums[3]);
   });
+  out->js *= kScale;
 }
 
 template <bool cosine>
