@@ -12,7 +12,7 @@ from typer import Argument, Option
 from stepdiv import Comparison
 from stepdiv.cli import run_commands as shared
 from stepdiv.cli.terminal import Json, fail, note, out, print_json, print_table, progress
-from stepdiv.core.trace import comparison, printable
+from stepdiv.core.trace import comparison, printable, shortened
 from stepdiv.hosts.model_names import check_name
 from stepdiv.hosts.placement import computes_on_cpu
 from stepdiv.toolkit.runs.ranks import connected
@@ -23,7 +23,7 @@ _MODELS = "a name on the Hub, a folder, an adapter or a GGUF file"
 
 
 def _figure(value: float, low: float, high: float, sign: str = "") -> str:
-    return f"{value:{sign}.4g} ({comparison.interval_in_words(low, high)})"
+    return f"{value:{sign}.3g} ({comparison.interval_in_words(low, high)})"
 
 
 def _result(name: str, run: Path, compared: Comparison, above: Comparison | None) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _print_ranking(first: str, results: Sequence[dict[str, Any]]) -> None:
     best = results[0]
     title = f"Against {first} (perplexity {best['perplexity']:.4g}), on {best['tokens']:,} tokens"
     out.print(printable(title))
-    headings = ["model", "mean KL (95%)", "over the one above", "99% of KL", "same top", "ppl"]
+    headings = ["model", "mean KL (95%)", "over the one above", "99%", "same top", "ppl"]
     print_table(headings, rows)
 
 
@@ -63,7 +63,7 @@ def _print_departures(result: dict[str, Any]) -> None:
                 for x in parts
             ]
             print_table([by.replace("_", " "), "tokens", "mean KL (95%)", "same top"], rows)
-    steps = [[x["kl"], x["trace"], x["step"], x["text"][:200]] for x in result["worst_steps"]]
+    steps = [[x["kl"], x["trace"], x["step"], shortened(x["text"], 110)] for x in result["worst_steps"]]
     print_table(["KL", "trace", "step", "text"], steps)
     command = f"stepdiv report {shlex.quote(result['run'])}"
     out.print(printable(f"To see each token: {command}"), soft_wrap=True)

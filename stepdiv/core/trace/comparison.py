@@ -188,4 +188,4 @@ class Comparison:
 
 def interval_in_words(low: float, high: float) -> str:
     unbounded = math.isnan(low) or (low == 0 and high == math.inf)
-    return "no interval" if unbounded else f"{low:.4g} to {high:.4g}"
+    return "no interval" if unbounded else f"{low:.3g} to {high:.3g}"

@@ -227,7 +227,7 @@ def test_the_summary_and_its_parts():
     worst = compared.worst_steps[0]
     assert worst.kl == max(trace.steps["compare/kl"].max() for trace in traces)
     assert traces[worst.trace].steps["text"][worst.step] == worst.text
-    assert f"{compared.kl:.4g} ({low:.4g} to {high:.4g})" in str(compared)
+    assert f"{compared.kl:.4g} ({low:.3g} to {high:.3g})" in str(compared)
 
     for i, trace in enumerate(traces):
         trace.meta["level"] = 10 if i < 2 else 9
