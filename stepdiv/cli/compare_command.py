@@ -63,7 +63,9 @@ def _print_departures(result: dict[str, Any]) -> None:
                 for x in parts
             ]
             print_table([by.replace("_", " "), "tokens", "mean KL (95%)", "same top"], rows)
-    steps = [[x["kl"], x["trace"], x["step"], shortened(x["text"], 110)] for x in result["worst_steps"]]
+    steps = [
+        [x["kl"], x["trace"], x["step"], shortened(x["text"], 110)] for x in result["worst_steps"]
+    ]
     print_table(["KL", "trace", "step", "text"], steps)
     command = f"stepdiv report {shlex.quote(result['run'])}"
     out.print(printable(f"To see each token: {command}"), soft_wrap=True)
