@@ -18,10 +18,8 @@ from stepdiv.cli.run_commands import (
 )
 from stepdiv.cli.terminal import Json, note, progress
 from stepdiv.toolkit.files.logs import LogReader, read_references
-from stepdiv.toolkit.files.text_files import read_json, read_log
+from stepdiv.toolkit.files.streams import read_replies
 from stepdiv.toolkit.runs.importing import Importer
-
-_OF_ONE_REPLY = ("choices", "candidates", "output", "response", "tokens", "logprobs")
 
 
 def import_log(
@@ -47,7 +45,7 @@ def import_log(
     reader = LogReader(named | {"question": question_column, "correct": correct_column}, own)
     tracking = {"steps": json_or_text(steps), "token_classes": token_classes(token_class)}
     importer = Importer(reader, tracking | {"thinking": thinking}, known, note)
-    rows = read_json(file, _OF_ONE_REPLY) if file.suffix == ".json" else read_log(file)
+    rows = read_replies(file)
     with progress() as bar:
         task = bar.add_task("importing", total=None)
         summary = importer.fill(output, rows, lambda made: bar.update(task, completed=made))

@@ -1,264 +1,281 @@
-"""Reads servers' replies, whole or streamed, into one shape."""
+"""Reads each server's shape of reply, whole or streamed, into choices."""
 
-import codecs
-import json
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-Top = list[tuple[Any, Any]]
-"""The likeliest tokens at one position: each one's text or bytes, and its log-probability."""
+from stepdiv.hosts.chunks import Chunk, chunks_of
+from stepdiv.hosts.failures import failure_of
+from stepdiv.hosts.reply_choice import Choice, finish_reason_of
 
-_CHAT = "logprobs=True (and top_logprobs=20), or for the completions API logprobs=5"
-_FINISH_REASONS = {
-    "stop": (
-        *("stop", "eos", "eos_token", "word", "stop_sequence", "end_turn", "completed"),
-        *("tool_calls", "tool_use", "function_call"),
-    ),
-    "length": ("length", "limit", "max_tokens", "max_output_tokens", "model_length"),
-    "confidence": ("confidence",),
-    "interrupted": ("interrupted", "abort", "cancelled", "error", "failed"),
-    None: ("", "none", "in_progress", "finish_reason_unspecified"),
-}
+Choices = dict[int, Choice]
+
+_SEVERAL = "these are several replies; pass one at a time"
+_TEXTS = ("response", "content", "text", "completion", "output")
 
 
-def finish_reason_of(reason: object) -> str | None:
-    """A trace's word for a server's."""
-    word = str(getattr(reason, "name", reason)).strip().lower()
-    return next((ours for ours, words in _FINISH_REASONS.items() if word in words), "criterion")
-
-
-@dataclass
-class Choice:
-    """One generated sequence. The chunks of a stream add to it."""
-
-    option: str = _CHAT
-    """What a request must set to get log-probabilities."""
-    tokens: list[str | bytes] = field(default_factory=list)
-    logprobs: list[Any] = field(default_factory=list)
-    tops: list[Top] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
-    content: str = ""
-    reasoning: str = ""
-    """The thinking, where the server has moved it out of `content`."""
-    finish_reason: str | None = None
-    model: str | None = None
-    echoed: int | None = None
-    """How many tokens the prompt had, if the reply says."""
-    drawn_first: bool = False
-    """vLLM's chat API lists the drawn token first, and then cuts the list to its length."""
-    exact: Any = None
-    """What stepdiv's plugin added."""
-
-    @property
-    def is_open(self) -> bool:
-        return self.finish_reason == "interrupted"
-
-    def add_entries(self, entries: Iterable[Mapping[str, Any]] | None) -> None:
-        """In the chat API's shape, which most servers have copied."""
-        for entry in entries or ():
-            self.tokens.append(
-                bytes(entry["bytes"]) if entry.get("bytes") else _token(entry["token"])
-            )
-            self.logprobs.append(_logprob(entry))
-            tops = entry.get("top_logprobs") or entry.get("top_probs") or ()
-            self.tops.append([(_name(each), _logprob(each)) for each in tops])
-            self.ids += [entry["id"]] if isinstance(entry.get("id"), int) else []
-
-    def add_columns(self, tokens: Any, logprobs: Any, tops: Any) -> None:
-        if not (isinstance(tokens, list) and isinstance(logprobs, list)):
-            raise ValueError("its tokens and its log-probabilities must be lists")
-        if len({len(tokens), len(logprobs), len(tops or tokens)}) > 1:
-            tail = f" and {len(tops)} lists of the top ones" if tops else ""
-            raise ValueError(
-                f"it has {len(tokens)} tokens, {len(logprobs)} log-probabilities{tail}"
-            )
-        if set(map(type, tokens)) - {str}:
-            raise ValueError(
-                "its tokens must be text, since there is no tokenizer to read ids with"
-            )
-        self.tokens += map(_token, tokens) if "bytes:" in "".join(tokens) else tokens
-        self.logprobs += logprobs
-        for top in tops or ():
-            listed = (
-                [(_name(each), _logprob(each)) for each in top] if isinstance(top, list) else None
-            )
-            self.tops.append(listed or [*dict(top or {}).items()])
-
-    def add_text(self, message: Mapping[str, Any]) -> None:
-        self.content += message.get("content") or ""
-        names = ("reasoning", "reasoning_content", "thinking")
-        self.reasoning += next((message[name] for name in names if message.get(name)), "")
-
-    def finish(self, reason: Any, *, goes_on: bool = False) -> None:
-        """`goes_on` marks a chunk of a stream, which is interrupted until some chunk ends it."""
-        if ending := finish_reason_of(reason or None):
-            self.finish_reason = ending
-        elif self.finish_reason in (None, "interrupted"):
-            self.finish_reason = "interrupted" if goes_on else None
-
-
-def _token(text: str) -> str | bytes:
-    """The completions API writes a part of a character as "bytes:\\xe2\\x80"."""
-    if text.startswith("bytes:") and "\\x" in text:
-        return codecs.decode(text.removeprefix("bytes:"), "unicode_escape").encode("latin-1")
-    return text
-
-
-def _name(entry: Mapping[str, Any]) -> Any:
-    return bytes(entry["bytes"]) if entry.get("bytes") else entry["token"].encode(errors="replace")
-
-
-def _logprob(entry: Mapping[str, Any]) -> Any:
-    if "prob" in entry:  # llama.cpp's, with post_sampling_probs
-        return math.log(entry["prob"]) if entry["prob"] else None
-    return entry["logprob"]
-
-
-def _of_openai(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
-    for place, given in enumerate(reply["choices"]):
+def _of_openai(reply: Chunk, choices: Choices) -> None:
+    for place, given in enumerate(reply["choices"] or ()):
+        if given is None:
+            continue
         choice = choices.setdefault(given.get("index", place) or 0, Choice())
-        choice.add_text(
-            given.get("message") or given.get("delta") or {"content": given.get("text")}
-        )
+        message = given.get("message") or given.get("delta") or {"content": given.get("text")}
+        if choice.has_ended and message.get("content"):
+            raise ValueError(_SEVERAL)
+        choice.add_message(message)
         logprobs = given.get("logprobs") or {}
         for part in ("reasoning_content", "content", "refusal"):
             choice.add_entries(logprobs.get(part))
         if logprobs.get("tokens"):
             columns = (logprobs.get(name) for name in ("tokens", "token_logprobs", "top_logprobs"))
             choice.add_columns(*columns)
-        choice.drawn_first |= "stop_reason" in given and "text" not in given
+        reason = given.get("finish_reason")
+        if "finish_reason" not in given and isinstance(given.get("stop_reason"), str):
+            reason = given["stop_reason"]  # Inspect AI's name for it
+        else:
+            choice.drawn_first |= "stop_reason" in given and "text" not in given
+        choice.may_echo |= "text" in given
         choice.ids += given.get("token_ids") or ()
         choice.exact = given.get("stepdiv") or choice.exact
-        # A chunk of the completions API differs from a whole reply only by its null reason.
-        is_chunk = "delta" in given or ("text" in given and "finish_reason" in given)
-        choice.finish(given.get("finish_reason"), goes_on=is_chunk or choice.is_open)
-    for choice in choices.values():
-        choice.echoed = (reply.get("usage") or {}).get("prompt_tokens")
+        choice.finish(reason, goes_on=_goes_on(given) or choice.is_open, error=given.get("error"))
+    if choices and (usage := reply.get("usage")):
+        # The prompt's count may include a start token that is not listed, so it is the last resort.
+        listed, written = (
+            sum(len(c.tokens) for c in choices.values()),
+            usage.get("completion_tokens"),
+        )
+        echoed = (listed - written) // len(choices) if written else usage.get("prompt_tokens")
+        for choice in choices.values():
+            choice.echoed = echoed
 
 
-def _of_responses(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
+def _goes_on(choice: Chunk) -> bool:
+    """A chunk of the completions API differs from a whole reply only by its null reason."""
+    return "delta" in choice or ("text" in choice and not choice.get("finish_reason", True))
+
+
+def _of_responses(reply: Chunk, choices: Choices) -> None:
     """OpenAI's Responses API. A stream's last event repeats the whole, with or without them."""
-    choice = Choice('include=["message.output_text.logprobs"]')
-    if reply.get("type") == "response.output_text.delta":
-        choice = choices.setdefault(0, choice)
-        choice.content += reply["delta"]
+    option, event = 'include=["message.output_text.logprobs"]', reply.get("type")
+    choice = choices.setdefault(0, Choice(option))
+    if choice.has_ended and (event == "response.created" or "output" in reply):
+        raise ValueError(_SEVERAL)
+    if event == "response.output_text.delta":
+        choice.add_text(reply["delta"])
         choice.add_entries(reply.get("logprobs"))
-        choice.finish(None, goes_on=True)
+    elif event == "response.output_item.done" and reply["item"].get("type") == "function_call":
+        choice.add_call(reply["item"])
     whole = reply if "output" in reply else reply.get("response") or {}
+    repeated = Choice(option)
     for item in whole.get("output") or ():
-        for part in item.get("content") or () if item.get("type", "message") == "message" else ():
-            choice.content += part.get("text") or ""
-            choice.add_entries(part.get("logprobs"))
-    if whole:
-        choice = choices[0] = choice if choice.tokens else choices.get(0, choice)
-        choice.model = whole.get("model")
-        reason = (whole.get("incomplete_details") or {}).get("reason") or whole.get("status")
-        if reply.get("type") == "response.completed":
-            reason = reason or "completed"
-        choice.finish(reason, goes_on=reason == "in_progress" or choice.is_open)
+        kind = item.get("type", "message")
+        if kind == "function_call":
+            repeated.add_call(item)
+        elif kind == "reasoning":
+            repeated.thoughts += [part["text"] for part in item.get("content") or ()]
+        elif kind == "message":
+            repeated.add_text(item.get("content"))
+            for part in item.get("content") or ():
+                repeated.add_entries(part.get("logprobs"))
+    if repeated.tokens:
+        choice = choices[0] = repeated
+    choice.parts, choice.calls = repeated.parts or choice.parts, repeated.calls or choice.calls
+    choice.thoughts = repeated.thoughts
+    choice.model, choice.reply_id = whole.get("model") or choice.model, whole.get("id")
+    reason = (whole.get("incomplete_details") or {}).get("reason") or whole.get("status")
+    if event in ("response.completed", "response.failed"):
+        reason = reason or event.removeprefix("response.")
+    choice.finish(reason, goes_on=bool(event) or reason == "in_progress", error=whole.get("error"))
 
 
-def _either(value: Mapping[str, Any], name: str) -> Any:
+def _either(value: Chunk, name: str) -> Any:
     """Gemini's names are in camel case, and its SDK's are not."""
     first, *rest = name.split("_")
     return value.get(name) or value.get(first + "".join(map(str.title, rest)))
 
 
-def _of_gemini(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
-    def entry(given: Mapping[str, Any]) -> dict[str, Any]:  # a field that is 0 is left out
+def _of_gemini(reply: Chunk, choices: Choices) -> None:
+    def entry(given: Chunk) -> dict[str, Any]:  # a field that is 0 is left out
         token, logprob = given.get("token") or "", _either(given, "log_probability") or 0.0
         return {"token": token, "id": _either(given, "token_id"), "logprob": logprob}
 
-    for place, given in enumerate(reply["candidates"]):
+    if blocked := _either(_either(reply, "prompt_feedback") or {}, "block_reason"):
+        raise ValueError(f"the server blocked the prompt ({blocked}), so it has no reply")
+    for place, given in enumerate(reply.get("candidates") or ()):
         new = Choice("response_logprobs=True (and logprobs=20)")
         choice = choices.setdefault(given.get("index") or place, new)
-        for part in (given.get("content") or {}).get("parts") or ():
-            choice.add_text({"thinking" if part.get("thought") else "content": part.get("text")})
+        choice.add_text((given.get("content") or {}).get("parts"))
         result = _either(given, "logprobs_result") or {}
-        chosen = list(map(entry, _either(result, "chosen_candidates") or ()))
-        for own, top in zip(chosen, _either(result, "top_candidates") or (), strict=False):
-            own["top_logprobs"] = map(entry, top.get("candidates") or ())
-        choice.add_entries(chosen)
+        tops: Iterator[Chunk] = iter(_either(result, "top_candidates") or ())
+        choice.add_entries(
+            entry(chosen)
+            | {"top_logprobs": map(entry, _either(next(tops, {}), "candidates") or ())}
+            for chosen in _either(result, "chosen_candidates") or ()
+        )
         choice.finish(_either(given, "finish_reason"), goes_on=True)
         choice.model = _either(reply, "model_version")
+        choice.reply_id = _either(reply, "response_id")
 
 
-def _of_one(reply: Mapping[str, Any], choices: dict[int, Choice]) -> None:
-    """llama.cpp's own route, Ollama's, or plain columns."""
-    native = "completion_probabilities" in reply or "stop" in reply
+def _of_sglang(reply: Chunk, choices: Choices) -> None:
+    """Its own route. By default each chunk repeats all that came before."""
+
+    def entry(given: list[Any]) -> dict[str, Any]:
+        logprob, token_id, text = given
+        if text is None:
+            raise ValueError("its tokens are ids; ask for return_text_in_logprobs=True")
+        return {"token": text, "id": token_id, "logprob": logprob}
+
+    details, option = reply["meta_info"], "return_logprob=True, return_text_in_logprobs=True"
+    ended = sum(choice.has_ended for choice in choices.values())  # samples come as a list
+    choice = choices.setdefault(reply.get("index", ended), Choice(option))
+    drawn, tops = (details.get(f"output_{name}_logprobs") or [] for name in ("token", "top"))
+    known = 0
+    if details.get("completion_tokens") == len(drawn):
+        known, choice.parts = len(choice.tokens), []
+    choice.add_text(reply.get("text"))
+    choice.add_entries(
+        entry(drawn[at]) | {"top_logprobs": map(entry, (tops and tops[at]) or ())}
+        for at in range(known, len(drawn))
+    )
+    ending = details.get("finish_reason")
+    ending = ending if isinstance(ending, Mapping) else {"type": ending}
+    error = ending if ending.get("type") == "abort" else None
+    choice.finish(ending.get("type"), goes_on="finish_reason" in details, error=error)
+    choice.reply_id = details.get("id")
+
+
+def _of_tgi(reply: Chunk, choices: Choices) -> None:
+    """Its own route. A stream has a token in each chunk, and the text in the last."""
+    choice = choices.setdefault(0, Choice("details=True (and top_n_tokens=5)"))
+    if choice.has_ended:
+        raise ValueError(_SEVERAL)
+    details = reply.get("details") or {}
+    drawn, tops = details.get("tokens") or (), iter(details.get("top_tokens") or ())
+    if "token" in reply:
+        drawn, tops = [reply["token"]], iter([reply.get("top_tokens")])
+    choice.add_entries({**token, "top_logprobs": next(tops, None)} for token in drawn)
+    choice.add_text(reply.get("generated_text"))
+    choice.finish(details.get("finish_reason"), goes_on=reply.get("generated_text") is None)
+
+
+def _of_langchain(reply: Chunk, choices: Choices) -> None:
+    details = reply["response_metadata"] or {}
+    choice = choices.setdefault(0, Choice("logprobs=True (and top_logprobs=20)"))
+    if choice.has_ended and reply.get("content"):
+        raise ValueError(_SEVERAL)
+    calls = reply.get("tool_call_chunks") or reply.get("tool_calls")
+    extras = reply.get("additional_kwargs") or {}
+    thought = extras.get("reasoning_content")
+    choice.add_message({"content": reply.get("content"), "tool_calls": calls, "thinking": thought})
+    _add_entries(choice, details.get("logprobs"))
+    reason = details.get("finish_reason") or details.get("done_reason")
+    choice.finish(reason, goes_on=reply.get("type") == "AIMessageChunk")
+    choice.model = choice.model or details.get("model_name")
+
+
+def _add_entries(choice: Choice, logprobs: Any) -> None:
+    """A list of them, or the object in which the chat API holds it."""
+    choice.add_entries(logprobs.get("content") if isinstance(logprobs, Mapping) else logprobs)
+
+
+def _of_one(reply: Chunk, choices: Choices) -> None:
+    """llama.cpp's own route, Ollama's, LangChain's metadata, or plain columns."""
+    native = "completion_probabilities" in reply or isinstance(reply.get("stop"), bool)
     option = "n_probs=20" if native else "logprobs=True (and top_logprobs=20)"
     choice = choices.setdefault(reply.get("index") or 0, Choice(option))
     logprobs = reply.get("logprobs", reply.get("token_logprobs"))
+    columns = logprobs if isinstance(logprobs, Mapping) else {**reply, "token_logprobs": logprobs}
     if native:
         choice.add_entries(reply.get("completion_probabilities"))
-    elif "tokens" in reply and logprobs is not None:
-        choice.add_columns(reply["tokens"], logprobs, reply.get("top_logprobs"))
+    elif "tokens" in columns and isinstance(columns["tokens"], list) and logprobs is not None:
+        choice.add_columns(*map(columns.get, ("tokens", "token_logprobs", "top_logprobs")))
     else:
-        choice.add_entries(logprobs)
-    text = reply.get("response") or reply.get("content")
-    choice.add_text(
-        reply.get("message") or {**reply, "content": text if isinstance(text, str) else ""}
-    )
+        _add_entries(choice, logprobs)
+    text = next((reply[name] for name in _TEXTS if isinstance(reply.get(name), str)), None)
+    choice.add_message(reply.get("message") or {**reply, "content": text})
     reason = reply.get("finish_reason") or reply.get("done_reason") or reply.get("stop_type")
     choice.finish(reason, goes_on=reply.get("done", reply.get("stop")) is False)
+    choice.model = choice.model or reply.get("model_name")
 
 
-def _chunks(reply: Any) -> Iterator[Mapping[str, Any]]:
-    """An SDK's object, JSON text or server-sent events, as dicts."""
-    if isinstance(reply, str | bytes):
-        text = (reply if isinstance(reply, str) else reply.decode()).strip()
-        whole = text.startswith(("{\n", "{\r", "["))
-        for line in [text] if whole else text.split("\n"):
-            line = line.removeprefix("data:").strip()
-            if line and line != "[DONE]" and not line.startswith(("event:", "id:", ":")):
-                yield from _chunks(json.loads(line) if line[0] in "{[" else None)
-    elif isinstance(reply, Mapping):
-        yield reply
-    elif hasattr(reply, "model_dump"):
-        yield reply.model_dump(warnings=False)
-    elif isinstance(reply, Iterable):
-        for chunk in reply:
-            yield from _chunks(chunk)
-    else:
-        raise TypeError("a reply must be a dict, an SDK's object, JSON, or a stream of them")
+def _reader_of(chunk: Chunk) -> Callable[[Chunk, Choices], None] | None:
+    listed = chunk.get("choices")  # which in a log may be a question's options
+    if isinstance(listed, list) and all(x is None or isinstance(x, Mapping) for x in listed):
+        return _of_openai if "tokens" not in chunk else _of_one
+    if isinstance(chunk.get("output"), list) or str(chunk.get("type")).startswith("response."):
+        return _of_responses
+    for reader, names in (
+        (_of_gemini, ("candidates", "promptFeedback", "usageMetadata")),
+        (_of_sglang, ("meta_info",)),
+        (_of_tgi, ("generated_text",)),
+        (_of_langchain, ("response_metadata",)),
+        (_of_one, ("completion_probabilities", "logprobs", "token_logprobs")),
+    ):
+        if any(name in chunk for name in names):
+            return reader
+    return _of_one if isinstance(chunk.get("done", chunk.get("stop")), bool) else None
 
 
-def _unwrapped(chunk: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A line of a batch's output holds the reply, or what went wrong."""
+def is_reply(value: object) -> bool:
+    """Whether it has the shape of some server's reply, or of a chunk of one."""
+    return isinstance(value, Mapping) and _reader_of(value) is not None
+
+
+def open_choices(chunk: Chunk) -> dict[int, bool]:
+    """By index, whether more chunks must follow for each choice that this one adds to."""
+    reader = _reader_of(chunk)
+    if reader is _of_openai:
+        return {
+            given.get("index") or 0: _goes_on(given) and not given.get("finish_reason")
+            for given in filter(None, chunk["choices"])
+        }
+    if reader is _of_gemini:
+        candidates = chunk.get("candidates") or ()
+        return {c.get("index") or 0: not _either(c, "finish_reason") for c in candidates}
+    if reader is _of_responses:
+        status = (chunk.get("response") or {}).get("status")
+        return {0: "output" not in chunk and finish_reason_of(status) is None}
+    if reader is _of_sglang:
+        return {chunk.get("index") or 0: not chunk["meta_info"].get("finish_reason", True)}
+    if reader is _of_tgi:
+        return {0: chunk["generated_text"] is None}
+    return {0: chunk.get("done", chunk.get("stop")) is False}
+
+
+def _unwrapped(chunk: Chunk) -> Chunk:
+    """A line of a batch's output holds the reply or its error, and LangChain wraps a message."""
     inner = chunk.get("response")
     chunk = inner["body"] if isinstance(inner, Mapping) and inner.get("body") else chunk
+    for name in ("kwargs", "data"):
+        if isinstance(chunk.get(name), Mapping) and "response_metadata" in chunk[name]:
+            chunk = chunk[name]
     if error := chunk.get("error"):
-        code = isinstance(error, Mapping) and (error.get("code") or error.get("type"))
-        raise ValueError(f"the request failed ({code or 'no reason is given'}), so it has no reply")
+        raise failure_of(error)
+    if "error" in (chunk.get("type"), chunk.get("object")):
+        raise failure_of(chunk)
     return chunk
 
 
-def read_choices(reply: Any) -> dict[int, Choice]:
-    """By their index."""
-    choices: dict[int, Choice] = {}
-    for chunk in map(_unwrapped, _chunks(reply)):
+def read_choices(reply: object) -> Choices:
+    """By their index. It raises a `ServerFailure` if the server failed on all of them."""
+    choices: Choices = {}
+    for chunk in map(_unwrapped, chunks_of(reply)):
         try:
-            if "choices" in chunk and "tokens" not in chunk:
-                if choices and any("message" in each for each in chunk["choices"]):
-                    raise ValueError("these are several replies; pass one at a time")
-                _of_openai(chunk, choices)
-            elif isinstance(chunk.get("output"), list) or str(chunk.get("type")).startswith(
-                "response."
-            ):
-                _of_responses(chunk, choices)
-            elif "candidates" in chunk:
-                _of_gemini(chunk, choices)
-            elif chunk.keys() & {"completion_probabilities", "stop", "done", "logprobs", "tokens"}:
-                _of_one(chunk, choices)
-        except (AttributeError, LookupError, TypeError) as error:
+            if reader := _reader_of(chunk):
+                reader(chunk, choices)
+            drafted = bool((chunk.get("timings") or {}).get("draft_n_accepted"))
+        except (AttributeError, LookupError, TypeError, OverflowError) as error:
             raise ValueError(f"the reply is damaged or of an unknown shape ({error!r})") from None
         for choice in choices.values():
             choice.model = choice.model or chunk.get("model")
+            choice.reply_id = choice.reply_id or chunk.get("id")
+            choice.drafted |= drafted
     if not choices:
         raise ValueError(
             "this is not a server's reply: it has no choices, output or candidates, and no "
             "tokens and logprobs"
         )
+    failures = [choice.failure for choice in choices.values() if choice.failure]
+    if len(failures) == len(choices):
+        raise failures[0]
     return dict(sorted(choices.items()))

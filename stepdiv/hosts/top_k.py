@@ -1,115 +1,132 @@
 """What the k largest log-probabilities of each position say, with nothing renormalised."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from stepdiv.core.ops.divergence import divergences
-from stepdiv.core.ops.layout import MEASURES
-from stepdiv.core.trace.trace import Columns
-from stepdiv.hosts.replies import Top
+from stepdiv.core.trace.trace import Columns, Floats
+from stepdiv.hosts.alignment import UNKNOWN
+from stepdiv.hosts.reply_choice import Choice, as_bytes
+from stepdiv.hosts.sparse_divergences import Distributions, between_rows
 
 _STAND_IN = -9999.0
 _ROUNDING = 0.02
 """How far above 1 a server's probabilities may add up, as they do in half precision."""
 
 
-def as_logprobs(values: Any) -> NDArray[np.float64]:
-    """NaN where the server gave none, or a stand-in."""
+def _possible(logprobs: Floats) -> Floats:
+    """NaN for a stand-in, and for what is above 0."""
+    return np.where((logprobs > _STAND_IN) & (logprobs <= _ROUNDING), logprobs.clip(max=0), np.nan)
+
+
+def drawn_logprobs(choice: Choice) -> Floats:
+    """NaN where the server gave none, or one that cannot be true."""
     try:
-        found = np.array(values, np.float64)
-    except (TypeError, ValueError):
+        given = np.array(choice.logprobs, np.float64)
+    except (TypeError, ValueError, OverflowError):
         raise ValueError("a log-probability is not a number") from None
-    if found.ndim != 1:
+    if given.ndim != 1:
         raise ValueError("each token must have one log-probability")
-    if (found > _ROUNDING).any():
+    if (given > _ROUNDING).sum() >= max(1, (given < 0).sum()):
         raise ValueError(
-            f"a log-probability is {np.nanmax(found):g}, and none can be above 0; these may be "
+            f"a log-probability is {np.nanmax(given):g}, and none can be above 0; these may be "
             "probabilities, logits or losses"
         )
-    return np.where(found > _STAND_IN, np.minimum(found, 0), np.nan)
+    if choice.drafted or choice.tops.names:
+        # llama.cpp does not score a token that it takes from a draft model, and writes 0 for it.
+        given[(given == 0) & (np.diff(choice.tops.bounds) == 0)] = np.nan
+    return _possible(given)
 
 
-def _k_of(tops: Sequence[Top], drawn: NDArray[np.float64]) -> int:
+def at_sources(values: NDArray[np.generic], sources: Sequence[int], unknown: float) -> Floats:
+    """A column of the reply's tokens as one of the trace's."""
+    taken: Floats = values[np.asarray(sources, np.intp)].astype(np.float64, copy=False)
+    taken[np.equal(sources, UNKNOWN)] = unknown
+    return taken
+
+
+def _padded(choice: Choice, sources: Sequence[int]) -> tuple[Floats, NDArray[np.int32]]:
+    """The lists' log-probabilities and names, a row a token, with one column to spare."""
+    tops, bounds = choice.tops, np.asarray(choice.tops.bounds)
+    starts, sizes = bounds[sources], np.diff(bounds)[sources] * np.not_equal(sources, UNKNOWN)
+    shape = len(sources), sizes.max() + 1
+    logprobs, names = np.full(shape, np.nan), np.full(shape, UNKNOWN, np.int32)
+    for place in range(shape[1] - 1):
+        rows = np.flatnonzero(sizes > place)
+        logprobs[rows, place] = _possible(np.asarray(tops.logprobs)[starts[rows] + place])
+        names[rows, place] = np.asarray(tops.names)[starts[rows] + place]
+    return logprobs, names
+
+
+def _k_of(sizes: NDArray[np.int64], ends_in_drawn: NDArray[np.bool_]) -> int:
     """vLLM adds the drawn token to a list that lacks it, so a list that ends in it proves less."""
-    sure = [
-        len(top)
-        for top, x in zip(tops, drawn, strict=True)
-        if not top[1:] or x != min(y or 0 for _, y in top)
-    ]
-    return max(sure) if any(sure) else min(filter(None, map(len, tops)), default=0)
+    sure = sizes[(sizes == 1) | ~ends_in_drawn].max(initial=0)
+    return int(sure or sizes[sizes > 0].min())
 
 
 class TopK:
     """
     Attributes:
         k: How many tokens a position names.
-        logprobs: [T, k], the largest first, and NaN where a list is short.
+        logprobs: [T, k], the largest first, and NaN where a list is short or cannot be true.
         names: [T, k] numbers, one for each token that is named anywhere.
     """
 
-    def __init__(self, tops: Sequence[Top], drawn: NDArray[np.float64], drawn_first: bool) -> None:
-        """With `drawn_first`, a list holds the drawn token even if that ousts the kth."""
-        self.k = k = _k_of(tops, drawn)
-        numbers: dict[Any, int] = {}
-        values, self.names = np.full((len(drawn), k), np.nan), np.zeros((len(drawn), k), np.int64)
-        for t, top in enumerate(tops):
-            best = sorted(top, key=lambda pair: math.inf if pair[1] is None else -pair[1])[:k]
-            values[t, : len(best)] = [x for _, x in best]
-            self.names[t, : len(best)] = [
-                numbers.setdefault(name, len(numbers)) for name, _ in best
-            ]
-        self.logprobs = as_logprobs(values.ravel()).reshape(values.shape)
-        self._p, self._width = np.nan_to_num(np.exp(self.logprobs)), len(numbers) + 1
-        if (most := self._p.sum(1).max(initial=0)) > 1 + _ROUNDING:
-            raise ValueError(f"the top probabilities of one token add up to {most:.3f}")
-        ousted = (
-            drawn_first & (np.fromiter(map(len, tops), int) == k) & (drawn == self.logprobs[:, -1])
-        )
+    def __init__(self, choice: Choice, sources: Sequence[int], drawn: Floats) -> None:
+        """`sources` and `drawn` have a row for each token of the trace."""
+        logprobs, names = _padded(choice, sources)
+        sizes, least = (names != UNKNOWN).sum(1), np.fmin.reduce(logprobs, 1)
+        self.k = k = _k_of(sizes, drawn == least)
+        masses = np.nansum(np.exp(logprobs), 1)
+        if 2 * (masses > 1 + _ROUNDING).sum() > (sizes > 0).sum():
+            raise ValueError(f"the top probabilities of one token add up to {masses.max():.3f}")
+        # Some servers list only the others. A token may be spelled otherwise in its own list.
+        numbers = choice.tops.numbers
+        for row in np.flatnonzero((drawn > least) & ~(logprobs == drawn[:, None]).any(1)):
+            name = numbers.setdefault(as_bytes(choice.tokens[sources[row]]), len(numbers))
+            if name not in names[row]:
+                logprobs[row, -1], names[row, -1] = drawn[row], name
+        order = np.argsort(-logprobs, 1, kind="stable")[:, :k]
+        self.logprobs = np.take_along_axis(logprobs, order, 1)
+        self.names, self._width = np.take_along_axis(names, order, 1), len(numbers) + 1
+        self.logprobs[masses > 1 + _ROUNDING] = np.nan
+        self._p = np.nan_to_num(np.exp(self.logprobs), copy=False)
+        # With the drawn token a list may add up to more than 1, and is then no distribution.
+        self._is_distribution = ~np.isnan(self.logprobs[:, 0]) & (self._p.sum(1) <= 1 + _ROUNDING)
+        ousted = choice.drawn_first & (sizes == k) & (drawn == self.logprobs[:, -1])
         self._kth_unknown = ousted & (self._p[:, -1] < 1 - self._p.sum(1))
 
     def columns(self) -> Columns:
-        p, known = self._p, ~np.isnan(self.logprobs[:, 0])
+        p = self._p
         mass = np.minimum(p.sum(1), 1)
         rest = 1 - mass
         entropy = -np.nansum(p * self.logprobs, 1) - rest * np.log(np.where(rest > 0, rest, 1))
         named = (p > 0).sum(1)
         # A short list gives the k largest only where it is all of the distribution.
         whole = (named == self.k) | (np.isnan(self.logprobs[:, -1]) & (rest < 1e-6))
-        columns = {
-            "max_logprob": self.logprobs[:, 0],
-            **({"margin": p[:, 0] - p[:, 1]} if self.k > 1 else {}),
-            "top_k_confidence": np.where(
-                whole, -np.nansum(self.logprobs, 1) / named.clip(1), np.nan
-            ),
-            "top_k_mass": mass,
-            "top_k_entropy": entropy,
-        }
-        for name in (
-            "top_k_confidence",
-            "top_k_mass",
-            *{1: ["max_logprob"], 2: ["margin"]}.get(self.k, ()),
-        ):
+        confidence = np.where(whole, -np.nansum(self.logprobs, 1) / named.clip(1), np.nan)
+        columns = {"margin": p[:, 0] - p[:, 1]} if self.k > 1 else {}
+        columns |= {"top_k_mass": mass, "top_k_entropy": entropy}
+        columns = {name: np.where(self._is_distribution, x, np.nan) for name, x in columns.items()}
+        columns = {"max_logprob": self.logprobs[:, 0], "top_k_confidence": confidence} | columns
+        need_kth = {1: ["max_logprob"], 2: ["margin"]}.get(self.k, [])
+        for name in ("top_k_confidence", "top_k_mass", *need_kth):
             columns[name] = np.where(self._kth_unknown, np.nan, columns[name])
-        return {name: np.where(known, x, np.nan).astype(np.float32) for name, x in columns.items()}
+        return {name: values.astype(np.float32) for name, values in columns.items()}
 
     def between_steps(
-        self, step: NDArray[np.int64], weights: NDArray[Any], prefix: str
+        self, step: NDArray[np.int64], weights: NDArray[np.generic], prefix: str
     ) -> tuple[Columns, Columns]:
         """CSD and SFC of the steps' mean distributions, over the named tokens and the rest."""
-        weights, size = weights * ~np.isnan(self.logprobs[:, 0]), step[-1] + 1
-        sums = np.zeros((size, self._width), np.float32)
-        np.add.at(sums, (step[:, None], self.names), self._p * weights[:, None])
-        sums[:, -1] = np.bincount(step, (1 - self._p.sum(1)).clip(0) * weights)
-        with np.errstate(invalid="ignore"):
-            logs = torch.from_numpy(np.log(np.maximum(sums / sums.sum(1)[:, None], 2.0**-126)))
-        before = logs[:-1]
-        pairs = (divergences(before, q) for q in (logs[1:], logs[-1:].expand_as(before)))
+        counted, size = weights * self._is_distribution, int(step[-1]) + 1
+        masses = np.column_stack([self._p, (1 - self._p.sum(1)).clip(0)])
+        masses *= counted[:, None]
+        names = np.column_stack([self.names, np.full(len(step), self._width - 1, np.int32)])
+        steps = Distributions.summed(step, names, masses, (size, self._width))
+        pairs = (np.arange(1, size), np.full(size - 1, size - 1))
         csd, sfc = (
-            {f"{prefix}top_k/{x}": getattr(each, x).numpy() for x in MEASURES} for each in pairs
+            {f"{prefix}top_k/{name}": values for name, values in between_rows(steps, q).items()}
+            for q in pairs
         )
         return csd, sfc

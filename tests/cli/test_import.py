@@ -113,17 +113,8 @@ def test_the_toolkit_works_without_logits(k, monkeypatch):
             judge.predict_proba(wrong)
 
 
-@pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        ({}, set()),
-        ({"answer": 7, "tokens": ["7"], "logprobs": [-0.1]}, {"the model's own"}),
-    ],
-)
-def test_it_says_what_may_have_been_misread(change, said, monkeypatch):
+def test_it_says_which_field_is_the_reference(monkeypatch):
     notes = []
     monkeypatch.setattr(import_command, "note", notes.append)
-    imported([line | change for line in logged(10, 2)])
-    assert "the reference is 'answer'" in notes
-    assert {x for x in ["the model's own"] if x in "".join(notes)} == said
-    assert len(notes) == 1 + len(said)
+    imported(logged(10, 2))
+    assert notes == ["the reference is 'answer'"]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from stepdiv.core.trace.trace import Trace
 
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_int=str)  # `int` refuses a very long number
 _BETWEEN = re.compile(r"[\s,:]*")
 _OPENING = re.compile(r"""\{(?=\s*")|\[(?=\s*["{\[])""")
 
@@ -98,7 +98,7 @@ def _values(text: str, at: int, path: str, found: dict[str, tuple[int, int]]) ->
         if is_object:
             key, end = _DECODER.raw_decode(text, at)
             plain = key and not re.search(r"[.\[\]]", key)
-            name = f"{path}{'.' * bool(path)}{key}" if plain else f"{path}[{json.dumps(key)}]"
+            name = (f"{path}.{key}" if path else key) if plain else f"{path}[{json.dumps(key)}]"
             at = _skip(text, end)
         at, count = _skip(text, _values(text, at, name, found)), count + 1
     return at + 1
@@ -106,6 +106,24 @@ def _values(text: str, at: int, path: str, found: dict[str, tuple[int, int]]) ->
 
 def _skip(text: str, at: int) -> int:
     return next(_BETWEEN.finditer(text, at)).end()
+
+
+def _document_end(text: str, start: int) -> tuple[int, bool]:
+    """
+    Where the JSON at `start` ends or breaks, and whether it is whole.
+
+    It is read in a window that grows, since an error counts all the lines before it.
+    """
+    size = 256
+    while True:
+        try:
+            return start + _DECODER.raw_decode(text[start : start + size])[1], True
+        except json.JSONDecodeError as error:
+            unterminated = error.msg.startswith("Unterminated")
+            if start + size >= len(text) or not (unterminated or error.pos > size - 16):
+                # What lies inside a broken one is only a part.
+                return len(text) if unterminated else start + max(error.pos, 1), False
+        size *= 4
 
 
 def _documents(text: str, at: int) -> Iterator[int]:
@@ -116,14 +134,11 @@ def _documents(text: str, at: int) -> Iterator[int]:
         opening = _OPENING.search(text, at)
     while opening:
         try:
-            at = _DECODER.raw_decode(text, opening.start())[1]
-            yield opening.start()
-        except json.JSONDecodeError as error:  # what lies inside a broken one is only a part
-            at = (
-                len(text) if error.msg.startswith("Unterminated") else max(error.pos, opening.end())
-            )
+            at, is_whole = _document_end(text, opening.start())
         except RecursionError:
             return
+        if is_whole:
+            yield opening.start()
         opening = _OPENING.search(text, at)
 
 
@@ -131,7 +146,7 @@ def _fields_between(trace: "Trace", start: int, end: int, prefix: str = "") -> d
     text, places = trace.text[:end], dict[str, tuple[int, int]]()
     starts = list(_documents(text, start))
     for i, at in enumerate(starts):
-        _values(text, at, f"{prefix}[{i}]" if starts[1:] else prefix, places)
+        _values(text, at, f"{prefix}[{i}]" if len(starts) > 1 else prefix, places)
     return {path: span_of(trace, *place) for path, place in places.items()}
 
 

@@ -109,6 +109,11 @@ class Trace:
         """Whether something other than the model or a stop string ended it."""
         return self.finish_reason in _CUT_OFF
 
+    @property
+    def unscored_tool_calls(self) -> list[str]:
+        """The names of the tool calls for which a server gave no log-probabilities."""
+        return list((self.meta or {}).get("unscored_tool_calls") or ())
+
     def end(
         self, finish_reason: str | None, *, grade: "Callable[..., Grade] | None" = None
     ) -> None:

@@ -90,12 +90,12 @@ class Columns:
                 self.rivals += found[1:] * (role == "answer")
         if needs and needs not in self.keys:
             raise self.missing(needs)
-        self.first_error = (
-            self.keys.get("response") == "steps"
-            and "label" in unclaimed
-            and all(is_blank(x) or _is_whole(x) for x in self.values("label"))
-        )
-        if self.first_error and self.keys.get("correct") == "label":
+        labels = [x for x in self.values("label") if not is_blank(x)]
+        are_numbers = "label" in unclaimed and all(map(is_whole, labels))
+        self.first_error = self.keys.get("response") == "steps" and are_numbers
+        # Beside a reference, a 0 or a 1 may as well be a class as a verdict.
+        may_be_class = bool(labels) and are_numbers and "answer" in self.keys
+        if (self.first_error or may_be_class) and self.keys.get("correct") == "label":
             del self.keys["correct"]
         self.body = next(
             (x for x in [_BODIES.get(self.keys.get("question", ""))] if x in unclaimed), None
@@ -171,6 +171,6 @@ def _taken_apart(row: Row, named: list[str]) -> Row:
         return row._replace(fault=str(error))
 
 
-def _is_whole(value: Any) -> bool:
+def is_whole(value: Any) -> bool:
     """pandas writes whole numbers as 2.0 once their column has a gap."""
     return re.fullmatch(r"-?\d+(\.0)?", str(value).strip()) is not None

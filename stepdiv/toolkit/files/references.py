@@ -31,7 +31,16 @@ def grader_of(row: Row, columns: Columns, key: str | None, own: OwnGrader | None
     # lm-evaluation-harness's target is a place, whatever the labels.
     is_place = key == "target" and columns.keys.get("options", "").startswith("doc_")
     letter = None if is_place else letters.get(str(answer).strip())
-    return grader_for(letter or fields.as_reference(answer), options)
+    reference = letter or fields.as_reference(answer)
+    if reference is not None and not options and key == columns.keys.get("answer"):
+        aliases = fields.as_reference(columns.take(rest, "aliases"))
+        if aliases is not None:
+            reference = [*_as_list(reference), *_as_list(aliases)]
+    return grader_for(reference, options)
+
+
+def _as_list(reference: Any) -> list[Any]:
+    return reference if isinstance(reference, list) else [reference]
 
 
 def check_references(columns: Columns) -> None:

@@ -12,6 +12,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
+from stepdiv.core.answers import NUMBER, answer_span
 from stepdiv.core.trace import STEP_CONFIDENCE, Floats, Trace, has_logits, in_batches, usable
 from stepdiv.core.trace.request_settings import OF_THE_REQUEST
 from stepdiv.toolkit.predict import provenance, rankings
@@ -46,10 +47,23 @@ class Confidence:
     log_odds: Floats | None = None
 
 
+def _answer_is_unknown(trace: Trace) -> bool:
+    """Whether a token of its stated answer, its last number or its JSON has no log-probability."""
+    if not np.isnan(trace.tokens.get("logprob", ())).any():
+        return False
+    text = trace.answer_text
+    start, last_number = len(trace.text) - len(text), [*NUMBER.finditer(text)][-1:]
+    places = filter(None, [answer_span(text), *(number.span() for number in last_number)])
+    spans = [*trace.fields().values(), *(trace.span(start + a, start + b) for a, b in places)]
+    return any(span.n_tokens and np.isnan(span.logprob) for span in spans)
+
+
 def why_unjudged(trace: Trace, signals: Iterable[str] = ()) -> str | None:
     """What keeps a trace from having a confidence that rests on these signals, if anything."""
     if not usable(trace):
         return "broken" if trace.broken else "empty"
+    if trace.unscored_tool_calls:
+        return "with an unscored tool call"
     if "logprob" in trace.tokens:
         unknown = np.isnan(trace.tokens["logprob"][trace.tokens["included"]])
         # A server may withhold a few. Logits give them all.
@@ -59,6 +73,8 @@ def why_unjudged(trace: Trace, signals: Iterable[str] = ()) -> str | None:
         return "cut off"
     for signal in signals:
         if signal == "sfc" and trace.sfc_missing:
+            return "missing a signal"
+        if signal == "answer" and _answer_is_unknown(trace):
             return "missing a signal"
         if signal.startswith(STEP_CONFIDENCE) and np.isnan(trace.steps.get(signal, 0.0)).all():
             return "missing a signal"
@@ -130,6 +146,8 @@ class Assessor:
         self._gate, self._scorer = _gate_and_scorer(classifier)
         self._fitted = self._scorer if self._gate is None else self._gate
         self._signals = signals_of(self._scorer)
+        # The default score counts an unknown token against a trace. A classifier would skip it.
+        self._needs = self._signals if is_plain(self._scorer) else [*self._signals, "answer"]
         self._sample, self._other_request, self.count = Reservoir(), "", 0
 
     def _check(self, traces: list[Trace]) -> None:
@@ -144,7 +162,7 @@ class Assessor:
 
     def __call__(self, traces: Sequence[Trace]) -> Confidence:
         """The positions in the result count from the first trace of the first batch."""
-        which = [i for i, trace in enumerate(traces) if not why_unjudged(trace, self._signals)]
+        which = [i for i, trace in enumerate(traces) if not why_unjudged(trace, self._needs)]
         whole, places = [traces[i] for i in which], [self.count + i for i in which]
         try:
             self._check(whole)
@@ -214,9 +232,9 @@ def confidence(traces: Iterable[Trace], classifier: Any = None) -> Floats:
     """
     A number for each trace, higher where its answer is more likely right.
 
-    It is NaN for a trace that is empty, broken or cut off, or that has lost a signal which the
-    classifier uses. Traces of another kind than the classifier's raise a ValueError, and traces
-    that have drifted from those of its fit give a warning.
+    It is NaN for a trace that is empty, broken or cut off, that has an unscored tool call, or that
+    has lost a signal which the classifier uses. Traces of another kind than the classifier's raise
+    a ValueError, and traces that have drifted from those of its fit give a warning.
 
     Args:
         traces: With or without labels.

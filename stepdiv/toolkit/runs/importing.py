@@ -1,32 +1,30 @@
 """Makes a run from a log of replies, a shard at a time."""
 
+import hashlib
 import secrets
 import shutil
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stepdiv import Trace, save
 from stepdiv.core.answers import KNOWN
-from stepdiv.core.answers.grading import Grader
 from stepdiv.core.trace import folder
 from stepdiv.core.tracking import class_patterns, given_markers, parse_rule
-from stepdiv.hosts import read_choices, trace_of
-from stepdiv.toolkit.files.logs import LogReader
-from stepdiv.toolkit.files.table_rows import Row
+from stepdiv.hosts import Choice, read_choices, trace_of, traces_of
+from stepdiv.toolkit.files.logs import Entry, LogError, LogReader, References, credentials_of
+from stepdiv.toolkit.files.table_rows import Row, column_key
 from stepdiv.toolkit.predict.grouping import question_key
 from stepdiv.toolkit.runs.outcomes import Summary, count_outcomes, end_and_grade
 
 _SHARD = 100_000  # tokens
 _FAULTS_KEPT = 1000
-
-
-class _TwoQuestions(ValueError):
-    """A fault of the whole log, and not of one line."""
+_TOO_RIGHT = 10  # answers, with none wrong
 
 
 class _Samples:
@@ -39,6 +37,8 @@ class _Samples:
         )
         self._table.execute("CREATE TABLE asked (name PRIMARY KEY, question) WITHOUT ROWID")
         self._table.execute("CREATE TABLE named (question PRIMARY KEY, name) WITHOUT ROWID")
+        self._table.execute("CREATE TABLE replies (checksum PRIMARY KEY) WITHOUT ROWID")
+        self._table.execute("CREATE TABLE answers (name PRIMARY KEY, answer) WITHOUT ROWID")
 
     def _first(self, table: str, key: str, value: str, pair: tuple[Any, Any]) -> Any:
         self._table.execute(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", pair)
@@ -50,11 +50,21 @@ class _Samples:
         if question is None:
             return name
         if self._first("asked", "name", "question", (name, question)) != question:
-            raise _TwoQuestions(
+            raise LogError(
                 f"{place} has the id {name!r}, and so has an earlier line with another prompt; "
                 "give each question an id of its own, or name another column with --id-column"
             )
         return self._first("named", "question", "name", (question, name))
+
+    def is_repeated(self, *identity: object) -> bool:
+        checksum = hashlib.blake2b(ascii(identity).encode(), digest_size=16).digest()
+        return not self._table.execute(
+            "INSERT OR IGNORE INTO replies VALUES (?)", [checksum]
+        ).rowcount
+
+    def has_another_answer(self, group: str, reference: object) -> bool:
+        answer = ascii(reference)
+        return bool(self._first("answers", "name", "answer", (group, answer)) != answer)
 
     def take(self, group: str, wanted: int | None) -> int:
         """The number that the line gives, unless another line has it."""
@@ -74,7 +84,7 @@ class Importer:
     reader: LogReader
     tracking: dict[str, Any]
     """The options of `from_completion`."""
-    references: Mapping[Any, tuple[Grader, Any]] | None
+    references: References | None
     note: Callable[[str], None]
     counts: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
@@ -84,31 +94,62 @@ class Importer:
         self._classes = class_patterns(self.tracking["token_classes"])
         self._forms = (given_markers(x),) if (x := self.tracking["thinking"]) else KNOWN
 
+    def _skip(self, row: Row, fault: object) -> None:
+        message = f"{row.place}: {credentials_of(row).in_message(str(fault))}"
+        self.note(f"skipped {message}")
+        if len(self.faults) < _FAULTS_KEPT:
+            self.faults.append(message)
+        self.counts["skipped"] += 1
+
+    def _trace_of(self, entry: Entry, choice: Choice) -> Trace:
+        if isinstance(choice.model, str):  # which may be a server's address
+            choice.model = entry.credentials.in_text(choice.model)
+        trace = trace_of(choice, self._rule, entry.prompt, self._classes, self._forms, entry.asked)
+        trace.prompt, trace.meta = entry.credentials.in_text(trace.prompt), entry.meta | trace.meta
+        return trace
+
     def _of_line(self, row: Row, samples: _Samples) -> list[Trace]:
-        entry, traces = self.reader(row), []
-        if self.references is not None and entry.group in self.references:
-            entry.grader, question = self.references[entry.group]
-            entry.meta |= {"reference": entry.grader.reference}
-            entry.meta |= {"question": question} if question else {}
-            entry.prompt = entry.prompt or str(question or "")
-            self.counts["joined"] += 1
+        entry = self.reader(row, self.references)
+        self.counts["joined"] += entry.group in (self.references or ())
         choices = read_choices(entry.reply)
         if entry.correct is not None and len(choices) > 1:
             raise ValueError(f"it has {len(choices)} choices and one label")
-        for choice in choices.values():
-            trace = trace_of(
-                choice, self._rule, entry.prompt, self._classes, self._forms, entry.asked
-            )
-            trace.meta = entry.meta | trace.meta
-            end_and_grade(trace, trace.finish_reason, entry.grader, entry.correct)
-            traces.append(trace)
+        traces = traces_of(choices, partial(self._trace_of, entry), partial(self._skip, row))
+        # Some servers give all their replies one id, so the rest must be the same as well.
+        first = choices[traces[0].sample]
+        identity = first.reply_id, entry.prompt or entry.group, first.logprobs, traces[0].text
+        if first.reply_id and samples.is_repeated(*identity, traces[0].sample):
+            self.counts["repeated"] += 1
+            return []
         group = samples.group_of(entry.group or row.place, question_key(traces[0]), row.place)
         for trace in traces:
+            end_and_grade(trace, trace.finish_reason, entry.grader, entry.correct)
             trace.group, trace.sample = group, samples.take(group, entry.sample)
-        self.counts += count_outcomes(traces)
+        self.counts.update(count_outcomes(traces))
         if entry.grader.reference is None and entry.correct is None:
             self.counts["unlabelled"] += len(traces)
+        elif entry.correct is None and not traces[0].cut_off:
+            reference = str(entry.grader.reference).strip()
+            is_copy = reference == traces[0].answer_text.strip() and len(reference.split()) > 2
+            self.counts.update(
+                graded=1,
+                disagrees=int(all(trace.label is False for trace in traces)),
+                like_the_reply=int(samples.has_another_answer(group, reference) or is_copy),
+            )
         return traces
+
+    def _check_reference(self) -> None:
+        """A field `answer` that never disagrees with the model may hold the model's own."""
+        counts, names = self.counts, sorted(self.reader.answer_columns)
+        if self.references is not None or counts["disagrees"] or not counts["right"]:
+            return
+        suspects = [name for name in names if column_key(name) in ("answer", "final_answer")]
+        if suspects and (counts["graded"] >= _TOO_RIGHT or counts["like_the_reply"] > 1):
+            raise ValueError(
+                f"no reply disagrees with its {suspects[0]!r}, which may be the model's own. "
+                "Name the reference with --answer-column, even if it is that one, or give "
+                "--references. If there is none, rename that field"
+            )
 
     def _shards(self, rows: Iterable[Row]) -> Iterator[list[Trace]]:
         waiting, size = list[Trace](), 0
@@ -116,12 +157,10 @@ class Importer:
             for row in rows:
                 try:
                     traces = self._of_line(row, samples)
-                except _TwoQuestions:
+                except LogError:
                     raise
                 except (TypeError, ValueError, RecursionError) as error:
-                    self.note(f"skipped {row.place}: {error}")
-                    self.faults += [f"{row.place}: {error}"] * (len(self.faults) < _FAULTS_KEPT)
-                    self.counts["skipped"] += 1
+                    self._skip(row, error)
                     continue
                 waiting += traces
                 if (size := size + sum(trace.n_tokens + 50 for trace in traces)) >= _SHARD:
@@ -136,6 +175,10 @@ class Importer:
             self.note(f"the reference is {' or '.join(map(repr, names))}")
             if self.counts["right"] == made:
                 self.note("every answer is right; if that field is the model's own, rename it")
+        if self.reader.left_out:
+            self.note(f"left out as credentials: {', '.join(sorted(self.reader.left_out))}")
+        if repeated := self.counts["repeated"]:
+            self.note(f"{repeated} lines repeat an earlier reply, and are left out")
         if self.counts["skipped"] > len(self.faults):
             self.note(
                 f"{self.counts['skipped']} lines were skipped; the summary has {_FAULTS_KEPT}"
@@ -159,6 +202,7 @@ class Importer:
                 raise ValueError(
                     f"no line has an id of the references, such as {[*self.references][:3]}"
                 )
+            self._check_reference()
             folder.write_manifest(draft, {"command": "import", **self.tracking})
             draft.replace(path)
         finally:
