@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from stepdiv import Divergences
-from stepdiv.core.trace import Trace, as_traces, palette, shakiest_step, uncertainty
+from stepdiv import Comparison, Divergences
+from stepdiv.core.trace import Trace, as_traces, departures, marked_step, palette
 from stepdiv.core.trace.signals import added_columns
-from stepdiv.report import confidence_charts, split_charts, step_charts
+from stepdiv.report import comparison_charts, confidence_charts, split_charts, step_charts
 from stepdiv.report.drawing import axes_of, draw
 from stepdiv.toolkit.predict.confidence import Confidence
 from stepdiv.toolkit.predict.evaluation.held_out import confidence_of
@@ -28,6 +28,7 @@ __all__ = [
     "confidence_of",
     "divergence_matrix",
     "histogram",
+    "kl_split",
     "reliability",
     "risk_coverage",
     "roc",
@@ -102,6 +103,11 @@ def by_difficulty(
     return draw(figure(confidence_charts.Graded(listed, found), split), ax)
 
 
+def kl_split(traces: Iterable[Trace], by: str = "position", *, ax: "Axes | None" = None) -> "Axes":
+    """The mean KL of compared traces by "position", "token_class", "thinking" or a meta column."""
+    return draw(comparison_charts.kl_split(Comparison(as_traces(traces)), by), ax)
+
+
 def step_curves(
     trace: Trace, columns: str | Sequence[str] | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -109,6 +115,7 @@ def step_curves(
     One trace's step columns, with the step of the highest entropy marked.
 
     By default they are "entropy", "csd/js", "sfc/js" and its extra statistics and confidences.
+    A compared trace has "compare/kl" drawn instead, and the step where that is highest marked.
     """
     if not isinstance(trace, Trace):
         raise TypeError(f"trace must be one Trace, got {type(trace).__name__}")
@@ -117,16 +124,17 @@ def step_curves(
         raise ValueError(f"this trace has no value of {lacking[0]!r}")
     usual = ["entropy", "csd/js", "sfc/js"]
     usual = usual if "entropy" in trace.steps else ["logprob", "top_k_entropy", "csd/top_k/js"]
-    usual += added_columns([trace])
+    usual = [departures.KL] if departures.is_compared(trace) else usual + added_columns([trace])
     ax = draw(step_charts.of_one_trace(trace, named or usual), ax)
-    if (step := shakiest_step(trace)) is not None:
+    step, measure = marked_step(trace)
+    if step is not None:
         ax.axvline(
             step,
             color=palette.SHADE,
             alpha=0.3,
             linewidth=12,
             zorder=0,
-            label=f"highest {uncertainty(trace.steps)[0]}",
+            label=f"highest {measure}",
         )
         ax.legend()
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)

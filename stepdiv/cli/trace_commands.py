@@ -1,17 +1,18 @@
 """`stepdiv show`, `stepdiv export`, `stepdiv review` and `stepdiv report`."""
 
 import enum
+import heapq
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import stepdiv
 from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.outputs import check_output
-from stepdiv.cli.terminal import Json, note, out, print_json, print_steps, working
-from stepdiv.core.trace import Trace, in_batches, number, printable, scan
+from stepdiv.cli.terminal import Json, note, out, print_json, print_shade_key, print_steps, working
+from stepdiv.core.trace import Trace, departures, in_batches, marked_step, number, printable, scan
 from stepdiv.toolkit.files.table_files import as_part, write_table
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
@@ -39,15 +40,50 @@ class Level(enum.StrEnum):
     TOKEN = "token"
 
 
-def print_trace(trace: Trace) -> None:
+def _outcome(trace: Trace) -> list[str]:
     verdict = {True: "right", False: "wrong", None: "not graded"}[trace.label]
     notes = [f"answer {trace.answer}", verdict]
     notes += [f"expected {x}" for x in [trace.meta.get("reference")] if x and not trace.label]
-    notes += ["cut off"] * trace.cut_off + ["broken"] * trace.broken
+    return notes + ["cut off"] * trace.cut_off + ["broken"] * trace.broken
+
+
+def print_trace(trace: Trace) -> None:
     heading = f"Problem {trace.group}" + f", sample {trace.sample}" * (trace.sample > 0)
     out.print(printable(f"{heading}: {trace.meta.get('question', '')}"), style="bold")
-    out.print(printable(", ".join(notes)))
+    out.print(printable(", ".join(_outcome(trace))))
     print_steps(trace)
+
+
+def _print_compared(traces: dict[int, Trace]) -> None:
+    """They are given by their positions in the run. Only a labelled one is taken for an answer."""
+    darkest = departures.darkest_kl(traces.values())
+    out.print(printable(f"Comparing {departures.models_in_words(traces.values())}"))
+    print_shade_key(darkest)
+    for position, trace in traces.items():
+        names = [f"Trace {position}"]
+        if trace.group is not None:
+            names.append(f"{'id' if trace.label is None else 'problem'} {trace.group}")
+        if trace.sample:
+            names.append(f"sample {trace.sample}")
+        question = trace.meta.get("question")
+        out.print(printable(", ".join(names) + (f": {question}" if question else "")), style="bold")
+        compared = departures.is_compared(trace)
+        notes = [departures.figures_in_words(trace) if compared else "nothing was compared"]
+        out.print(printable(", ".join(notes if trace.label is None else notes + _outcome(trace))))
+        print_steps(trace, darkest)
+        if compared:
+            step = marked_step(trace)[0] or 0
+            out.print(f"in step {step}: {departures.highest_tokens(trace, step)}", end="\n\n")
+
+
+def _as_json(position: int, trace: Trace) -> dict[str, Any]:
+    from stepdiv.toolkit.files.export import identity
+
+    facts = identity(trace) | {"meta": trace.meta, "steps": trace.to_dict()}
+    if not departures.is_compared(trace):
+        return facts
+    figures = departures.comparison_of(trace).summary()
+    return facts | {"trace": position, "comparison": figures, "tokens": trace.to_dict("token")}
 
 
 def show(
@@ -57,19 +93,22 @@ def show(
     doubtful: Annotated[bool, Option("--doubtful", help="Show the most doubtful first.")] = False,
     json: Json = False,
 ) -> None:
-    """Print traces step by step."""
-    from stepdiv.toolkit.files.export import identity
-
-    traces, total = list[Trace](), 0
-    for batch in in_batches(t for t in scan(run) if problem in (None, str(t.group))):
-        traces, total = traces + batch, total + len(batch)
-        traces = (
-            [x.trace for x in stepdiv.review(traces, budget=limit)] if doubtful else traces[:limit]
-        )
+    """Print traces step by step. Those of a comparison come by their KL, the highest first."""
+    kept, seen, total = list[tuple[int, Trace]](), 0, 0
+    for batch in in_batches(scan(run)):
+        wanted = [(i, t) for i, t in enumerate(batch, seen) if problem in (None, str(t.group))]
+        kept, seen, total = kept + wanted, seen + len(batch), total + len(wanted)
+        if doubtful:
+            kept = [kept[x.index] for x in stepdiv.review([t for _, t in kept], budget=limit)]
+        else:
+            kept = heapq.nsmallest(limit, kept, key=lambda pair: departures.rank(pair[1]))
+    traces = [trace for _, trace in kept]
     if problem is not None and not traces:
         raise ValueError(f"{run} has no problem {problem!r}")
     if json:
-        print_json([identity(t) | {"meta": t.meta, "steps": t.to_dict()} for t in traces])
+        print_json([_as_json(*pair) for pair in kept])
+    elif any(map(departures.is_compared, traces)):
+        _print_compared(dict(kept))
     else:
         for doubt in sorted(stepdiv.review(traces, budget=limit), key=lambda each: each.index):
             print_trace(doubt.trace)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,16 @@ from stepdiv.core.trace import (
     STEP_CONFIDENCE,
     Span,
     Trace,
+    departures,
     has_logits,
+    marked_step,
     offsets,
     pieces_of,
-    shakiest_step,
     spelled_out,
     step_confidences,
     uncertainty,
 )
-from stepdiv.core.trace.signals import extra_stats, is_probability
+from stepdiv.core.trace.signals import compared_columns, extra_stats, is_probability
 from stepdiv.report.step_charts import DIVERGENCES, curve
 from stepdiv.toolkit.files.export import HEADLINE_STATS
 from stepdiv.toolkit.files.verdicts import trace_id
@@ -37,6 +38,11 @@ def _rounded(values: Any, digits: int) -> Any:
     return [x if math.isfinite(x) else None for x in numbers.round(digits).tolist()]
 
 
+def _kls(values: Iterable[float]) -> list[float | str]:
+    """JSON has no NaN or infinity, so they go as the text that JavaScript reads as them."""
+    return [float(f"{x:.4g}") if math.isfinite(x) else json.dumps(float(x)) for x in values]
+
+
 def _cell(value: Any) -> Any:
     """A number that JavaScript holds exactly, text, or None."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
@@ -50,10 +56,14 @@ def _cell(value: Any) -> Any:
     return spelled_out(as_text)
 
 
+def _has_broken_kl(trace: Trace) -> bool:
+    return departures.is_compared(trace) and bool(np.isnan(trace.steps[departures.KL]).any())
+
+
 def _flags(trace: Trace) -> list[str]:
     reason = why_unjudged(trace)
     flags = {
-        "broken": reason == "broken",
+        "broken": reason == "broken" or _has_broken_kl(trace),
         "empty": reason == "empty",
         "cut off": trace.cut_off,
         "SFC missing": trace.sfc_missing,
@@ -73,19 +83,38 @@ def _votes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     ]
 
 
-def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
-    """The list, as columns. `fields` and `meta` can be sorted and filtered by."""
+def _compared_fields(traces: Sequence[Trace]) -> dict[str, list[float | str | None]]:
+    figures = [departures.comparison_of(t) if departures.is_compared(t) else None for t in traces]
+    return {
+        "KL": [_kls([x.kl])[0] if x else None for x in figures],
+        "same top": [_rounded([x.same_top], 4)[0] if x else None for x in figures],
+    }
+
+
+def columns(traces: Sequence[Trace], confidence: Confidence | None) -> dict[str, Any]:
+    """
+    The list, as columns. `fields` and `meta` can be sorted and filtered by.
+
+    With no confidence the traces are taken as texts, and not as answers.
+    """
     fields: dict[str, Any] = {
-        "problem": [_cell(trace.group) for trace in traces],
+        "problem" if confidence else "id": [_cell(trace.group) for trace in traces],
         "sample": [_cell(trace.sample) for trace in traces],
-        "answer": [_cell(trace.answer) for trace in traces],
-        "label": [None if t.label is None else "right" if t.label else "wrong" for t in traces],
-        "confidence": [_cell(value) for value in confidence.values],
+    }
+    if any(map(departures.is_compared, traces)):
+        fields |= _compared_fields(traces)
+    if confidence:
+        fields |= {
+            "answer": [_cell(trace.answer) for trace in traces],
+            "label": [None if t.label is None else "right" if t.label else "wrong" for t in traces],
+            "confidence": [_cell(value) for value in confidence.values],
+        }
+    fields |= {
         "steps": [trace.n_steps for trace in traces],
         "tokens": [trace.n_tokens for trace in traces],
         "flags": [", ".join(_flags(trace)) or None for trace in traces],
     }
-    if confidence.accepted is not None:
+    if confidence and confidence.accepted is not None:
         fields["gate"] = ["accepted" if each else "rejected" for each in confidence.accepted]
     names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _INTERNAL)
     stored = {name.removeprefix(STEP_CONFIDENCE) for t in traces for name in step_confidences(t)}
@@ -93,8 +122,8 @@ def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
         "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
         "fields": list(fields.items()),
         "ids": [trace_id(trace) for trace in traces],
-        "toReview": least_confident(confidence.values, 0.05).tolist(),
-        "votes": _votes(traces),
+        "toReview": least_confident(confidence.values, 0.05).tolist() if confidence else [],
+        "votes": _votes(traces) if confidence else [],
         "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
         "texts": [spelled_out(trace.text) for trace in traces],
         "prompts": ["" if t.meta.get("question") else spelled_out(t.prompt) for t in traces],
@@ -102,12 +131,16 @@ def columns(traces: Sequence[Trace], confidence: Confidence) -> dict[str, Any]:
 
 
 def _suspect(trace: Trace, first_error: int | None) -> dict[str, Any] | None:
+    step, name = marked_step(trace)
+    if departures.is_compared(trace):
+        why = "its KL is NaN" if _has_broken_kl(trace) else "highest mean KL"
+        return None if step is None else {"step": step, "why": why}
     if first_error is not None:
         why = "the first step that the classifier calls wrong"
         return {"step": first_error, "why": why} if first_error >= 0 else None
-    if (step := shakiest_step(trace)) is None:
+    if step is None:
         return None
-    name, values = uncertainty(trace.steps)
+    values = uncertainty(trace.steps)[1]
     why = f"its {name} is NaN" if np.isnan(values[step]) else f"highest mean {name}"
     return {"step": step, "why": why}
 
@@ -117,13 +150,17 @@ def shown_steps(trace: Trace) -> list[str]:
     if not has_logits(trace):
         between = [name.replace("/", "/top_k/") for name in DIVERGENCES]
         return ["top_k_entropy", "logprob", "top_k_mass", *step_confidences(trace), *between]
-    return [*HEADLINE_STATS, *extra_stats(trace), *step_confidences(trace), *DIVERGENCES]
+    scalars = [*HEADLINE_STATS, *extra_stats(trace), *step_confidences(trace)]
+    if departures.is_compared(trace):
+        first = [departures.KL, departures.SAME_TOP]
+        return [*dict.fromkeys([*first, *compared_columns(trace), *scalars])]
+    return [*scalars, *DIVERGENCES]
 
 
-def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any]:
+def detail(trace: Trace, position: int, confidence: Confidence | None) -> dict[str, Any]:
     pieces = pieces_of(trace)
     curves = {name: curve(trace, name) for name in shown_steps(trace)}
-    if position in confidence.steps:
+    if confidence and position in confidence.steps:
         curves[f"{STEP_CONFIDENCE}classifier"] = confidence.steps[position]
     starts = offsets(trace)[np.cumsum([0, *pieces.tokens])[:-1]]
 
@@ -133,8 +170,9 @@ def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any
             int(starts.searchsorted(span.end)),
         ]
 
-    doubtful, _ = doubtful_span(trace)
-    fields = trace.fields() if trace.tokens else {}
+    compared = departures.is_compared(trace)
+    doubtful = doubtful_span(trace)[0] if confidence and not compared else None
+    fields = trace.fields() if confidence and trace.tokens else {}
     return {
         "doubtful": doubtful and among_pieces(doubtful),
         "fields": [
@@ -143,13 +181,18 @@ def detail(trace: Trace, position: int, confidence: Confidence) -> dict[str, Any
         ],
         "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
         "pieces": pieces.text,
-        "measure": uncertainty(trace.tokens)[0],
-        "entropy": _rounded(pieces.entropy, 2),
+        "measure": pieces.measure,
+        "shade": _kls(pieces.shade) if compared else _rounded(pieces.shade, 2),
+        "others": {i: [other, pieces.instead(i)] for i, other in pieces.others.items()},
         "logprob": _rounded(pieces.logprob, 2),
         "merged": {i: count for i, count in enumerate(pieces.tokens) if count > 1},
         "excluded": [i for i, included in enumerate(pieces.included) if not included],
         "starts": np.searchsorted(pieces.step, np.arange(trace.n_steps + 1)).tolist(),
         "thinking": np.flatnonzero(trace.steps.get("thinking", ())).tolist(),
-        "curves": {name: _rounded(values, 3) for name, values in curves.items() if len(values)},
-        "suspect": _suspect(trace, confidence.first_error.get(position)),
+        "curves": {
+            name: _kls(values) if name.startswith(departures.PREFIX) else _rounded(values, 3)
+            for name, values in curves.items()
+            if len(values)
+        },
+        "suspect": _suspect(trace, confidence.first_error.get(position) if confidence else None),
     }

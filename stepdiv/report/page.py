@@ -15,8 +15,16 @@ from typing import Any
 import jinja2
 
 from stepdiv import __version__
-from stepdiv.core.trace import Trace, as_traces, palette, printable, replacing
-from stepdiv.report import listing, step_charts
+from stepdiv.core.trace import (
+    Trace,
+    as_traces,
+    comparison,
+    departures,
+    palette,
+    printable,
+    replacing,
+)
+from stepdiv.report import comparison_charts, listing, step_charts
 from stepdiv.report.chart import Chart, Series
 from stepdiv.report.overview import overview
 from stepdiv.report.split_charts import split_by
@@ -29,6 +37,13 @@ _SCRIPTS = (
 )
 _BLOCK = 32
 """Traces' details are compressed this many together, and unpacked only when one is opened."""
+_NO_FIGURES: dict[str, Any] = {
+    "headlines": [],
+    "trajectories": {},
+    "curves": [],
+    "splits": [],
+    "notes": [],
+}
 
 
 def _asset(name: str) -> str:
@@ -51,7 +66,7 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def _blocks(traces: Sequence[Trace], confidence: Confidence) -> Iterator[str]:
+def _blocks(traces: Sequence[Trace], confidence: Confidence | None) -> Iterator[str]:
     for start in range(0, len(traces), _BLOCK):
         some = enumerate(traces[start : start + _BLOCK], start)
         details = _json([listing.detail(trace, i, confidence) for i, trace in some])
@@ -94,7 +109,7 @@ def write_report(
     Write a page that shows the traces and their figures, and needs no network.
 
     Args:
-        traces: With or without labels.
+        traces: With or without labels. Those of `compare` are shown by their KL.
         path: An .html file. If writing fails, what was there is still there.
         confidence: As `stepdiv.plot.confidence_of` takes it.
         by: The meta columns to split by. By default "difficulty" or "level", or else the length.
@@ -103,14 +118,22 @@ def write_report(
     listed, path = as_traces(traces), Path(path)
     if path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"the output must be an .html file, got {path}")
-    columns: Sequence[str | None] = [by] if isinstance(by, str) else by or [None]
-    splits = [split_by(listed, column) for column in columns]
+    columns = [by] if isinstance(by, str) else list(by or ())
+    compared = comparison_charts.overview(listed, columns)
+    of_meta: list[str | None] = [x for x in columns if not (compared and x in comparison.SPLITS)]
+    splits = [split_by(listed, column) for column in of_meta or [None]]
     with replacing(path) as file:
-        judged = with_caveat_on_labels(listed, confidence_of(listed, confidence))
-        data = overview(listed, judged, splits) | listing.columns(listed, judged)
-        held = {name.removeprefix("top_k/") for trace in listed for name in trace.csd}
+        judged, data = None, _NO_FIGURES
+        # What two models are compared on may be plain text, which is neither right nor wrong.
+        if not compared or confidence is not None or any(t.label is not None for t in listed):
+            judged = with_caveat_on_labels(listed, confidence_of(listed, confidence))
+            data = overview(listed, judged, splits)
+        data = data | listing.columns(listed, judged)
+        plain = (trace for trace in listed if not departures.is_compared(trace))
+        held = {name.removeprefix("top_k/") for trace in plain for name in trace.csd}
         data |= {
-            "isProbability": judged.is_probability,
+            "comparison": compared,
+            "isProbability": judged and judged.is_probability,
             "block": _BLOCK,
             "measures": {key: x for key, x in step_charts.MEASURE_NAMES.items() if key in held},
             "tables": step_charts.TABLE_NAMES,
@@ -123,7 +146,8 @@ def write_report(
         parts = jinja2.Template(_asset("page.html"), autoescape=True).generate(
             title=printable(title),
             made_with=_made_with(listed),
-            account=printable(judged.account),
+            comparison=compared,
+            account=judged and printable(judged.account),
             version=__version__,
             style=style,
             script=script,

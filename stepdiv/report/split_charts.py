@@ -67,13 +67,16 @@ def _parts(values: Sequence[Any]) -> Parts:
     return {name: among for name, among in parts.items() if among.any()}
 
 
+def difficulty_column(traces: Sequence[Trace]) -> str | None:
+    known = {key.lower() for trace in traces for key in trace.meta}
+    return next((name for name in _DIFFICULTY if name in known), None)
+
+
 def split_by(traces: Sequence[Trace], column: str | None = None) -> Split:
     """By default by the column "difficulty" or "level", or for want of one by length."""
-    if column is None:
-        known = {key.lower() for trace in traces for key in trace.meta}
-        if not (column := next((name for name in _DIFFICULTY if name in known), None)):
-            lengths = np.array([trace.n_tokens for trace in traces], float)
-            return Split("length in tokens", _quarters(lengths))
+    if column is None and (column := difficulty_column(traces)) is None:
+        lengths = np.array([trace.n_tokens for trace in traces], float)
+        return Split("length in tokens", _quarters(lengths))
     column = meta_column(traces, column)
     return Split(column, _parts([trace.meta.get(column) for trace in traces]))
 

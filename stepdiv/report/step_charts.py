@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepdiv.core.trace import STEP_CONFIDENCE, Floats, Trace, has_logits, palette, usable
+from stepdiv.core.trace import (
+    STEP_CONFIDENCE,
+    Floats,
+    Trace,
+    departures,
+    has_logits,
+    palette,
+    usable,
+)
 from stepdiv.core.trace.signals import is_probability, step_column
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.intervals import mean_interval
@@ -48,6 +56,8 @@ def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
         return f"Step confidence: {name}", "probability" if is_probability(
             traces, name
         ) else "score"
+    if column == departures.KL:
+        return "Step KL", "nats"
     return ("Step entropy", "nats") if column == "entropy" else (f"Step {column}", column)
 
 

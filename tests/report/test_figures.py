@@ -3,6 +3,7 @@
 import sys
 
 import awkward
+import compared
 import numpy as np
 import pytest
 import real
@@ -241,3 +242,20 @@ def test_a_stored_score_past_one_is_not_taken_for_a_probability(tmp_path):
         trace.steps["whole_confidence/nats"] = np.full(trace.n_steps, 5.0 + trace.label)
     stepdiv.report.write_report(traces, tmp_path / "r.html", confidence="nats")
     assert "is the score that the estimator" in (tmp_path / "r.html").read_text()
+
+
+def test_a_comparisons_plots(ax):
+    traces = compared.traces()
+    for by in ("position", "token_class", "source"):
+        parts = stepdiv.Comparison(traces).split(by)
+        drawn = plot.kl_split(traces, by, ax=Figure().subplots())
+        assert [x.get_text() for x in drawn.get_xticklabels()] == [x.name for x in parts]
+        np.testing.assert_allclose(curves(drawn)["mean KL"][1], [x.kl for x in parts])
+        bars = np.array(drawn.collections[0].get_segments())[..., 1]
+        np.testing.assert_allclose(bars, [x.kl_interval for x in parts])
+    assert len(plot.kl_split(traces, "size", ax=Figure().subplots()).get_xticks()) == 4
+    drawn, kls = curves(plot.step_curves(traces[3], ax=ax)), traces[3].steps["compare/kl"]
+    np.testing.assert_allclose(drawn["compare/kl"][1], kls)
+    assert drawn["highest KL"][0, 0] == kls.argmax()
+    with pytest.raises(ValueError, match="compare did not make it"):
+        plot.kl_split(solutions(), ax=ax)

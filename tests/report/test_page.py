@@ -1,11 +1,13 @@
 """The page, in a real browser."""
 
 import copy
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
 import awkward
 import browser
+import compared
 import numpy as np
 import pytest
 from solutions import labels, solutions
@@ -293,21 +295,23 @@ def test_the_place_and_the_headings_stay(chromium, from_a_log, before, after):
         assert_in_place()
 
 
+OVERLAPS = """rows => rows.flatMap(row => {
+    const boxes = [...row.children].map(x => x.getBoundingClientRect()).filter(x => x.width);
+    const meet = (a, b) => a.right > b.left + 1 && b.right > a.left + 1
+        && a.bottom > b.top + 1 && b.bottom > a.top + 1;
+    const spills = [...row.children].some(
+        x => x.matches("label, .key") && x.scrollWidth > x.clientWidth + 1);
+    const clashes = (a, i) => a.right > innerWidth || boxes.slice(0, i).some(b => meet(a, b));
+    return spills || boxes.some(clashes) ? [row.outerHTML] : [];
+})"""
+
+
 def test_nothing_overlaps_on_a_phone_and_a_tap_shows_a_token(chromium, run):
-    overlaps = """rows => rows.flatMap(row => {
-        const boxes = [...row.children].map(x => x.getBoundingClientRect()).filter(x => x.width);
-        const meet = (a, b) => a.right > b.left + 1 && b.right > a.left + 1
-            && a.bottom > b.top + 1 && b.bottom > a.top + 1;
-        const spills = [...row.children].some(
-            x => x.matches("label, .key") && x.scrollWidth > x.clientWidth + 1);
-        const clashes = (a, i) => a.right > innerWidth || boxes.slice(0, i).some(b => meet(a, b));
-        return spills || boxes.some(clashes) ? [row.outerHTML] : [];
-    })"""
     with opened(chromium, run[2], has_touch=True) as page:
         page.set_viewport_size({"width": 360, "height": 700})
         go_to(page, 3)
         page.wait_for_timeout(300)
-        assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", overlaps) == []
+        assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", OVERLAPS) == []
         page.tap("[data-at='2']")
         assert f"entropy {run[0][3].tokens['entropy'][2]:.2f}" in page.inner_text("#tip")
         assert page.is_visible("#tip")
@@ -347,3 +351,102 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
         download.value.save_as(tmp_path / "verdicts.csv")
     labelled = stepdiv.read_labels(copy.deepcopy(traces), tmp_path / "verdicts.csv")
     assert [(t.answer, t.label) for t in labelled] == [("7", True), ("8", False)]
+
+
+def test_a_comparison_of_plain_text(chromium, tmp_path):
+    traces = compared.traces()
+    figures, order = stepdiv.Comparison(traces), compared.by_falling_kl(traces)
+    alternatives = compared.alternatives(traces[order[0]])
+    write_report(traces, tmp_path / "page.html", by=["source", "position"])
+    with opened(chromium, tmp_path / "page.html") as page:
+        assert page.text_content("#models") == "rounded against whole"
+        assert texts(page, "#headlines dd") == [
+            "{:.4g} {:.4g} to {:.4g}".format(figures.kl, *figures.kl_interval),
+            f"{figures.same_top:.1%} of {figures.tokens:,} tokens",
+            f"{figures.other_perplexity:.4g} against {figures.perplexity:.4g}",
+        ]
+        splits = [f"KL by {x}" for x in ("position", "token class", "source")]
+        assert texts(page, "#overview figure h3") == splits
+        page.hover("#kl-figures figure:nth-child(3) .plot", position={"x": 60, "y": 50})
+        part = figures.split("source")[0]
+        reading = "a\nmean KL: {:.3f} ({:.3f} to {:.3f})".format(part.kl, *part.kl_interval)
+        assert page.inner_text("#tip").startswith(reading)
+
+        page.keyboard.type("1vr")  # there is nothing to review or to mark
+        words = "right|wrong|answer|label|confiden|review|verdict|suspect|problem|CSD|SFC"
+        assert not re.findall(words, page.inner_text("body"))
+        assert listed(page)[:9] == order[:9]
+        trace = traces[order[0]]
+        assert texts(page, "#steps .text") == trace.steps["text"]
+        assert texts(page, "#steps .meter")[::2] == [f"{x:.3f}" for x in trace.steps["compare/kl"]]
+        shades = page.eval_on_selector_all(
+            "[data-at]", "all => all.map(x => parseFloat(x.style.getPropertyValue('--opacity')))"
+        )
+        kls, darkest = trace.tokens["compare/kl"], float(texts(page, ".key span")[-1][:-1])
+        np.testing.assert_allclose(shades, (kls / darkest).clip(0, 1) * 75, atol=0.6)
+        raised = page.eval_on_selector_all("span:has(> ruby)", "all => all.map(x => +x.dataset.at)")
+        assert raised == [*alternatives] != []
+        at, other = next((i, x) for i, x in alternatives.items() if x.isalnum())
+        page.hover(f"[data-at='{at}']")
+        assert f'would have written "{other}"' in page.inner_text("#tip")
+        page.keyboard.press("d")
+        assert f"KL {kls.max():.3f}" in page.inner_text("#tip")
+        assert page.is_visible("rt >> nth=0")
+        page.keyboard.press("o")
+        assert not page.is_visible("rt >> nth=0")
+
+        page.click("#headings [value=KL]")
+        page.reload()
+        assert listed(page)[:9] == order[::-1][:9]
+        page.click("#worst button >> nth=4")
+        _, position, step, text = figures.worst_steps[4]
+        page.wait_for_selector(f"#detail[data-trace='{position}'] .current")
+        assert texts(page, ".current .number, .current .text") == [str(step), text]
+
+
+def test_a_comparison_with_broken_and_infinite_kls(chromium, tmp_path):
+    traces = compared.odd_traces()
+    traces[2].settings["other_model"] = traces[2].meta["source"] = compared.HOSTILE
+    write_report(traces, tmp_path / "page.html", by="source")
+    with opened(chromium, tmp_path / "page.html", bypass_csp=True) as page:
+        assert texts(page, "#headlines dd")[0] == "NaN broken logits at 1 of the tokens"
+        assert "Not drawn: 1 to 15 (∞), 16 to 63 (NaN)." in page.text_content("#kl-figures")
+        assert "Nothing was compared in 1 of" in page.text_content("#about-kl")
+        assert listed(page)[:3] == [3, 1, 2] and listed(page)[-1] == 0
+        cells = texts(page, "#rows .meter")
+        assert [*cells[:2], cells[-1]] == ["NaN", "∞", "–"]
+        for position, cell, kind, at in ((3, "NaN", "broken", 16), (1, "∞", "infinite", 15)):
+            go_to(page, position)
+            assert texts(page, ".step.suspect .meter")[0] == cell
+            page.keyboard.press("d")
+            assert page.get_attribute(f".{kind}.chosen", "data-at") == str(at)
+            assert f"KL {cell}" in page.inner_text("#tip")
+            assert "NaN" not in page.inner_html("#curves") + page.inner_html("#kl-figures svg.plot")
+        go_to(page, 2)
+        assert page.get_attribute("rt", "data-other") == SPELLED
+        assert SPELLED in page.text_content("#models")
+        assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
+        go_to(page, 0)
+        assert "token entropy" in page.text_content(".key")
+        page.fill("#least", "1")
+        assert listed(page) == [3, 1, 2]
+        page.fill("#most", "1000")
+        assert listed(page) == [2]
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_comparison_on_a_phone_with_and_without_labels(chromium, tmp_path, labelled):
+    traces = compared.traces()[:8]
+    for i, trace in enumerate(traces):
+        trace.label = i % 2 == 0 if labelled else None
+        trace.steps["thinking"][0] = True
+    write_report(traces, tmp_path / "page.html")
+    with opened(chromium, tmp_path / "page.html", has_touch=True) as page:
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.wait_for_timeout(300)
+        assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", OVERLAPS) == []
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        titles = texts(page, "#overview figure h3")
+        assert titles[2] == "KL by thinking and answer"
+        assert ("ROC" in titles) == page.is_visible("#verdict") == labelled
+        assert listed(page) == compared.by_falling_kl(traces)

@@ -1,12 +1,13 @@
 """The result of watching one sequence, and its file format."""
 
-from stepdiv.core.trace import container, folder, palette, request_settings
+from stepdiv.core.trace import container, departures, folder, palette, request_settings
 from stepdiv.core.trace.container import replacing
 from stepdiv.core.trace.display import (
     STEP_CONFIDENCE,
+    marked_step,
     number,
+    number_under,
     printable,
-    shakiest_step,
     shortened,
     shown_columns,
     spelled_out,
@@ -38,13 +39,16 @@ __all__ = [
     "bootstrap",
     "comparison",
     "container",
+    "departures",
     "folder",
     "has_logits",
     "holds_digit",
     "in_batches",
     "last_fields",
     "load",
+    "marked_step",
     "number",
+    "number_under",
     "offsets",
     "overlapping",
     "palette",
@@ -54,7 +58,6 @@ __all__ = [
     "request_settings",
     "save",
     "scan",
-    "shakiest_step",
     "shortened",
     "shown_columns",
     "signals",

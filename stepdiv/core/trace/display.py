@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stepdiv.core.trace import departures
+
 if TYPE_CHECKING:
     from stepdiv.core.trace.trace import Columns, Trace
 
@@ -18,6 +20,9 @@ SHOWN = {
     "csd/top_k/js": "top-k JS",
 }
 """The columns of `Trace.to_dict` that are printed, and their headings."""
+
+SHOWN_IF_COMPARED = {departures.KL: "KL", departures.SAME_TOP: "same top", "entropy": "entropy"}
+"""Divergences between steps are left out, where they would pass for those between the models."""
 
 STEP_CONFIDENCE = "confidence/"
 """Step columns whose names begin so are probabilities, and are shown wherever a trace has them."""
@@ -47,7 +52,8 @@ def shown_columns(trace: "Trace") -> "Columns":
     """The numbers that stand beside a trace's steps, by heading."""
     columns = trace.to_dict()
     extra = [name for name in trace.settings.get("extra_stats", ()) if name in columns]
-    headings = {name: name if heading in extra else heading for name, heading in SHOWN.items()}
+    usual = SHOWN_IF_COMPARED if departures.is_compared(trace) else SHOWN
+    headings = {name: name if heading in extra else heading for name, heading in usual.items()}
     shown = {heading: columns[name] for name, heading in headings.items() if name in columns}
     if "entropy" not in columns and "logprob" in columns:
         shown = {"logprob": columns["logprob"]} | shown
@@ -70,8 +76,25 @@ def shakiest_step(trace: "Trace") -> int | None:
     return int(np.argmax(values)) if len(values) > 1 else None
 
 
+def shading(trace: "Trace", table: "Columns") -> tuple[str, Any]:
+    """What its tokens or its steps are shaded and marked by: the name in words, and the values."""
+    return ("KL", table[departures.KL]) if departures.is_compared(trace) else uncertainty(table)
+
+
+def marked_step(trace: "Trace") -> tuple[int | None, str]:
+    """As `shakiest_step`, but by the KL in a comparison; and the name of the measure."""
+    measure, values = shading(trace, trace.steps)
+    return int(np.argmax(values)) if len(values) > 1 else None, measure
+
+
 def number(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.3f}"
+
+
+def number_under(heading: str, value: float) -> str:
+    """A value of `shown_columns`. A KL may be tiny, and where it is NaN that is news."""
+    is_kl = heading in (SHOWN_IF_COMPARED[departures.KL], departures.KL)
+    return departures.kl_text(value) if is_kl else number(value)
 
 
 def shortened(text: str, width: int) -> str:
@@ -85,7 +108,12 @@ def _counted(n: int, noun: str) -> str:
 
 def facts(trace: "Trace") -> str:
     found = [_counted(trace.n_tokens, "token"), _counted(trace.n_steps, "step")]
-    for name in ("finish_reason", "group", "answer", "label"):
+    names = ["finish_reason", "group", "answer", "label"]
+    if departures.is_compared(trace):
+        found.append(departures.figures_in_words(trace))
+        if trace.label is None:  # the text may answer nothing
+            names.remove("answer")
+    for name in names:
         if (value := getattr(trace, name)) is not None:
             found.append(f"{name}={value!r}")
     found += ["broken"] * trace.broken + ["SFC missing"] * trace.sfc_missing
@@ -107,6 +135,9 @@ def flat_summary(trace: "Trace") -> dict[str, str | int | float | bool]:
             values[f"mean_{name}"] = np.nanmean(column, dtype=np.float64)
             if name == "logprob":
                 values["min_logprob"] = np.nanmin(column)
+    if departures.is_compared(trace):
+        compared = departures.comparison_of(trace)
+        values |= {"mean_kl": compared.kl, "same_top": compared.same_top}
     values["shakiest_step"] = shakiest_step(trace)
     flat: dict[str, str | int | float | bool] = {}
     for name, value in values.items():
@@ -124,6 +155,11 @@ def step_table(trace: "Trace") -> str:
     columns = shown_columns(trace)
     rows = [["step", *(shortened(heading, 9) for heading in columns), "text"]]
     for i, text in enumerate(trace.steps.get("text", ())):
-        rows.append([str(i), *(number(x[i]) for x in columns.values()), shortened(text, 54)])
+        numbers = (number_under(heading, x[i]) for heading, x in columns.items())
+        rows.append([str(i), *numbers, shortened(text, 54)])
+        if departures.is_compared(trace):
+            rows.append(["", f"  {departures.highest_tokens(trace, i)}"])
     lines = [f"{row[0]:>4}{''.join(f'{x:>10}' for x in row[1:-1])}  {row[-1]}" for row in rows]
+    if departures.is_compared(trace):
+        lines.append("Under each step: tokens of high KL -> the other model's likeliest token.")
     return "\n".join([f"Trace: {facts(trace)}", *lines])

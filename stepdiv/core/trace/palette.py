@@ -25,7 +25,7 @@ STEP_PENS = ("plain", "second", "third", "fourth")
 """For the curves of one trace, where the pens of right and wrong would mislead."""
 
 SHADE = "#e69f00"
-"""Behind a token, more opaque the higher its entropy."""
+"""Behind a token, more opaque the higher its entropy, or in a comparison its KL."""
 DARKEST_AT = 4.0
 """The entropy, in nats, of the darkest shade. It is fixed, so that traces can be compared."""
 MOST_OPAQUE = 0.75

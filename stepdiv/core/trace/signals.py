@@ -1,9 +1,10 @@
-"""Finds the step columns that were added to traces: confidences, and extra statistics."""
+"""Finds the step columns that were added to traces: confidences, extra statistics, comparisons."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from stepdiv.core.trace import departures
 from stepdiv.core.trace.display import STEP_CONFIDENCE, step_confidences
 from stepdiv.core.trace.trace import Floats, Trace
 
@@ -37,9 +38,13 @@ def extra_stats(trace: Trace) -> list[str]:
     return [name for name in trace.settings.get("extra_stats", ()) if name in trace.steps]
 
 
+def compared_columns(trace: Trace) -> list[str]:
+    return [name for name in trace.steps if name.startswith(departures.PREFIX)]
+
+
 def added_columns(traces: Sequence[Trace]) -> list[str]:
-    """The step confidences and the extra statistics that all the traces hold."""
-    each = ({*step_confidences(trace), *extra_stats(trace)} for trace in traces)
+    """The step confidences, extra statistics and columns of `compare` that all the traces hold."""
+    each = ({*step_confidences(t), *extra_stats(t), *compared_columns(t)} for t in traces)
     first = next(each, set())
     return sorted(first.intersection(*each)) if first else []
 
@@ -53,6 +58,6 @@ def is_probability(traces: Sequence[Trace], name: str) -> bool:
 
 def signals_in(columns: Sequence[str]) -> list[str]:
     """The opt-in signals that these step columns come from."""
-    marks = {"answer": "answer/", "focused": "numbers/"}
+    marks = {"answer": "answer/", "focused": "numbers/", "compare": departures.PREFIX}
     found = [signal for signal, mark in marks.items() if any(mark in name for name in columns)]
     return found + [name.removeprefix("whole_") for name in columns if STEP_CONFIDENCE in name]

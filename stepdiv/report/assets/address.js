@@ -1,7 +1,7 @@
 // The address holds the open trace and the query, as in #12?text=bus, so that Back and links work.
 
 const BLANK_QUERY = { text: "", least: "", most: "", label: "all", filters: [], review: false };
-const FIRST_QUERY = { ...BLANK_QUERY, sort: "confidence", descending: false };
+const FIRST_QUERY = { ...BLANK_QUERY, sort: RANKED_BY, descending: Boolean(COMPARISON) };
 
 let typingIn = null;
 
@@ -25,7 +25,8 @@ function queryIn(text) {
   const found = { ...FIRST_QUERY };
   for (const name of ["text", "least", "most", "label"])
     found[name] = given.get(name) ?? found[name];
-  for (const name of ["review", "descending"]) found[name] = given.get(name) === "true";
+  for (const name of ["review", "descending"])
+    if (given.has(name)) found[name] = given.get(name) === "true";
   if (COLUMNS.has(given.get("sort"))) found.sort = given.get("sort");
   try {
     found.filters = JSON.parse(given.get("filters") ?? "[]").filter(

@@ -86,6 +86,7 @@ function legendOf(chart) {
 
 /** What each series holds nearest to x, in words. */
 function readings(chart, x) {
+  const text = COMPARISON ? klText : (value) => fixed(value, 3);
   const category = chart.categories?.[Math.round(x)];
   const lines = chart.series
     .filter((series) => series.name)
@@ -97,9 +98,9 @@ function readings(chart, x) {
       const interval =
         s.low?.[i] == null || (s.high[i] === s.y[i] && s.mark === "line")
           ? ""
-          : ` (${fixed(s.low[i], 3)} to ${fixed(s.high[i], 3)})`;
+          : ` (${text(s.low[i])} to ${text(s.high[i])})`;
       const where = category ? "" : ` at ${fixed(s.x[i])}`;
-      return `${s.name}: ${fixed(s.y[i], 3)}${interval}${where}${s.notes[i] ? `, ${s.notes[i]}` : ""}`;
+      return `${s.name}: ${text(s.y[i])}${interval}${where}${s.notes[i] ? `, ${s.notes[i]}` : ""}`;
     });
   return category ? [category, ...lines] : lines;
 }

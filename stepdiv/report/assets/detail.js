@@ -2,6 +2,14 @@
 
 const BLOCKS = document.querySelectorAll("script.block");
 const CONFIDENCE = "confidence/";
+const SHORT_NAMES = new Map([
+  [KL, "KL"],
+  ["compare/reverse_kl", "reverse KL"],
+  ["compare/js", "JS"],
+  ["compare/hellinger", "Hellinger"],
+  ["compare/logprob", "other's logprob"],
+  ["compare/same_top", "same top"],
+]);
 
 let unpacked = { number: null };
 let opened = null;
@@ -21,7 +29,7 @@ function groupsOf({ curves }) {
   const measure = $("measure").value;
   const name = DATA.measures[measure];
   const scalar = $("scalar").value.startsWith(CONFIDENCE)
-    ? (Object.keys(curves)[0] ?? "logprob")
+    ? (Object.keys(curves).find((key) => key !== KL) ?? "logprob")
     : $("scalar").value;
   const between = (table) => ({
     title: DATA.tables[table],
@@ -30,16 +38,16 @@ function groupsOf({ curves }) {
       { key: `${table}/top_k/${measure}`, name: `${name}, top k`, heading: table.toUpperCase() },
     ],
   });
-  const named = (key) => ({
-    key,
-    name: key.replace(CONFIDENCE, ""),
-    heading: key.replace(CONFIDENCE, ""),
-  });
+  const named = (key) => {
+    const name = SHORT_NAMES.get(key) ?? key.replace(CONFIDENCE, "");
+    return { key, name, heading: name };
+  };
   const confidences = Object.keys(curves).filter((key) => key.startsWith(CONFIDENCE));
   const isRanking = (key) => DATA.rankings.includes(key);
   const probabilities = confidences.filter((key) => !isRanking(key));
   const groups = [
-    { title: `Step ${scalar}`, columns: [named(scalar)] },
+    { title: "Step KL", columns: [named(KL)] },
+    { title: `Step ${SHORT_NAMES.get(scalar) ?? scalar}`, columns: [named(scalar)] },
     between("csd"),
     between("sfc"),
     { title: "Step confidence", columns: probabilities.map(named), range: [0, 1] },
@@ -49,7 +57,9 @@ function groupsOf({ curves }) {
   for (const group of groups) {
     group.columns = group.columns.filter(({ key }) => curves[key]?.some((x) => x != null));
     for (const column of group.columns) {
-      column.values = curves[column.key];
+      column.values = finiteOnly(curves[column.key]);
+      column.cells = curves[column.key];
+      column.text = SHORT_NAMES.has(column.key) ? klText : (x) => fixed(x, 3);
       column.range = group.range ?? rangeOf([column.values, [0]], 0);
     }
   }
@@ -92,7 +102,7 @@ function drawCurves(groups, { starts, suspect }) {
       pointAt(step);
       showTip(event, [
         `step ${step}`,
-        ...charts[n].series.map((s) => `${s.name}: ${fixed(s.y[step], 3)}`),
+        ...groups[n].columns.map(({ name, cells, text }) => `${name}: ${text(cells[step])}`),
       ]);
     };
     const cursor = svg("path", { class: "cursor" });
@@ -114,9 +124,11 @@ function factsOf(i) {
     .filter(([name]) => name !== "question")
     .map(([name, values]) => [name, values[i]]);
   const facts = [
-    ["answer", field("answer", i) ?? "none"],
+    ["mean KL", COMPARISON && klText(field("KL", i))],
+    ["same top token", COMPARISON && percent(field("same top", i))],
+    ["answer", JUDGED ? (field("answer", i) ?? "none") : null],
     ...meta.filter(([name]) => name === "reference"),
-    ["confidence", fixed(field("confidence", i), 3)],
+    ["confidence", JUDGED ? fixed(field("confidence", i), 3) : null],
     ["gate", field("gate", i)],
     ["tokens", field("tokens", i)],
     ...meta.filter(([name]) => name !== "reference"),
@@ -184,9 +196,9 @@ function drawTrace(i, detail) {
       "h2",
       {},
       el("bdi", {}, nameOf(i)),
-      el("span", { class: `tag ${labelOf(i)}` }, `${MARKS[labelOf(i)]} ${labelOf(i)}`),
+      JUDGED && el("span", { class: `tag ${labelOf(i)}` }, `${MARKS[labelOf(i)]} ${labelOf(i)}`),
       field("flags", i) && el("span", { class: "tag unlabelled" }, field("flags", i)),
-      verdictButtons(),
+      JUDGED && verdictButtons(),
     ),
     el("p", { class: "question", dir: "auto" }, questionOf(i)),
     factsOf(i),

@@ -3,6 +3,8 @@
 
 const $ = (id) => document.getElementById(id);
 const DATA = JSON.parse($("data").textContent);
+const COMPARISON = DATA.comparison;
+const KL = "compare/kl";
 
 function filled(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -41,6 +43,15 @@ function fixed(x, digits = 2) {
   const text = size >= 1e6 ? x.toExponential(1) : x.toFixed(size >= 100 ? 0 : digits);
   return text.replace("-", Number(text) ? "−" : "");
 }
+
+/** With room for the tiny. One that is not finite comes as the text "NaN" or "Infinity". */
+function klText(x) {
+  if (typeof x === "string") return x.replace("Infinity", "∞");
+  const size = Math.abs(x);
+  return size && size < 0.001 ? x.toExponential(1) : fixed(x, size && size < 0.01 ? 4 : 3);
+}
+
+const finiteOnly = (values) => values.map((x) => (Number.isFinite(x) ? x : null));
 
 function showTip(event, lines) {
   const tip = refill(

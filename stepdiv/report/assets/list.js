@@ -2,7 +2,9 @@
 
 const ROW = 46;
 const MARKS = { right: "✓", wrong: "✗", unlabelled: "·" };
-const HEADINGS = ["label", "problem", "answer", "steps", "confidence"];
+const HEADINGS = COMPARISON
+  ? ["label", GROUP, JUDGED ? "answer" : "tokens", "same top", "KL"]
+  : ["label", "problem", "answer", "steps", "confidence"];
 
 const INPUTS = { text: "search", least: "least", most: "most" };
 
@@ -12,28 +14,35 @@ let chosen = null;
 
 const labelOf = (i) => field("label", i) ?? "unlabelled";
 const SAMPLED = FIELDS.get("sample")?.some(Boolean);
-const CONFIDENCE_RANGE = DATA.isProbability ? [0, 1] : rangeOf([FIELDS.get("confidence")], 0);
+const RANKED_RANGE = rankedRange();
+
+function rankedRange() {
+  if (COMPARISON) return rangeOf([finiteOnly(FIELDS.get("KL")), [0]], 0);
+  return DATA.isProbability ? [0, 1] : rangeOf([FIELDS.get("confidence")], 0);
+}
 
 function nameOf(i) {
-  const problem = field("problem", i);
-  const name = problem == null ? `Trace ${i}` : `Problem ${problem}`;
+  const problem = field(GROUP, i);
+  let name = problem == null ? `Trace ${i}` : `Problem ${problem}`;
+  // `stepdiv compare` names a trace by its position.
+  if (COMPARISON && problem != null) name = `Trace ${i}, ${GROUP} ${problem}`;
   return SAMPLED ? `${name}, sample ${field("sample", i)}` : name;
 }
 
-function meter(value, [low, high], digits) {
-  const share = value == null ? 0 : clamp((value - low) / (high - low), 0, 1);
-  return el(
-    "span",
-    { class: "meter", style: { "--share": `${100 * share}%` } },
-    fixed(value, digits),
-  );
+function meter(value, [low, high], text = fixed(value)) {
+  const share = value == null ? 0 : clamp((value - low) / (high - low), 0, 1) || 0;
+  const kind = typeof value === "string" ? "meter wrong" : "meter";
+  return el("span", { class: kind, style: { "--share": `${100 * share}%` } }, text);
 }
+
+const percent = (share) => (share == null ? "–" : `${fixed(100 * share, 0)}%`);
 
 function rowOf(i, place) {
   const sortedBy =
     !HEADINGS.includes(query.sort) && `${query.sort}: ${COLUMNS.get(query.sort)[i] ?? "–"}`;
   const remarks = [field("gate", i), field("flags", i), sortedBy].filter(Boolean);
   const mark = verdicts[i] ?? labelOf(i);
+  const ranked = field(RANKED_BY, i);
   const title = verdicts[i] ? `you marked it ${mark}` : mark;
   return el(
     "div",
@@ -47,20 +56,21 @@ function rowOf(i, place) {
       style: { top: `${place * ROW}px`, height: `${ROW}px` },
       onclick: () => visit(i),
     },
-    el(
-      "span",
-      { class: `mark ${mark}${verdicts[i] ? " yours" : ""}`, role: "img", title },
-      MARKS[mark],
-    ),
+    JUDGED &&
+      el(
+        "span",
+        { class: `mark ${mark}${verdicts[i] ? " yours" : ""}`, role: "img", title },
+        MARKS[mark],
+      ),
     el(
       "div",
       {},
-      el("div", { dir: "auto" }, (questionOf(i) || DATA.texts[i]).slice(0, 200) || "(no text)"),
+      el("div", { dir: "auto" }, ((JUDGED && questionOf(i)) || DATA.texts[i]).slice(0, 200) || "(no text)"),
       el("small", {}, [nameOf(i), ...remarks].join(" · ").slice(0, 200)),
     ),
-    el("span", { dir: "auto" }, (field("answer", i) ?? "–").toString().slice(0, 40)),
-    el("span", {}, field("steps", i)),
-    meter(field("confidence", i), CONFIDENCE_RANGE),
+    el("span", { dir: "auto" }, (field(HEADINGS[2], i) ?? "–").toString().slice(0, 40)),
+    el("span", {}, COMPARISON ? percent(field("same top", i)) : field("steps", i)),
+    meter(ranked, RANKED_RANGE, COMPARISON ? klText(ranked) : fixed(ranked)),
   );
 }
 
@@ -73,7 +83,7 @@ function drawRows() {
   );
 }
 
-/** `missing` is what an address asked for in vain. */
+/** `missing` is what an address asked for in vain. Await it to have the trace on the page. */
 function choose(i, missing = null) {
   hideTip();
   chosen = i ?? null;
@@ -81,13 +91,14 @@ function choose(i, missing = null) {
   list.scrollTop = clamp(list.scrollTop, top + ROW - list.clientHeight, top);
   list.setAttribute("aria-activedescendant", chosen == null ? "" : `trace-${chosen}`);
   drawRows();
-  if (chosen == null || $("detail").dataset.trace !== `${chosen}`) openTrace(chosen, missing);
+  if (chosen == null || $("detail").dataset.trace !== `${chosen}`) return openTrace(chosen, missing);
 }
 
 function visit(i) {
   if (!shown.includes(i) && i != null) applyQuery(BLANK_QUERY);
-  choose(i);
+  const opening = choose(i);
   remember();
+  return opening;
 }
 
 const showTraces = () =>
@@ -97,8 +108,10 @@ function move(by) {
   visit(shown[clamp(shown.indexOf(chosen) + by, 0, shown.length - 1)]);
 }
 
+const startsHigh = (column) => column === FIRST_QUERY.sort && FIRST_QUERY.descending;
+
 function sortBy(column) {
-  ask({ sort: column, descending: column === query.sort && !query.descending });
+  ask({ sort: column, descending: column === query.sort ? !query.descending : startsHigh(column) });
 }
 
 function drawControls() {
@@ -183,9 +196,12 @@ function setUpList() {
     el(
       "button",
       { value: name, "aria-label": `Sort by ${name}`, onclick: () => sortBy(name) },
-      name === "label" ? "✓" : name,
+      { label: "✓", id: "text" }[name] ?? name,
     );
-  refill($("headings"), HEADINGS.map(heading));
+  refill($("headings"), HEADINGS.filter((name) => FIELDS.has(name)).map(heading));
+  $("labels").hidden = $("review").hidden = !JUDGED;
+  $("browser").classList.toggle("compared", Boolean(COMPARISON));
+  $("browser").classList.toggle("texts", !JUDGED);
   for (const id of ["sort", "column"])
     offer(
       $(id),
@@ -195,15 +211,17 @@ function setUpList() {
     $("relation"),
     Object.keys(RELATIONS).map((name) => [name, name]),
   );
-  if (META.has(DATA.splits[0].column)) $("column").value = DATA.splits[0].column;
-  [$("least").placeholder, $("most").placeholder] = CONFIDENCE_RANGE.map((x) => fixed(x));
+  if (META.has(DATA.splits[0]?.column)) $("column").value = DATA.splits[0].column;
+  [$("least").placeholder, $("most").placeholder] = RANKED_RANGE.map((x) =>
+    COMPARISON ? klText(x) : fixed(x),
+  );
   for (const [name, input] of Object.entries(INPUTS))
     $(input).oninput = () => ask({ [name]: $(input).value }, { input });
   $("review").textContent = `to review (${DATA.toReview.length.toLocaleString("en")})`;
   $("review").onclick = () => ask({ review: !query.review });
   $("clear").onclick = clearFilters;
   $("download").onclick = downloadVerdicts;
-  $("sort").onchange = () => ask({ sort: $("sort").value, descending: false });
+  $("sort").onchange = () => ask({ sort: $("sort").value, descending: startsHigh($("sort").value) });
   $("reverse").onclick = () => sortBy(query.sort);
   $("column").onchange = suggestValues;
   $("add").onclick = addFilter;

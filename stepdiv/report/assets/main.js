@@ -11,7 +11,7 @@ function nextMeasure() {
   redraw();
 }
 
-const only = (label) => () => ask({ label });
+const only = (label) => () => JUDGED && ask({ label });
 const toStep = (by) => () =>
   opened && pointAt(clamp(opened.step + by, 0, opened.rows.length - 1), true);
 const toTrace = (by) => () => {
@@ -31,11 +31,12 @@ const KEYS = {
   u: only("unlabelled"),
   l: () => movePiece(1),
   h: () => movePiece(-1),
-  d: () => choosePiece(opened?.detail.doubtful?.[0]),
+  d: () => choosePiece(COMPARISON ? highestPiece() : opened?.detail.doubtful?.[0]),
+  o: toggleOthers,
   t: () => foldThinking(),
   1: () => giveVerdict("right"),
   0: () => giveVerdict("wrong"),
-  v: () => ask({ review: !query.review }),
+  v: () => JUDGED && ask({ review: !query.review }),
   x: clearFilters,
   ArrowRight: () => movePiece(1),
   ArrowLeft: () => movePiece(-1),

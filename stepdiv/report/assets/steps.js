@@ -1,44 +1,83 @@
-// The open trace's steps, with each token shaded by its uncertainty.
+// The open trace's steps, with each token shaded by its uncertainty, or in a comparison its KL.
 
-const shadeOf = (entropy) => ({
-  "--opacity": `${(100 * DATA.mostOpaque * clamp(entropy / DATA.darkestAt, 0, 1)).toFixed()}%`,
+const darkestOf = (measure) => (measure === "KL" ? COMPARISON.darkestAt : DATA.darkestAt);
+
+const shadeOf = (share) => ({
+  "--opacity": `${(100 * DATA.mostOpaque * clamp(share, 0, 1)).toFixed()}%`,
 });
 
 function shadeKey(measure) {
-  const levels = Array.from({ length: DATA.darkestAt + 1 }, (_, x) =>
-    el("span", { style: shadeOf(x) }, x < DATA.darkestAt ? x : `${x}+`),
+  const level = (share) => {
+    const value = +(share * darkestOf(measure)).toPrecision(3);
+    return el("span", { style: shadeOf(share) }, share < 1 ? value : `${value}+`);
+  };
+  const levels = [0, 0.25, 0.5, 0.75, 1].map(level);
+  const toggle = { id: "others", class: "link", onclick: toggleOthers };
+  return el(
+    "span",
+    { class: "key" },
+    `token ${measure}, in nats `,
+    levels,
+    measure === "KL" && [" ", el("button", toggle, "what the other model would write")],
   );
-  return el("span", { class: "key" }, `token ${measure}, in nats `, levels);
+}
+
+function toggleOthers() {
+  document.body.classList.toggle("no-others");
+  restorePlace();
+}
+
+/** Of the open trace's pieces, a broken one or else that of the highest value. */
+function highestPiece() {
+  const excluded = new Set(opened?.detail.excluded);
+  const values = opened?.detail.shade.map((x, at) => (excluded.has(at) ? -Infinity : Number(x)));
+  const highest = values?.reduce((a, b) => Math.max(a, b), -Infinity);
+  return values?.findIndex((x) => Object.is(x, highest));
 }
 
 /** The line ends that close a step are drawn as ↵, since blank lines would only take up room. */
 function pieceOf(detail, at, excluded, closes) {
-  const [text, entropy] = [detail.pieces[at], detail.entropy[at]];
-  const kind = excluded.has(at) ? "excluded" : entropy == null ? "broken" : null;
+  const [text, value] = [detail.pieces[at], Number(detail.shade[at] ?? NaN)];
+  const kind = excluded.has(at) ? "excluded" : Number.isNaN(value) ? "broken" : null;
   const classes = [
     kind,
+    value === Infinity && "infinite",
     !text && "special",
     closes && /^[^\n]*\n\s*$/.test(text) && "closing",
     at >= detail.doubtful?.[0] && at < detail.doubtful[1] && "doubtful",
   ];
-  const style = kind ? {} : shadeOf(entropy);
+  const style = kind ? {} : shadeOf(value / darkestOf(detail.measure));
+  const instead = detail.others[at]?.[1];
   return el(
     "span",
     { "data-at": at, class: classes.filter(Boolean).join(" ") || null, style },
-    text,
+    instead == null ? text : withAbove(text, instead.trim() ? instead : "␣"),
   );
+}
+
+/** A line may break at the spaces before and at the line ends after, so they stay outside. */
+function withAbove(text, other) {
+  const [, before, word, after] = /^((?: +(?=\S))?)([^\r\n]*)(.*)$/s.exec(text);
+  // As an attribute it stays out of what is copied.
+  return [before, el("ruby", {}, word, el("rt", { "data-other": other })), after];
+}
+
+function otherInWords([other, instead]) {
+  if (instead == null) return "the other model's likeliest token, and not the first model's";
+  return `the other model would have written ${JSON.stringify(other)}`;
 }
 
 function describePiece(piece, { clientX, clientY }) {
   const { at } = piece.dataset;
   if (at === undefined) return hideTip();
-  const { pieces, entropy, logprob, merged, measure } = opened.detail;
+  const { pieces, shade, others, logprob, merged, measure } = opened.detail;
   const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
   showTip(
     { clientX, clientY },
     [
       pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
-      `${measure} ${fixed(entropy[at])} · probability ${fixed(probability)}`,
+      `${measure} ${(measure === "KL" ? klText : fixed)(shade[at])} · probability ${fixed(probability)}`,
+      others[at] && otherInWords(others[at]),
       merged[at] && `${merged[at]} tokens: their highest ${measure} and joint probability`,
       piece.classList.contains("excluded") && "excluded: the model did not choose it",
       piece.classList.contains("doubtful") && "the part of the answer that it was least sure of",
@@ -83,13 +122,14 @@ function reveal(node) {
 
 function stepsOf(i, detail, columns) {
   const [excluded, thinking] = [new Set(detail.excluded), new Set(detail.thinking)];
+  const prefix = detail.measure === "KL" ? "" : "suspect: ";
   const firstError = numberOf(META.get("first_error")?.[i]);
   return detail.starts.slice(0, -1).map((start, step) => {
     const suspect = detail.suspect?.step === step;
     const pieces = detail.pieces.slice(start, detail.starts[step + 1]);
     const last = pieces.findLastIndex((piece) => piece.trim());
     const tags = [
-      suspect && el("span", { class: "tag" }, `▶ suspect: ${detail.suspect.why}`),
+      suspect && el("span", { class: "tag" }, `▶ ${prefix}${detail.suspect.why}`),
       step === firstError && el("span", { class: "tag wrong" }, "✗ labelled as the first error"),
     ];
     const classes = ["step", suspect && "suspect", thinking.has(step) && "thinks"];
@@ -99,7 +139,7 @@ function stepsOf(i, detail, columns) {
       { class: classes.filter(Boolean).join(" "), onpointermove: () => pointAt(step) },
       el("span", { class: "number" }, step, thinking.has(step) && el("small", {}, "thinks")),
       el("div", {}, tags, el("div", { class: "text", dir: "auto" }, text)),
-      columns.map(({ values, range }) => meter(values[step], range, 3)),
+      columns.map(({ cells, range, text }) => meter(cells[step], range, text(cells[step]))),
     );
   });
 }

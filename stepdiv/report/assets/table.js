@@ -8,6 +8,11 @@ const COLUMNS = new Map([
   ...DATA.meta.map(([name, values]) => [FIELDS.has(name) ? `meta/${name}` : name, values]),
 ]);
 
+/** Whether the traces are shown as answers. Those of a comparison may be any text. */
+const JUDGED = FIELDS.has("confidence");
+const GROUP = JUDGED ? "problem" : "id";
+const RANKED_BY = COMPARISON ? "KL" : "confidence";
+
 const field = (name, i) => FIELDS.get(name)?.[i];
 const questionOf = (i) => String(META.get("question")?.[i] || DATA.prompts[i]);
 const TO_REVIEW = new Set(DATA.toReview);
@@ -23,7 +28,7 @@ const folded = (value) =>
 
 /** Numbers in meta may be text, as they are in a CSV. */
 const numberOf = (value) =>
-  /^\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$/i.test(value) ? Number(value) : NaN;
+  /^\s*[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?\s*$|^Infinity$/i.test(value) ? Number(value) : NaN;
 
 const collator = new Intl.Collator("en", { numeric: true });
 
@@ -31,7 +36,7 @@ const collator = new Intl.Collator("en", { numeric: true });
 function compare(a, b) {
   const [x, y] = [numberOf(a), numberOf(b)];
   if (Number.isNaN(x) !== Number.isNaN(y)) return Number.isNaN(x) ? 1 : -1;
-  return Number.isNaN(x) ? collator.compare(a, b) : x - y;
+  return Number.isNaN(x) ? collator.compare(a, b) : x - y || 0;
 }
 
 const same = (cell, value) =>
@@ -50,7 +55,7 @@ const RELATIONS = {
 const searched = [];
 
 function searchable(i) {
-  const cells = [field("problem", i), field("answer", i), field("flags", i)];
+  const cells = [field(GROUP, i), field("answer", i), field("flags", i)];
   const meta = DATA.meta.map(([, values]) => values[i]);
   return folded([DATA.texts[i], DATA.prompts[i], ...cells, ...meta].join("\n"));
 }
@@ -60,12 +65,12 @@ function matching({ text, label, filters, review, sort, descending, ...range }) 
   const [least, most] = [range.least, range.most].map(numberOf);
   const words = (folded(text).match(/"[^"]+"|\S+/g) ?? []).map((w) => w.replace(/^"(.+)"$/, "$1"));
   const bounded = !Number.isNaN(least) || !Number.isNaN(most);
-  const within = (x) => !bounded || (x != null && !(x < least) && !(x > most));
+  const within = (x) => !bounded || (x != null && !(x < least) && (Number.isNaN(most) || x <= most));
   const kept = [...Array(SIZE).keys()].filter(
     (i) =>
       (label === "all" || label === (field("label", i) ?? "unlabelled")) &&
       (!review || TO_REVIEW.has(i)) &&
-      within(field("confidence", i)) &&
+      within(field(RANKED_BY, i)) &&
       filters.every((f) => RELATIONS[f.relation](COLUMNS.get(f.column)[i], f.value)) &&
       words.every((word) => (searched[i] ??= searchable(i)).includes(word)),
   );

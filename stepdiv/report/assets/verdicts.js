@@ -1,7 +1,7 @@
 // A reviewer's verdicts. They stay in this browser, under each trace's id, until they are downloaded.
 
 const KEY = "stepdiv verdict ";
-const verdicts = DATA.ids.map((id) => stored(() => localStorage.getItem(KEY + id)));
+const verdicts = DATA.ids.map((id) => (JUDGED ? stored(() => localStorage.getItem(KEY + id)) : null));
 
 let unsaved = false;
 
@@ -16,7 +16,7 @@ function stored(action) {
 
 /** Giving the same verdict again takes it back. */
 function giveVerdict(verdict) {
-  if (chosen == null) return;
+  if (chosen == null || !JUDGED) return;
   const [key, now] = [KEY + DATA.ids[chosen], verdicts[chosen] === verdict ? null : verdict];
   verdicts[chosen] = now;
   stored(() => (now ? localStorage.setItem(key, now) : localStorage.removeItem(key)));
@@ -62,4 +62,4 @@ function downloadVerdicts() {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-COLUMNS.set("your verdict", verdicts);
+if (JUDGED) COLUMNS.set("your verdict", verdicts);

@@ -8,6 +8,7 @@ import numpy as np
 
 from stepdiv._extras import optional
 from stepdiv.core.trace import Trace, has_logits, in_batches
+from stepdiv.core.trace.signals import compared_columns
 from stepdiv.core.trace.trace_batch import TraceBatch
 from stepdiv.toolkit.files.table_files import as_part
 
@@ -29,6 +30,7 @@ def _means(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     ):
         alike, cut = list(same), names.index(None)
         shared = [x for x in names[:cut] if x and x in names[cut:] and x != "text" and "/" not in x]
+        shared += [x for x in compared_columns(alike[0]) if x in names[:cut]]
         columns: dict[Any, Any] = {name: [None] * len(alike) for name in HEADLINE_STATS if exact}
         batch = TraceBatch(alike)
         for name in shared:

@@ -24,6 +24,7 @@ _MADE_WITH = {
     "answer": "answer_probe=True (--answer-probe)",
     "answer_drift": "answer_probe=True (--answer-probe)",
     "confidence": "a confidence estimator's add_to (stepdiv estimate)",
+    "compare": "stepdiv.compare (stepdiv compare)",
     "hidden": "hidden_states=True (--hidden-states)",
 }
 _KNOWN = f"groups must be some of {list(GROUPS)}, or step columns, such as extra_stats= makes"
@@ -59,9 +60,9 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         groups: Of "length", "tokens", "steps", "numbers", "results", "answer_span", "options",
             "csd", "sfc", "focused", "answer" and "answer_drift"; one divergence alone, such as
             "csd/js"; or any step column, such as "confidence/p_true" or "varentropy". By default,
-            those of the first twelve but "focused", the confidences and the extra statistics that
-            all the traces in `fit` hold. Traces without logits get "surprisal" and "top_k" in place
-            of the groups that need them.
+            those of the first twelve but "focused", the confidences, the extra statistics and the
+            columns of `compare` that all the traces in `fit` hold. Traces without logits get
+            "surprisal" and "top_k" in place of the groups that need them.
         check_settings: Whether to refuse traces from another model, adapter or step rule than the
             others of the fit.
 

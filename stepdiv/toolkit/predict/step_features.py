@@ -12,7 +12,7 @@ from stepdiv.core.trace import (
     holds_digit,
     uncertainty,
 )
-from stepdiv.core.trace.signals import added_columns, signals_in, step_column
+from stepdiv.core.trace.signals import added_columns, compared_columns, signals_in, step_column
 from stepdiv.toolkit.files.table_rows import column_key
 from stepdiv.toolkit.predict.drift import Reservoir
 from stepdiv.toolkit.predict.provenance import SeenSettings, UnfitTrace
@@ -65,6 +65,8 @@ def _matrix(i: int, trace: Trace, names: Sequence[str]) -> Floats:
         advice = f"it has {list(columns)}"
         if "answer" in signals_in(missing[:1]):
             advice = "make it with answer_probe=True (--answer-probe)"
+        elif "compare" in signals_in(missing[:1]) and not compared_columns(trace):
+            advice = "make it with stepdiv.compare (stepdiv compare)"
         raise UnfitTrace(i, f"lacks the step signal {missing[0]!r}; {advice}")
     chosen = [step_column(trace, x) if x in trace.steps else columns[x] for x in names]
     matrix = np.column_stack(chosen).astype(np.float64)

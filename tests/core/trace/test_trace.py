@@ -66,5 +66,5 @@ def test_a_character_split_over_tokens_is_shaded_as_one():
     pieces = pieces_of(trace)
     assert pieces.text == ["a", awkward.FAMILY, "🇳🇴", "e\u0301", ""]
     assert pieces.tokens == [1, 18, 8, 3, 1]
-    assert pieces.entropy[1] == trace.tokens["entropy"][1:19].max()
+    assert pieces.shade[1] == trace.tokens["entropy"][1:19].max()
     assert pieces.logprob[1] == pytest.approx(trace.tokens["logprob"][1:19].sum())
