@@ -123,7 +123,6 @@ function xTicksOf(chart, range, width) {
 
 /** The plot, and the maps from an x to its pixel and from a pointer's event to an x. */
 function drawPlot(chart, width, height) {
-  const [left, right, top, bottom] = [chart.y_label ? 48 : 36, width - 10, 8, height - 32];
   const xRange =
     chart.x_range ??
     rangeOf(
@@ -132,6 +131,11 @@ function drawPlot(chart, width, height) {
     );
   const heights = chart.series.flatMap((s) => [s.y, s.low ?? [], s.high ?? []]);
   const yRange = chart.y_range ?? rangeOf(heights, 0.08);
+  const yTicks = ticksOf(yRange, height / 30);
+  // A small KL takes more digits than the margin holds.
+  const digits = COMPARISON ? Math.max(0, ...yTicks.map(([, text]) => text.length - 4)) : 0;
+  const left = (chart.y_label ? 48 : 36) + 7 * digits;
+  const [right, top, bottom] = [width - 10, 8, height - 32];
   const X = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);
   const Y = (y) =>
     bottom - ((clamp(y, ...yRange) - yRange[0]) / (yRange[1] - yRange[0])) * (bottom - top);
@@ -139,7 +143,7 @@ function drawPlot(chart, width, height) {
   const plot = svg(
     "svg",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": chart.title, class: "plot" },
-    ticksOf(yRange, height / 30).map(([y, text]) => [
+    yTicks.map(([y, text]) => [
       svg("path", { d: `M${left},${Y(y)}H${right}`, class: "grid" }),
       svg("text", { x: left - 6, y: Y(y) + 3.5, "text-anchor": "end" }, text),
     ]),

@@ -59,7 +59,8 @@ function pieceOf(detail, at, excluded, closes) {
 function withAbove(text, other) {
   const [, before, word, after] = /^((?: +(?=\S))?)([^\r\n]*)(.*)$/s.exec(text);
   // As an attribute it stays out of what is copied.
-  return [before, el("ruby", {}, word, el("rt", { "data-other": other })), after];
+  const ruby = el("ruby", {}, word, el("rt", { "data-other": other }));
+  return [before, before && el("wbr"), ruby, after];
 }
 
 function otherInWords([other, instead]) {
