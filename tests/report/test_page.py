@@ -361,7 +361,7 @@ def test_a_comparison_of_plain_text(chromium, tmp_path):
     with opened(chromium, tmp_path / "page.html") as page:
         assert page.text_content("#models") == "rounded against whole"
         assert texts(page, "#headlines dd") == [
-            "{:.4g} {:.4g} to {:.4g}".format(figures.kl, *figures.kl_interval),
+            "{:.4g} {:.3g} to {:.3g}".format(figures.kl, *figures.kl_interval),
             f"{figures.same_top:.1%} of {figures.tokens:,} tokens",
             f"{figures.other_perplexity:.4g} against {figures.perplexity:.4g}",
         ]
