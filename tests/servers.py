@@ -54,27 +54,40 @@ def started(command, log, ready):
             server.kill()
 
 
+class Body(dict):
+    """A request's JSON, with its `path` and its `authorization`."""
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # a connection that finds the queue full waits for a second
+
+
 @contextlib.contextmanager
 def stand_in(answer):
-    """`answer` gives a status and a reply for a request's body. Yields the URL and the bodies."""
+    """
+    `answer` gives a status and a reply for a request's body, or None to hang up. Yields the URL
+    and the bodies.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            requests.append(
-                body := json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            )
-            status, reply = answer(body)
+            body = Body(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            body.path, body.authorization = self.path, self.headers["Authorization"]
+            requests.append(body)
+            if (answered := answer(body)) is None:
+                return
+            status, reply = answered
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
         def log_message(self, *arguments):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/v1", requests

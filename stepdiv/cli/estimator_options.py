@@ -1,6 +1,7 @@
 """The options with which `estimate` and `study` choose estimators, and the models that they ask."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Option
 import stepdiv
 from stepdiv.cli.run_commands import DEVICE_MAP_HELP, json_or_text
 from stepdiv.cli.terminal import note, progress
+from stepdiv.hosts.client import environment_key, server_at
 from stepdiv.hosts.placement import DeviceMap, check_device_map
 
 # Each takes `stepdiv.estimators`, which is slow to import, and an `EstimatorLoader`.
@@ -54,7 +56,9 @@ class EstimatorOptions:
     judge: Annotated[
         str | None, _option("--judge-model", help="The judge, if it is not --model.")
     ] = None
-    judge_url: Annotated[str | None, _option(help="A server that runs the judge.")] = None
+    judge_url: Annotated[
+        str | None, _option(help="A server that runs the judge. A key of its own: JUDGE_API_KEY.")
+    ] = None
     reward_model: Annotated[str | None, _option(help="A trained sequence classifier.")] = None
     batch_size: Annotated[int, _option(help="How many replies are written at once.", min=1)] = 16
     device: Annotated[str | None, _option(help="By default a GPU if there is one.")] = None
@@ -91,13 +95,13 @@ class EstimatorLoader:
         if wrong := [name for name in self.names if name in names]:
             raise ValueError(f"{wrong[0]} {why}")
 
-    def _load(self, name: str, url: str | None) -> Any:
+    def _load(self, name: str, url: str | None, key: str) -> Any:
         from stepdiv.estimators import Endpoint, LocalModel
         from stepdiv.hosts.loading import load_model
 
         size = self.options.batch_size
         if url:
-            model: Any = Endpoint(name, base_url=url, workers=size, cache=self._cache)
+            model: Any = Endpoint(name, base_url=url, api_key=key, workers=size, cache=self._cache)
         else:
             note(f"loading {name}")
             loaded = load_model(
@@ -109,12 +113,16 @@ class EstimatorLoader:
 
     @functools.cached_property
     def model(self) -> Any:
-        return self._load(self.options.model, self.options.url)
+        return self._load(self.options.model, self.options.url, environment_key())
 
     @property
     def judge(self) -> Any:
-        name = self.options.judge
-        return self._load(name, self.options.judge_url) if name else self.model
+        name, url, first_url = self.options.judge, self.options.judge_url, self.options.url
+        if not name:
+            return self.model
+        is_second_server = url and first_url and server_at(url) != server_at(first_url)
+        key = os.environ.get("JUDGE_API_KEY") or ("" if is_second_server else environment_key())
+        return self._load(name, url, key)
 
     def estimators(self) -> Iterator[Any]:
         for name in self.names:

@@ -25,7 +25,7 @@ from stepdiv.toolkit.files.problems import read_problems
 from stepdiv.toolkit.runs.outcomes import Summary
 from stepdiv.toolkit.runs.ranks import Ranks, connected
 from stepdiv.toolkit.runs.run_config import BATCH_SIZES, RunConfig, Sampling
-from stepdiv.toolkit.runs.run_loop import RunLoop
+from stepdiv.toolkit.runs.run_loop import IncompleteRun, RunLoop
 
 _input, _prompt, _signal, _sampling, _server = (
     functools.partial(Option, rich_help_panel=panel)
@@ -73,8 +73,12 @@ def json_or_text(text: str) -> Any:
 
 
 def _keywords(flag: str, pairs: list[str] | None) -> dict[str, Any]:
-    if wrong := [pair for pair in pairs or () if not re.match(r"\w+=", pair)]:
-        raise ValueError(f"{flag} takes KEY=VALUE, got {wrong[0]!r}")
+    for place, pair in enumerate(pairs or (), 1):
+        if not re.match(r"\w+=", pair):  # which is not quoted, since it may hold a key
+            raise ValueError(
+                f"{flag} takes KEY=VALUE, with a KEY of letters, digits and underscores; "
+                f"{flag} number {place} is not of that form"
+            )
     return {key: json_or_text(value) for key, value in (p.split("=", 1) for p in pairs or ())}
 
 
@@ -170,6 +174,15 @@ def resumable(output: Path, ranks: Ranks) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _summary_if_incomplete(options: RunOptions) -> Iterator[None]:
+    try:
+        yield
+    except IncompleteRun as error:
+        print_summary(options.output, error.summary, options.json)
+        raise
+
+
 def _run(
     options: RunOptions,
     config: RunConfig,
@@ -192,7 +205,7 @@ def _run(
         grader=imported("--grader", options.grader),
     )
     task = bar.add_task("scoring" if scoring else "generating")
-    with connected() as ranks, ExitStack() as shown:
+    with _summary_if_incomplete(options), connected() as ranks, ExitStack() as shown:
 
         def advance(done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
@@ -255,12 +268,11 @@ def generate(
     sampling = Sampling(max_new_tokens)
     if temperature != 0 and (samples > 1 or {temperature, top_p, top_k} != {None}):
         sampling = Sampling(max_new_tokens, True, temperature, top_p, top_k)
-    own = _keywords("--engine-arg", engine_arg)
     engine = "server" if base_url and engine == "transformers" else engine
     config = replace(
         options.config(),
         engine=engine,
-        arguments=own,
+        arguments=_keywords("--engine-arg", engine_arg),
         sampling=sampling,
         seed=seed,
         base_url=base_url,

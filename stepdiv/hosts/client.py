@@ -1,14 +1,22 @@
 """The one HTTP client, for OpenAI-compatible servers."""
 
+import base64
 import os
-import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from time import sleep
+from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from stepdiv._extras import optional
 from stepdiv.core.ops import whole_number
+from stepdiv.hosts.api_keys import hide_keys, keys_in, origin_of
+from stepdiv.hosts.failures import ServerFailure
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+Reader = Callable[[Json, Json], Result]
+"""From a reply and its request. It raises ValueError if it cannot use the reply."""
 
 
 @dataclass(frozen=True)
@@ -18,131 +26,175 @@ class Missing:
     reason: str
 
 
-NOT_A_COMPLETION = Missing("the server's reply is not a chat completion")
-NO_CONNECTION = Missing("there is no connection to the server")
-NO_LOGPROBS = Missing("the server returns no log-probabilities")
-# With these no request can succeed, so there is no sense in sending the rest.
-_FATAL = {
-    401: "the server does not accept the API key; set OPENAI_API_KEY",
-    403: "the API key may not use this model",
-    404: "the server has no such model or path; its address usually ends in /v1",
+@dataclass(frozen=True)
+class Failure(Missing):
+    """An outage is the server's fault. A refusal or an unusable reply may be one prompt's."""
+
+    kind: Literal["outage", "refusal", "unusable"]
+    status: int | None = None
+
+    def is_like(self, other: object) -> bool:
+        return isinstance(other, Failure) and (other.kind, other.status) == (self.kind, self.status)
+
+
+_NOT_A_COMPLETION = Failure("the server's reply is not a chat completion", "outage", 200)
+_SPENT_QUOTA = {
+    *("insufficient_quota", "billing_hard_limit_reached", "billing_not_active"),  # OpenAI
+    *("budget_exceeded", "exceeded_current_quota_error"),  # LiteLLM, Moonshot
 }
-_OPTIONS = ("top_logprobs", "max_tokens", "temperature", "top_p", "top_k", "seed", "logprobs")
+_REFUSED_PROMPT = {"content_filter", "context_length_exceeded", "invalid_prompt"}
+_PASSING = (408, 409, 429)
 
 
-def _out_of_quota(response: Any) -> bool:
-    return response.status_code == 429 and b"insufficient_quota" in response.read()
+def environment_key() -> str:
+    return os.environ.get("OPENAI_API_KEY", "").strip()
+
+
+def server_at(base_url: str | None) -> str:
+    """The origin that a client with this address sends to."""
+    return origin_of(base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+
+
+def _error_in(response: Any) -> Mapping[str, Any]:
+    response.read()
+    try:
+        body = response.json()
+    except ValueError:
+        body = response.text
+    if body and isinstance(body, list):  # as Gemini sends it
+        body = body[0]
+    if isinstance(body, Mapping):
+        body = body.get("error") or body
+    return body if isinstance(body, Mapping) else {"message": body}
+
+
+def _codes(error: Mapping[str, Any]) -> set[str]:
+    return {str(error.get("code")), str(error.get("type"))}
+
+
+def _words(error: Mapping[str, Any]) -> str:
+    words = error.get("message") or error.get("detail") or (error if any(error.values()) else "")
+    metadata = error.get("metadata")  # where OpenRouter passes on its provider's words
+    return f"{words} {metadata.get('raw', '')}" if isinstance(metadata, Mapping) else str(words)
 
 
 def _never_retry_quota(response: Any) -> None:
-    if _out_of_quota(response):
+    if response.is_error and _codes(_error_in(response)) & _SPENT_QUOTA:
         response.headers["x-should-retry"] = "false"
 
 
 class Client:
     """
-    Sends chat requests, with the official client's retries. It learns which options the server
-    refuses, as reasoning models do, and sends later requests without them.
-
-    A server's own words are never passed on, since they may quote the key.
+    Sends requests with the official client's retries, and sorts their failures by status and error
+    code. A failure has the server's own words, less any key that they quote.
     """
 
     def __init__(
-        self,
-        base_url: str | None,
-        api_key: str | None = None,
-        timeout: float = 600,
-        retries: int = 3,
+        self, base_url: str | None, api_key: str, timeout: float = 600, retries: int = 3
     ) -> None:
         self._openai = openai = optional("openai", "judge")
-        key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        base_url, key = base_url or os.environ.get("OPENAI_BASE_URL"), api_key.strip()
         if not key.isascii() or not key.isprintable():
             raise ValueError("the API key holds a character that no key has; copy it again")
-        if not (key or base_url or os.environ.get("OPENAI_BASE_URL")):
-            raise ValueError("set OPENAI_API_KEY, or give the address of a server that needs none")
-        if base_url and not base_url.startswith(("http://", "https://")):
-            raise ValueError("the server's address must begin with http:// or https://")
+        if not (key or base_url):
+            raise ValueError(
+                "set OPENAI_API_KEY, or give the address of a server that needs none; an Endpoint "
+                "beside another server's needs api_key="
+            )
+        self.origin = server_at(base_url)
+        url, headers = urlsplit(base_url or ""), {}
+        login, _, host = url.netloc.rpartition("@")
+        keys = [key, *keys_in(base_url)]
+        if login:  # in a header, since the HTTP library logs each address
+            password = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+            keys.append(encoded := base64.b64encode(password.encode()).decode())
+            headers["Authorization"] = f"Basic {encoded}"
+        self._keys, self._retries = [*keys, *map(unquote, keys)], whole_number(retries, "retries")
         self._client = openai.OpenAI(
-            base_url=base_url,
+            base_url=url._replace(netloc=host, query="").geturl() or None,
             api_key=key or "none",
+            default_headers=headers,
+            default_query=dict(parse_qsl(url.query, keep_blank_values=True)),
             timeout=timeout,
-            max_retries=whole_number(retries, "retries"),
+            max_retries=self._retries,
             http_client=openai.DefaultHttpxClient(event_hooks={"response": [_never_retry_quota]}),
         )
-        self.base_url = str(self._client.base_url)
-        # OpenAI's reasoning models know only the newer name, and some servers only the older.
-        hosted = self._client.base_url.host.endswith(("openai.com", "azure.com"))
-        self._refused = {"max_tokens"} if hosted else set[str]()
-        self._most_logprobs = 20
+        self._login, self._query = login, url.query
 
-    def get(self, path: str) -> Any:
-        """The JSON at a path under the base URL, or None if the server gives none."""
+    def address(self) -> str:
+        """The base URL in its normal form. It may hold a key, so it is only ever hashed."""
+        url = str(self._client.base_url)
+        if self._login:
+            url = str(type(self._client.base_url)(url.replace("://", f"://{self._login}@", 1)))
+        return f"{url}?{self._query}" if self._query else url
+
+    def get(self, path: str) -> object:
+        """The JSON at a path under the base URL, None if there is none, or a `Failure`."""
         try:
-            return self._client.get(path, cast_to=object, options={"max_retries": 0})
-        except (self._openai.APIError, ValueError):
-            return None
+            return self._client.get(path, cast_to=object, options={"max_retries": 0, "timeout": 30})
+        except (self._openai.APIError, ValueError) as error:
+            status = getattr(error, "status_code", None)
+            if status in (401, 429, 502, 503, 504):
+                return Failure(f"the server failed (HTTP {status})", "outage", status)
+            return self._lost(error) if isinstance(error, self._openai.APIConnectionError) else None
 
-    def chat(
-        self,
-        model: str,
-        messages: Sequence[Mapping[str, Any]],
-        options: Mapping[str, Any],
-        extra_body: Mapping[str, Any],
-    ) -> Any:
-        """The reply as a dict, or `Missing`. What no later request could survive raises."""
-        while True:
-            body = {"model": model, "messages": messages, **self.adapted(options), **extra_body}
-            if options.get("logprobs") and "logprobs" not in body:
-                return NO_LOGPROBS
+    def chat(self, body: Json, read: Reader[Result]) -> Result | Failure:
+        """What no later request could survive, a refused key or a spent quota, raises."""
+        for tries in range(self._retries + 1):
+            reply = self._post(body)
+            if isinstance(reply, Failure):
+                return reply
             try:
-                reply = self._client.post("chat/completions", body=body, cast_to=object)
-                return reply if isinstance(reply, dict) else NOT_A_COMPLETION
-            except self._openai.APITimeoutError:
-                return Missing("the request timed out")
-            except self._openai.APIConnectionError:
-                return NO_CONNECTION
-            except self._openai.APIStatusError as error:
-                status, broke = error.status_code, _out_of_quota(error.response)
-                sent = {name: x for name, x in body.items() if name not in extra_body}
-                if status in (400, 422) and self._learn(error.param, error.response.text, sent):
-                    continue
-            except (self._openai.APIError, ValueError):
-                return NOT_A_COMPLETION
-            if broke or status in _FATAL:
-                why = "the account's quota is used up" if broke else _FATAL[status]
-                raise ValueError(f"{why} (HTTP {status}, model {model!r})")
-            what = (
-                "the rate limit was reached" if status == 429 else "the server refused the request"
+                return read(reply, body)
+            except ServerFailure as error:  # which the official client takes for a success
+                code, words = str(error.code), self._shown(str(error), body)
+            except (TypeError, ValueError) as error:
+                return Failure(self._shown(str(error), body), "unusable")
+            status = int(code) if code.isdecimal() else 200
+            failure = self._sorted(status, {code}, f"HTTP 200: {words}")
+            if failure.kind != "outage" or tries == self._retries:
+                break
+            sleep(min(0.5 * 2**tries, 8))  # the official client's pauses
+        return failure
+
+    def _post(self, body: Json) -> Json | Failure:
+        try:
+            reply = self._client.post("chat/completions", body=body, cast_to=object)
+        except self._openai.APIConnectionError as error:
+            return self._lost(error)
+        except self._openai.APIStatusError as error:
+            status, said = error.status_code, _error_in(error.response)
+        except UnicodeEncodeError as error:
+            return Failure(f"the request cannot be sent as UTF-8 ({error.reason})", "unusable")
+        except (self._openai.APIError, ValueError):
+            return _NOT_A_COMPLETION
+        else:
+            return reply if isinstance(reply, dict) else _NOT_A_COMPLETION
+        # Past the handler, so that no error is chained to one that quotes the key.
+        words = self._shown(_words(said), body)
+        return self._sorted(status, _codes(said), f"HTTP {status}: {words}".removesuffix(": "))
+
+    def _lost(self, error: Exception) -> Failure:
+        if isinstance(error, self._openai.APITimeoutError):
+            return Failure("the request timed out", "outage", 408)
+        return Failure("there is no connection to the server", "outage")
+
+    def _shown(self, words: str, body: Json) -> str:
+        fields = {name: x for name, x in body.items() if name != "messages"}
+        words = hide_keys(" ".join(words.split()), [*self._keys, *keys_in(fields)])
+        return words if len(words) <= 400 else f"{words[:400]} …"
+
+    def _sorted(self, status: int, codes: set[str], said: str) -> Failure:
+        if status == 402 or codes & _SPENT_QUOTA:
+            raise ValueError(f"the account's quota is used up ({said})")
+        if status == 401 and any(self._keys):
+            raise ValueError(f"the server does not accept the API key ({said})")
+        if status == 401:
+            raise ValueError(
+                f"the server needs an API key ({said}); set OPENAI_API_KEY. That goes to one "
+                "server only, so a second takes JUDGE_API_KEY (--judge-url) or api_key= (Endpoint)"
             )
-            return Missing(f"{what} (HTTP {status})")
-
-    def adapted(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The options as they are sent."""
-        body = {name: x for name, x in options.items() if name not in self._refused}
-        if "max_tokens" in options and "max_tokens" in self._refused:
-            body["max_completion_tokens"] = options["max_tokens"]
-        if "top_logprobs" in body:
-            body["top_logprobs"] = min(body["top_logprobs"], self._most_logprobs)
-        return body
-
-    def _learn(self, param: str | None, message: str, sent: Mapping[str, Any]) -> bool:
-        """Whether the refusal names an option that the next request can do without."""
-        named = [x for x in _OPTIONS if x in sent and re.search(rf"\b{x}\b", param or message)]
-        if "max_tokens" in named and "max_completion_tokens" not in message:
-            return False  # the request is too long, and another name would not help
-        if not named:
-            return False
-        name, asked = named[0], sent.get("top_logprobs", 0)
-        limits = re.findall(
-            r"(?:equal to|<=|at most|and|allowed:|maximum(?: is| of)?) `?(\d+)", message
-        )
-        lower = [int(x) for x in limits if 0 < int(x) < asked]
-        if name.endswith("logprobs") and (lower or (name == "top_logprobs" and asked > 5)):
-            self._most_logprobs = min(self._most_logprobs, max(lower, default=5))
-        elif name not in self._refused:
-            self._refused.add(name)
-            if name in ("temperature", "top_p", "top_k"):
-                warnings.warn(
-                    f"the server refuses {name}={sent[name]}, so it uses its own", stacklevel=1
-                )
-        return True
+        if codes & _REFUSED_PROMPT or (400 <= status < 500 and status not in _PASSING):
+            return Failure(f"the server refused the request ({said})", "refusal", status)
+        what = "the rate limit was reached" if status == 429 else "the server failed"
+        return Failure(f"{what} ({said})", "outage", status)

@@ -89,7 +89,7 @@ def test_failures_are_missing_with_a_count_and_finished_work_is_kept(server, tmp
         "the reply is empty": 1,
         "the reply states no confidence": 1,
         "the server's reply is not a chat completion": 1,
-        "the rate limit was reached (HTTP 429)": 1,
+        "the rate limit was reached (HTTP 429: Slow down, [hidden])": 1,
     }
     assert [key for key, _ in server.requests] == [f"Bearer {KEY}"] * 6
     assert (

@@ -5,8 +5,8 @@ import functools
 import io
 import os
 import re
+import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,28 @@ from stepdiv.core.ops import whole_number
 from stepdiv.estimators.models.case import assistant, user
 from stepdiv.estimators.models.language_model import CutOff, LanguageModel, Prompt, Results
 from stepdiv.hosts import Choice, read_choices
-from stepdiv.hosts.client import NO_LOGPROBS, NOT_A_COMPLETION, Client, Missing
+from stepdiv.hosts.client import Client, Failure, Json, Missing, environment_key, server_at
+from stepdiv.hosts.request_pool import as_finished
+from stepdiv.hosts.served_model import OptionRefused, ServedModel
 
 _GO_ON = "Go on from there to the final answer."
 _CUT_OFF = Missing("the reply was cut off before it had answered")
+_NO_LOGPROBS = Missing("the server returns no log-probabilities")
 _ROOM_TO_THINK = 8192  # tokens
+
+_with_environment_key = weakref.WeakKeyDictionary[Client, str]()
+"""The clients in use that took their key from OPENAI_API_KEY, and that key."""
+
+
+def _connected(base_url: str | None, api_key: str | None, timeout: float, retries: int) -> Client:
+    """OPENAI_API_KEY goes to no second server."""
+    if api_key is not None:
+        return Client(base_url, api_key, timeout, retries)
+    key, server = environment_key(), server_at(base_url)
+    if any(used == key and x.origin != server for x, used in _with_environment_key.items()):
+        key = ""
+    _with_environment_key[client := Client(base_url, key, timeout, retries)] = key
+    return client
 
 
 def _image_part(image: Any) -> dict[str, Any]:
@@ -38,6 +55,10 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     if prompt.prefill:
         messages += [dict(assistant(prompt.prefill)), dict(user(_GO_ON))]
     return messages
+
+
+def _with_first_choice(reply: Json, request: Json) -> tuple[Json, Choice]:
+    return reply, next(iter(read_choices(reply).values()))
 
 
 def _was_thinking(reply: Mapping[str, Any], choice: Choice) -> bool:
@@ -75,7 +96,7 @@ def _first_words(choice: Choice) -> int | None:
 def _shares(choices: list[str], choice: Choice) -> list[float] | Missing:
     """From the likeliest first tokens. One counts for the choice that it is, or alone begins."""
     if (first := _first_words(choice)) is None:
-        return NO_LOGPROBS if choice.content.strip() and not choice.tokens else _CUT_OFF
+        return _NO_LOGPROBS if choice.content.strip() and not choice.tokens else _CUT_OFF
     totals, names = np.zeros(len(choices)), [each.casefold() for each in choices]
     for token, logprob in choice.tops[first]:
         word = _as_text(token).strip(' \n*("[').casefold()
@@ -92,13 +113,15 @@ class Endpoint(LanguageModel):
     """
     A model behind an OpenAI-compatible server, reached through the official client.
 
-    A request that fails after its retries gives `Missing`. A refused key, an unknown model or
-    a spent quota raises. Finished replies are kept, and only the others are asked again.
+    A request that fails after its retries, or whose prompt is refused, gives `Missing`. A refused
+    key, an unknown model or a spent quota raises. Finished replies are kept, and only the others
+    are asked again.
 
     Args:
         model: Its name on the server.
         base_url: Such as "http://localhost:8000/v1". By default the client's own.
-        api_key: By default OPENAI_API_KEY. It goes to the client and nowhere else.
+        api_key: By default OPENAI_API_KEY, unless an `Endpoint` for another server is using that.
+            "" is no key.
         timeout: In seconds, for each try.
         retries: After a timeout, a rate limit or a server's error, with growing pauses.
         workers: How many requests are open at once.
@@ -121,13 +144,15 @@ class Endpoint(LanguageModel):
         extra_body: Mapping[str, Any] | None = None,
         thinking_tokens: int | None = None,
     ) -> None:
-        self._client = Client(base_url, api_key, timeout, retries)
+        client = _connected(base_url, api_key, timeout, retries)
+        self._model = ServedModel(client, model, extra_body or {})
         self._workers = whole_number(workers, "workers", least=1)
-        self._extra_body = dict(extra_body or {})
+        self._first_failures: dict[tuple[str, int | None], Missing] = {}
+        self._no_logprobs: Missing | None = None
         self._room = (
             None if thinking_tokens is None else whole_number(thinking_tokens, "thinking_tokens")
         )
-        identity = [model, self._client.base_url, *filter(None, [self._extra_body])]
+        identity = [model, client.address(), *filter(None, [dict(extra_body or {})])]
         super().__init__(model, identity, cache or ":memory:")
 
     def write_whole(self, prompts: list[Prompt], max_new_tokens: int) -> list[Any]:
@@ -148,33 +173,25 @@ class Endpoint(LanguageModel):
     def _each(
         self, prompts: list[Prompt], options: dict[str, Any], read: Callable[[Any], Any]
     ) -> Results:
-        pool, refusal = ThreadPoolExecutor(self._workers), None
-        try:
-            places = {pool.submit(self._one, p, options, read): i for i, p in enumerate(prompts)}
-            for future in as_completed(places):
-                if future.cancelled():
-                    continue
-                if (error := future.exception()) is None:
-                    yield {places[future]: future.result()}
-                elif refusal is None:  # those that are open may still succeed
-                    refusal = error
-                    for waiting in places:
-                        waiting.cancel()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if refusal:
-            raise refusal
+        send = functools.partial(self._one, options=options, read=read)
+        return ({place: result} for place, result in as_finished(send, prompts, self._workers))
 
     def _one(self, prompt: Prompt, options: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        if self._no_logprobs and "logprobs" in options:
+            return self._no_logprobs
         room = self._room
         limit = {"max_tokens": options["max_tokens"] + (room or 0)}
-        reply = self._client.chat(self.name, _messages(prompt), options | limit, self._extra_body)
-        if isinstance(reply, Missing):
-            return reply
         try:
-            choice = read_choices(reply)[0]
-        except (LookupError, ValueError):
-            return NOT_A_COMPLETION
+            result = self._model.ask(_messages(prompt), options | limit, _with_first_choice)
+        except OptionRefused as error:
+            if not error.option.endswith("logprobs"):
+                raise
+            self._no_logprobs = Missing(f"{_NO_LOGPROBS.reason}: {error.refusal.reason}")
+            return self._no_logprobs
+        if isinstance(result, Failure):  # they are counted by reason, so one speaks for its kind
+            kind = result.kind, result.status
+            return self._first_failures.setdefault(kind, Missing(result.reason))
+        reply, choice = result
         if room is None and choice.finish_reason == "length" and _was_thinking(reply, choice):
             self._room = _ROOM_TO_THINK
             return self._one(prompt, options, read)

@@ -1,94 +1,140 @@
 """Generates with an OpenAI-compatible server."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stepdiv import Trace, from_completion
-from stepdiv.hosts.client import NO_CONNECTION, NO_LOGPROBS, Client, Missing
+from stepdiv.hosts import ServerFailure, read_choices
+from stepdiv.hosts.client import Client, Failure, Json, environment_key
+from stepdiv.hosts.request_pool import as_finished
+from stepdiv.hosts.served_model import OptionRefused, ServedModel
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
 _NEED_LOGITS = ("exclude", "confidence_k")
+_ROUNDS_OF_OUTAGE = 4
+"""So many rounds of requests may fail in a row before the server is checked."""
+
+_ADVICE = {
+    "logprobs": "a trace needs logprobs, even with --top-logprobs 0, so turn them on at the "
+    "server or choose another --model",
+    "limit of tokens": "set another --max-new-tokens",
+    "system message": "leave out --system, or give its text as --instruction",
+    "extra field": "check each --engine-arg and --template-arg",
+}
+
+
+def _stopped(error: ValueError) -> OSError:
+    if isinstance(error, OptionRefused):
+        return OSError(f"{error}; {_ADVICE.get(error.option, f'set --top-logprobs {error.most}')}")
+    return OSError(str(error))
 
 
 class ServerEngine:
-    """The run halves a batch to find a bad row, so a batch's results are kept for its halves."""
+    """Its requests succeed or fail one by one, so it gives their results as they come."""
 
     model = tokenizer = None
 
     def __init__(self, config: RunConfig) -> None:
-        self._config, self._client = config, Client(config.base_url, retries=config.retries)
-        self._results: dict[str, Trace | Exception] = {}
-        self._fatal: OSError | None = None
+        self._config = config
+        self._client = Client(config.base_url, environment_key(), retries=config.retries)
         self._extra_body = dict(config.arguments)
         if config.template:
             self._extra_body["chat_template_kwargs"] = config.template
+        self._outages_left = 0
+        self.allow_fewer_logprobs(config.top_logprobs)
         plugin = self._client.get("stepdiv")
-        self._exact = isinstance(plugin, dict) and "settings" in plugin
+        if isinstance(plugin, Failure):  # which must not be taken for a server without the plugin
+            self._check_server(plugin, {"max_tokens": 64})
+            plugin = self._client.get("stepdiv")
+        served = plugin.get("settings") if isinstance(plugin, dict) else None
+        self._exact = served is not None
         self.dtype = "exact traces" if self._exact else "log-probabilities"
         if self._exact:
             self._extra_body["stepdiv"] = True
         for name in ("steps", *_NEED_LOGITS):
             asked = config.tracking.get(name)
             asked = list(asked) if isinstance(asked, tuple) else asked
-            if self._exact and asked not in (None, 0, "line", plugin["settings"].get(name)):
+            if served is not None and asked not in (None, 0, "line", served.get(name)):
                 raise ValueError(f"the server decides {name}; give that option to `stepdiv serve`")
             if asked and name in _NEED_LOGITS and not self._exact:
                 raise ValueError(
                     f"--{name.replace('_', '-')} needs a server started by `stepdiv serve`"
                 )
 
-    def generate(
-        self, prompts: Sequence[Any], sampling: Sampling, seeds: Sequence[int]
-    ) -> list[Trace]:
-        requests = {repr(pair): pair for pair in zip(prompts, seeds, strict=True)}
-        if new := [key for key in requests if key not in self._results]:
-            if self._fatal:
-                raise self._fatal
-            pool = ThreadPoolExecutor(self._config.concurrency)
-            try:
-                found = list(pool.map(lambda key: self._one(*requests[key], sampling), new))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
-            # What was paid for is saved first, and the next batch stops the run.
-            if self._fatal and not any(isinstance(each, Trace) for each in found):
-                raise self._fatal
-            self._results = dict(zip(new, found, strict=True))
-        results = [self._results[key] for key in requests]
-        if fault := next((each for each in results if isinstance(each, Exception)), None):
-            raise ValueError(str(fault))
-        return [each for each in results if isinstance(each, Trace)]
+    def allow_fewer_logprobs(self, fewest: int) -> None:
+        """A run that has traces with fewer than it asks for can go on with as few."""
+        config, fewest = self._config, min(fewest, self._config.top_logprobs)
+        self._model = ServedModel(
+            self._client, config.model, self._extra_body, config.system, fewest
+        )
 
-    def _one(self, messages: Any, seed: int, sampling: Sampling) -> Trace | Exception:
-        config, temperature = self._config, sampling.temperature if sampling.do_sample else 0
+    def replies(
+        self,
+        prompts: Sequence[Any],
+        sampling: Sampling,
+        seeds: Sequence[int],
+        check: Callable[[Trace], None],
+    ) -> Iterator[tuple[int, Trace | Failure]]:
+        """
+        Each prompt's place and result. If no request can succeed, or `check` raises a ValueError,
+        no more are sent, and an OSError follows the results of those that were open.
+        """
+        checking = threading.Lock()
+
+        def send(place: int) -> Trace | Failure:
+            result = self._send(prompts[place], sampling, seeds[place])
+            if isinstance(result, Trace):
+                with checking:
+                    check(result)
+            return result
+
+        try:
+            yield from as_finished(send, range(len(prompts)), self._config.concurrency)
+        except ValueError as error:
+            raise _stopped(error) from None
+
+    def _send(self, messages: Any, sampling: Sampling, seed: int) -> Trace | Failure:
+        config = self._config
         options = {
             "max_tokens": sampling.max_new_tokens,
-            "temperature": temperature,
+            "temperature": sampling.temperature if sampling.do_sample else 0,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
             "seed": seed >> 1,
         }
-        options |= {"top_p": sampling.top_p, "top_k": sampling.top_k}
         if not self._exact:
             options |= {"logprobs": True, "top_logprobs": config.top_logprobs or None}
         asked = {name: value for name, value in options.items() if value is not None}
+        result = self._model.ask(messages, asked, self._trace)
+        if isinstance(result, Failure) and result.kind == "outage":
+            self._outages_left -= 1
+            if self._outages_left >= 0:
+                return result
+            self._check_server(result, asked)
+        self._outages_left = _ROUNDS_OF_OUTAGE * config.concurrency
+        return result
+
+    def _check_server(self, outage: Failure, options: Json) -> None:
+        """One prompt can make a server fail, and that must not stop the others."""
+        control = self._model.control(options, lambda reply, request: read_choices(reply))
+        if isinstance(control, Failure) and outage.is_like(control):
+            advice = "; lower --concurrency or raise --retries" if outage.status == 429 else ""
+            raise OSError(f"{control.reason}{advice}; the same command goes on from here")
+
+    def _trace(self, reply: Json, request: Json) -> Trace:
+        tracking = {x: self._config.tracking[x] for x in ("steps", "token_classes", "thinking")}
         try:
-            reply = self._fatal or self._client.chat(
-                config.model, messages, asked, self._extra_body
+            trace, *_ = from_completion(
+                reply, prompt=request["messages"], request=request, **tracking
             )
-        except ValueError as error:
-            reply = self._fatal = OSError(str(error))
-        if reply in (NO_CONNECTION, NO_LOGPROBS):
-            reply = self._fatal = OSError(f"{reply.reason}; the same command goes on from here")
-        if isinstance(reply, Missing | OSError):
-            return ValueError(reply.reason) if isinstance(reply, Missing) else reply
-        tracking = {name: config.tracking[name] for name in ("steps", "token_classes", "thinking")}
-        sent = self._client.adapted(asked) | self._extra_body
-        try:
-            return from_completion(reply, prompt=messages, request=sent, **tracking)[0]
-        except ValueError as error:
-            first = (reply.get("choices") or [{}])[0]
-            if (first.get("message") or {}).get("content") and not first.get("logprobs"):
-                self._fatal = OSError(NO_LOGPROBS.reason)
-            return error
+        except ValueError:  # whose advice is to ask for what this has asked for
+            if any(x.content and not (x.tokens or x.exact) for x in read_choices(reply).values()):
+                raise ValueError("the server returned no log-probabilities") from None
+            raise
+        if trace.finish_reason == "interrupted":
+            raise ServerFailure("the reply breaks off")
+        return trace
 
 
 def load(config: RunConfig) -> ServerEngine:

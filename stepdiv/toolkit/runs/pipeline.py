@@ -27,9 +27,8 @@ def messages_for(problem: Problem, config: RunConfig) -> list[dict[str, Any]]:
     question = problem.question
     if isinstance(question, str):
         instruction = config.instruction or (_FOR_OPTIONS if problem.has_options else "")
-        question = [
-            {"role": "user", "content": question + f"\n\n{instruction}" * bool(instruction)}
-        ]
+        content = f"{question}\n\n{instruction}" if instruction else question
+        question = [{"role": "user", "content": content}]
     return [{"role": "system", "content": config.system}, *question] if config.system else question
 
 
@@ -55,7 +54,8 @@ class Pipeline:
         traces = self._teacher_forced(problems, texts)
         return list(map(self._finished, problems, texts, traces, reasons))
 
-    def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
+    def requests(self, problems: Sequence[Problem]) -> tuple[list[Any], list[int]]:
+        """The prompts as the engine takes them, and their seeds."""
         tokenizer, template = self.engine.tokenizer, self.config.template
         prompts = [
             encode_prompt(tokenizer, self._prompt(problem), template)
@@ -64,6 +64,10 @@ class Pipeline:
             for problem in problems
         ]
         seeds = [zlib.crc32(f"{self.config.seed} {p.group} {p.sample}".encode()) for p in problems]
+        return prompts, seeds
+
+    def _generate(self, problems: Sequence[Problem], sampling: Sampling) -> list[Trace]:
+        prompts, seeds = self.requests(problems)
         with self._sfc_to_be_recovered():
             traces = self.engine.generate(prompts, sampling, seeds)
         if len(traces) != len(prompts):
@@ -102,10 +106,13 @@ class Pipeline:
             )
 
     def _finished(self, problem: Problem, text: _Text, trace: Trace, reason: str | None) -> Trace:
-        """The trace with its SFC, its key and its grade."""
         if trace.sfc_missing and self.engine.model is not None:
             # By itself, with no other rows' caches beside it, one trace may have all the memory.
             (trace,) = self._teacher_forced([problem], [text], sfc_memory_mb=float("inf"))
+        return self.graded(problem, trace, reason)
+
+    def graded(self, problem: Problem, trace: Trace, reason: str | None) -> Trace:
+        """The trace with its key and its grade."""
         config = self.config
         # No host can tell these from the question, where they become part of the user's message.
         added = config.system or "", config.instruction or "", str(sorted(config.template.items()))

@@ -7,16 +7,27 @@ from typing import Any, Protocol
 
 from stepdiv import Trace
 from stepdiv.core.tracking import rule_settings
+from stepdiv.hosts.api_keys import without_keys
 from stepdiv.hosts.placement import DeviceMap, check_device_map
 
 BATCH_SIZES = {"transformers": 16, "vllm": 256, "server": 64}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
+
+ENGINE_ARG = "engine_arg "
+"""What the name of each --engine-arg begins with in the settings."""
 
 # These say where and how fast a model runs, so a run may go on with others.
 _SPEED_ONLY = (
     *("tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization"),
     *("max_num_seqs", "max_num_batched_tokens", "enforce_eager"),
 )
+# The only values that these fields of a request may have, and what to do instead.
+_NOT_FOR_A_SERVER = {
+    "n": ((1, None), "each request gives one trace, so use --samples"),
+    "stream": ((False, None), "a run reads whole replies"),
+    "model": ((), "use --model"),
+    "messages": ((), "they come from the file, --system and --instruction"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,10 @@ class Sampling:
 
 
 class Engine(Protocol):
-    """`engine_NAME.py` has a function `load(config: RunConfig) -> Engine`."""
+    """
+    `engine_NAME.py` has a function `load(config: RunConfig) -> Engine`. A server's engine has
+    `replies` in place of `generate`.
+    """
 
     tokenizer: Any
     """None for a server, whose prompts are messages and not token ids."""
@@ -72,16 +86,19 @@ class RunConfig:
     seed: int = 0
     grader: str | None = None
     """The name of the user's own."""
-    base_url: str | None = None
+    base_url: str | None = field(default=None, repr=False)
     top_logprobs: int = 20
     concurrency: int = 8
     retries: int = 3
 
     def __post_init__(self) -> None:
-        if (self.engine == "server") != (self.base_url is not None):
+        if (self.engine == "server") != bool(self.base_url):
             raise ValueError("--base-url goes with --engine server, which it implies, and no other")
         if self.engine not in BATCH_SIZES:
             raise ValueError(f"--engine takes {' or '.join(BATCH_SIZES)}, got {self.engine!r}")
+        for name, (allowed, advice) in _NOT_FOR_A_SERVER.items():
+            if self.base_url and name in self.arguments and self.arguments[name] not in allowed:
+                raise ValueError(f"--engine-arg cannot set {name} for a server; {advice}")
         if self.engine == "transformers":
             check_device_map(self.device_map, self.device)
             if self.arguments:
@@ -98,22 +115,27 @@ class RunConfig:
             )
 
     def settings(self) -> dict[str, Any]:
-        """All that a trace depends on, but for its row and the model's files."""
+        """All that a trace depends on, but for its row and the model's files. It holds no key."""
         names = ("model", "dtype", "engine", "system", "instruction", "template", "grader")
-        found = {"command": "score"} | {name: getattr(self, name) for name in names}
+        common = {"command": "score"} | {name: getattr(self, name) for name in names}
         if self.sampling:
-            found |= asdict(self.sampling) | {
+            common |= asdict(self.sampling) | {
                 "command": "generate",
                 "num_beams": 1,
                 "seed": self.seed,
             }
-        own = {f"engine_arg {k}": x for k, x in self.arguments.items() if k not in _SPEED_ONLY}
-        own |= {"top_logprobs": self.top_logprobs} if self.base_url else {}
+        of_engine = {
+            f"{ENGINE_ARG}{name}": value
+            for name, value in without_keys(self.arguments).items()
+            if name not in _SPEED_ONLY
+        }
+        if self.base_url:
+            of_engine["top_logprobs"] = self.top_logprobs
         tracking = dict(self.tracking)
         tracking |= rule_settings(tracking["steps"]) if "steps" in tracking else {}
         if self.engine == "transformers":  # which recovers the SFC that passed the limit
             tracking.pop("sfc_memory_mb", None)
-        return found | own | tracking | self.probes
+        return common | of_engine | tracking | self.probes
 
     def start_engine(self) -> Engine:
         return importlib.import_module(f"stepdiv.toolkit.runs.engine_{self.engine}").load(self)

@@ -9,17 +9,26 @@ from typing import Any
 
 from stepdiv import Trace, load, save
 from stepdiv.core.trace import folder
+from stepdiv.hosts.api_keys import without_keys
 from stepdiv.toolkit.runs.lock import holding
 from stepdiv.toolkit.runs.outcomes import count_outcomes
 from stepdiv.toolkit.runs.ranks import Ranks
+from stepdiv.toolkit.runs.run_config import ENGINE_ARG
 
 _BEFORE_THEY_WERE_RECORDED = {"engine": "transformers"}
+_ALIKE_IN_REPLIES = ("model", "sampling")
 
 
 def difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     """Each side's values where they differ, in words; nothing if they are the same."""
     names = [name for name in {**a, **b} if a.get(name) != b.get(name)][:5]
     return [", ".join(f"{n}={side.get(n)!r}" for n in names) for side in (a, b) if names]
+
+
+def _without_stored_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored a key that came as an --engine-arg."""
+    arguments = {name: x for name, x in settings.items() if name.startswith(ENGINE_ARG)}
+    return {n: x for n, x in settings.items() if n not in arguments} | without_keys(arguments)
 
 
 class RunFolder:
@@ -31,8 +40,12 @@ class RunFolder:
         self._recorded = True
         self.counts = Counter[str]()
         """Of the traces that this process has read or added."""
+        self.served: dict[str, list[Any]] = {name: [] for name in (*_ALIKE_IN_REPLIES, "top_k")}
+        """The values that these settings have in the traces. A server, not the command, decides."""
         if any(path.glob("[!.]*")):
-            before = _BEFORE_THEY_WERE_RECORDED | folder.read_manifest(path)
+            stored = _BEFORE_THEY_WERE_RECORDED | folder.read_manifest(path)
+            before = _without_stored_keys(stored)
+            self._recorded = before == stored
             if Path(str(before.get("model"))) == Path(str(settings.get("model"))):
                 self._settings["model"] = before.get("model")  # "m", "m/" and "./m" are one
             self._check(before, self._settings)
@@ -56,16 +69,39 @@ class RunFolder:
         else:
             self._model, self._recorded = model, False
 
+    def check_reply(self, trace: Trace, ranks: Ranks) -> None:
+        """A server may have loaded another model, or begun to refuse a sampling option."""
+        for name in _ALIKE_IN_REPLIES:
+            if (value := trace.settings.get(name)) is None:
+                continue
+            if not self.served[name]:
+                self.served[name], self._recorded = (
+                    [ranks.first_value(f"served {name}", value)],
+                    False,
+                )
+            if value not in self.served[name]:
+                raise ValueError(
+                    f"the replies in {self.path} have the {name} {self.served[name][0]!r}, and the "
+                    f"server's now have {value!r}; restore that, or choose another folder"
+                )
+
     def saved_traces(self) -> Iterator[Trace]:
         """Only one shard is in memory at a time."""
         for traces in map(load, folder.shards(self.path)):
             self.counts += count_outcomes(traces)
+            for name, values in self.served.items():
+                for value in (trace.settings.get(name) for trace in traces):
+                    if value is not None and value not in values:
+                        values.append(value)
             yield from traces
 
     def add(self, place: int, traces: list[Trace]) -> None:
         try:
             if not self._recorded:
-                folder.write_manifest(self.path, self._settings, model=self._model)
+                parts = {"model": self._model}
+                if self._settings.get("engine") == "server":  # for people: the traces have it too
+                    parts["replies"] = {name: self.served[name] for name in _ALIKE_IN_REPLIES}
+                folder.write_manifest(self.path, self._settings, **parts)
                 self._recorded = True
             save(traces, folder.new_shard(self.path, place))
         except OSError as error:

@@ -1,16 +1,17 @@
 """Works through a file batch by batch, saving each, so that a run can stop and resume."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepdiv.core.trace import folder, load
+from stepdiv.core.trace import Trace, folder, load
 from stepdiv.toolkit.files.problems import Problem, Problems
 from stepdiv.toolkit.runs.batching import AdaptiveBatcher, split_into_batches
+from stepdiv.toolkit.runs.engine_server import ServerEngine
 from stepdiv.toolkit.runs.fingerprint import checksums
 from stepdiv.toolkit.runs.outcomes import Summary
 from stepdiv.toolkit.runs.pipeline import Pipeline, messages_for
@@ -18,9 +19,21 @@ from stepdiv.toolkit.runs.ranks import Ranks
 from stepdiv.toolkit.runs.resume import add_checksums, find_done
 from stepdiv.toolkit.runs.run_config import RunConfig
 from stepdiv.toolkit.runs.run_folder import RunFolder, difference, opened
+from stepdiv.toolkit.runs.server_batches import Keep, ServerBatcher
 
 if TYPE_CHECKING:  # scikit-learn is slow to import
     from stepdiv.toolkit.runs.settling import Settling
+
+
+class IncompleteRun(OSError):
+    """Every row was tried, and the server failed on some."""
+
+    def __init__(self, outages: list[str], summary: Summary) -> None:
+        super().__init__(
+            f"the run is incomplete, as the server failed on {len(outages)} of its requests "
+            f"({outages[0]}); the same command asks for them again"
+        )
+        self.summary = summary
 
 
 @dataclass
@@ -66,14 +79,17 @@ class RunLoop:
             if self.settling:  # before any rank adds to the run
                 self.settling.count(t for shard in folder.shards(path) for t in load(shard))
                 self.ranks.gather("counted", None, lambda: None)
-            done, keys = self.ranks.broadcast("done", [done, keys])
+            done, keys, run.served = self.ranks.broadcast("done", [done, keys, run.served])
             for problem, key in zip(problems, keys, strict=True):
                 problem.group, problem.sample = key
             reports = self._work_through(run, problems, done)
         if self.ranks.rank:
             return None
-        counts = sum((Counter(own) for own, _ in reports), Counter[str]())
-        faults = file.faults + [why for _, why in sorted(x for _, own in reports for x in own)]
+        counts = sum((Counter(report["counts"]) for report in reports), Counter[str]())
+        placed = sorted(fault for report in reports for fault in report["faults"])
+        faults = file.faults + [why for _, why in placed]
+        if outages := [why for report in reports for why in report["outages"]]:
+            raise IncompleteRun(outages, Summary.of(counts, faults))
         if not counts:
             raise ValueError(f"no row could be used; {faults[0]}")
         return Summary.of(counts, faults)
@@ -106,12 +122,31 @@ class RunLoop:
         run.check_model(model)
         return Pipeline(config, engine)
 
+    def _start(
+        self, run: RunFolder, problems: Sequence[Problem], keep: Keep, outages: list[str]
+    ) -> Callable[[list[int]], None]:
+        """Loads the model, and gives what works through a batch."""
+        pipeline = self._load_model(run)
+        if self.config.base_url and isinstance(server := pipeline.engine, ServerEngine):
+            if run.served["top_k"]:
+                server.allow_fewer_logprobs(max(run.served["top_k"]))
+            check = functools.partial(run.check_reply, ranks=self.ranks)
+            return ServerBatcher(pipeline, server, problems, check, keep, outages)
+        batcher = AdaptiveBatcher(pipeline, problems, self.batch_size)
+
+        def work(batch: list[int]) -> None:
+            for part, result in batcher(batch):
+                keep(part, result)
+
+        return work
+
     def _work_through(
         self, run: RunFolder, problems: Sequence[Problem], done: list[bool]
     ) -> list[Any]:
-        """On rank 0, each rank's counts, and its faults with their places."""
+        """On rank 0, each rank's counts, its faults with their places, and its outages."""
         places = [place for place, saved in enumerate(done) if not saved]
-        size, settling, faults = self.batch_size, self.settling, []
+        size, settling = self.batch_size, self.settling
+        faults, outages = list[tuple[int, str]](), list[str]()
         if settling:  # a problem's samples share a batch, and are drawn in turn
             places, size = [x for x in places if settling.needs(problems[x])], size * self.samples
         batches = split_into_batches(places, size)
@@ -120,26 +155,29 @@ class RunLoop:
             left = len(places) - self.ranks.add("dealt with", more)
             self.advance(len(problems) - left, len(problems))
 
+        def keep(part: list[int], result: list[Trace] | str) -> None:
+            if isinstance(result, str):
+                self.note(f"skipped {result}")
+                faults.append((part[0], result))
+            else:
+                run.add(part[0], result)
+                if settling:
+                    settling.count(result)
+            count(len(part))
+
         if self.ranks.rank < len(batches):
-            batcher = AdaptiveBatcher(self._load_model(run), problems, self.batch_size)
+            work = self._start(run, problems, keep, outages)
             count()
             # Each batch goes to the first rank that is free for it.
             while (taken := self.ranks.add("batches taken", 1)) <= len(batches):
                 batch, dealt_with = batches[taken - 1], 0
-                rounds = settling.rounds(problems, batch) if settling else [batch]
-                for part, result in chain.from_iterable(map(batcher, rounds)):
-                    if isinstance(result, str):
-                        self.note(f"skipped {result}")
-                        faults.append([part[0], result])
-                    else:
-                        run.add(part[0], result)
-                        if settling:
-                            settling.count(result)
-                    count(len(part))
+                for part in settling.rounds(problems, batch) if settling else [batch]:
+                    work(part)
                     dealt_with += len(part)
                 if dealt_with < len(batch):
                     count(len(batch) - dealt_with)
-        reports = self.ranks.gather("report", [run.counts, faults], count)
+        report = {"counts": run.counts, "faults": faults, "outages": outages}
+        reports = self.ranks.gather("report", report, count)
         if batches and self.ranks.rank == 0:
             count()
         return reports

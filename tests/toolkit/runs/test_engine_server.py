@@ -1,5 +1,11 @@
 """`generate --base-url`, and what the client does for reasoning models. All on loopback."""
 
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -10,65 +16,349 @@ from servers import chat_reply, free_port, stand_in
 
 import stepdiv
 from stepdiv import estimators as e
+from stepdiv.hosts.served_model import CONTROL
 
 KEY = "sk-made-up-for-this-test"
-QUOTA = 429, {"error": {"code": "insufficient_quota", "message": f"Pay, {KEY}"}}
+FILES = Path(__file__).parent / "files"
 
 
 @pytest.fixture(autouse=True)
 def with_a_key(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setattr("stepdiv.hosts.client.sleep", lambda seconds: None)
+
+
+def question(body):
+    return body["messages"][-1]["content"]
+
+
+def asked(requests):
+    return [question(body) for body in requests if question(body) != CONTROL]
 
 
 def solve(body):
-    term = int(body["messages"][0]["content"].partition("+")[0])
-    return 200, chat_reply(["So", f" {2 * term}"], body.get("top_logprobs", 0))
+    term = 0 if question(body) == CONTROL else int(question(body).partition("+")[0])
+    return 200, chat_reply(["So", f" {2 * term}"], min(body.get("top_logprobs", 0), 12))
+
+
+def error(status, message, **more):
+    return status, {"error": {"message": message, **more}}
 
 
 def refusal(param, message):
-    return 400, {"error": {"param": param, "message": message}}
+    return error(400, message, param=param)
 
 
-def generate(url, *options):
-    return run("generate", *write(*sums(6)), "--base-url", url, "--top-logprobs", 5, *options)
+def broken_off(reason, **fields):
+    reply = chat_reply(["12", " +", " 30"], 5, finish_reason=reason)
+    reply["choices"][0] |= fields
+    return 200, reply
+
+
+def generate(url, *options, rows=6):
+    return run("generate", *write(*sums(rows)), "--base-url", url, "--top-logprobs", 5, *options)
+
+
+def saved():
+    return [trace.group for trace in stepdiv.load("run")] if Path("run").exists() else []
+
+
+def stored_text():
+    return "".join(path.read_text("latin-1") for path in Path("run").iterdir())
 
 
 def test_retries_skips_and_goes_on_and_pays_once():
     faults = {"1+1?": [(500, {})], "4+4?": [refusal(None, "Too long")]}
 
     def answer(body):
-        return (faults.get(body["messages"][0]["content"]) or [solve(body)]).pop()
+        return (faults.get(question(body)) or [solve(body)]).pop()
 
     with stand_in(answer) as (url, requests):
         first = generate(url)
-        assert (first["right"], len(requests)) == (5, 7)
-        assert first["skipped"] == ["line 5: the server refused the request (HTTP 400)"]
-        assert (generate(url)["right"], len(requests)) == (6, 8)
+        assert (first["right"], len(asked(requests))) == (5, 7)
+        assert first["skipped"] == ["line 5: the server refused the request (HTTP 400: Too long)"]
+        assert (generate(url)["right"], len(asked(requests))) == (6, 8)
         with pytest.raises(ValueError, match="top_logprobs=5"):
             generate(url, "--top-logprobs", 2)
     assert {t.settings["top_k"] for t in stepdiv.load("run")} == {5}
-    assert not any(KEY.encode() in path.read_bytes() for path in Path("run").iterdir())
+    assert KEY not in stored_text()
 
 
-def test_a_spent_quota_is_final_and_what_was_paid_for_is_kept():
-    with (
-        stand_in(lambda body: solve(body) if len(requests) < 3 else QUOTA) as (url, requests),
-        pytest.raises(OSError, match="quota is used up") as raised,
-    ):
-        generate(url, "--concurrency", 1, "--batch-size", 4)
-    assert (len(requests), len(stepdiv.load("run"))) == (3, 2) and KEY not in str(raised.value)
+OF_A_ROW = {
+    "Flagged": error(403, "Flagged"),
+    "No image input": error(404, "No image input"),
+    "Too large": (413, b"<h1>Too large</h1>"),
+    "Bad input": (422, {"detail": [{"msg": "Bad input"}]}),
+    "temperature": error(400, "Invalid prompt: 'What temperature and top_logprobs at most 2?'"),
+    "Moderated": error(200, "Moderated", code=403),
+    "Filtered": broken_off("error", error={"code": "content_filter", "message": "Filtered"}),
+    "no log-probabilities": (200, {"choices": [{"message": {"content": "2"}, "logprobs": None}]}),
+    "damaged": (200, {"choices": [None]}),
+    "choices": (200, {"choices": []}),
+}
 
 
-def test_a_server_that_cannot_serve_stops_the_run():
+@pytest.mark.parametrize("words", OF_A_ROW)
+@pytest.mark.filterwarnings("error")
+def test_rows_that_always_fail_stop_nothing_and_change_nothing(words):
+    def answer(body):
+        return OF_A_ROW[words] if question(body) < "5" else solve(body)
+
+    with stand_in(answer) as (url, requests):
+        for rows in (6, 6, 8):  # the second time, only such rows are left
+            summary = generate(url, "--concurrency", 2, "--batch-size", 2, rows=rows)
+            assert summary["right"] == rows - 5 and len(summary["skipped"]) == 5
+    assert all(words in fault for fault in summary["skipped"])
+    assert {(body["temperature"], body["top_logprobs"]) for body in requests} == {(0, 5)}
+
+
+OUTAGES = {
+    "Overloaded": error(503, "Overloaded"),
+    "Slow down": error(429, "Slow down"),
+    "Provider died": broken_off("error", error={"code": 502, "message": "Provider died"}),
+    "Upstream": error(200, "Upstream"),
+    "abort": broken_off("abort"),
+    "insufficient_system_resource": broken_off("insufficient_system_resource"),
+    "not a chat completion": (200, b"<html>"),
+    "no connection": None,
+}
+
+
+@pytest.mark.parametrize("words", OUTAGES)
+def test_an_outage_is_no_label_and_fails_the_run(words):
+    failing = {"0+0?", "5+5?"}
+
+    def answer(body):
+        return OUTAGES[words] if question(body) in failing else solve(body)
+
+    with stand_in(answer) as (url, requests):
+        with pytest.raises(OSError, match=f"incomplete.* 2 of its requests.*{words}"):
+            generate(url, "--retries", 0, "--concurrency", 1)
+        assert saved() == ["p1", "p2", "p3", "p4"]
+        failing.clear()
+        assert (generate(url)["right"], len(asked(requests))) == (6, 8)
+
+
+def test_a_failure_with_http_200_is_retried():
+    faults = [broken_off("error")] * 2
+    with stand_in(lambda body: (faults or [solve(body)]).pop()) as (url, requests):
+        assert (generate(url, "--concurrency", 1)["right"], len(requests)) == (6, 8)
+
+
+def test_a_lasting_outage_stops_the_run():
+    def answer(body):
+        return solve(body) if len(requests) < 3 else OUTAGES["Overloaded"]
+
+    with stand_in(answer) as (url, requests), pytest.raises(OSError, match="Overloaded"):
+        generate(url, "--retries", 0, "--concurrency", 1, rows=50)
+    assert len(saved()) == 2 and len(requests) < 10
     with pytest.raises(OSError, match="no connection"):
         generate(f"http://127.0.0.1:{free_port()}/v1", "--retries", 0)
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (429, "insufficient_quota", "quota is used up"),
+        (200, "insufficient_quota", "quota is used up"),
+        (402, None, "quota is used up"),
+        (200, 402, "quota is used up"),
+        (401, None, "does not accept the API key"),
+        (400, None, "no request for the model"),
+        (403, None, "no request for the model"),
+        (404, None, "ends in /v1"),
+    ],
+)
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_spent_quota_is_final_and_what_was_paid_for_is_kept(status, code, said, rows):
+    def answer(body):
+        return solve(body) if len(requests) < 3 else error(status, f"Pay up, {KEY}", code=code)
+
+    with stand_in(answer) as (url, requests), pytest.raises(OSError, match=said) as raised:
+        generate(url, "--concurrency", 1, rows=rows)
+    assert (len(asked(requests)), saved()) == (3, ["p0", "p1"])
+    assert "Pay up, [hidden]" in str(raised.value)
+
+
+def test_replies_that_were_open_when_the_quota_ran_out_are_kept():
+    all_open, refused = threading.Barrier(3, timeout=30), threading.Event()
+
+    def answer(body):
+        all_open.wait()
+        if question(body) == "0+0?":
+            threading.Timer(0.2, refused.set).start()
+            return error(402, "No credit")
+        refused.wait()
+        return solve(body)
+
+    with stand_in(answer) as (url, _), pytest.raises(OSError, match="No credit"):
+        generate(url, "--concurrency", 3)
+    assert saved() == ["p1", "p2"]
+
+
+@pytest.mark.parametrize(
+    ("refuses", "status", "advice"),
+    [
+        (lambda body: "logprobs" in body, 400, "needs logprobs.*another --model"),
+        (lambda body: "logprobs" in body, 403, "needs logprobs.*another --model"),
+        (lambda body: body.get("top_logprobs", 0) > 5, 422, "set --top-logprobs 5$"),
+        (lambda body: body.get("top_logprobs", 0) > 11, 400, "set --top-logprobs 11$"),
+        (lambda body: "top_logprobs" in body, 400, "set --top-logprobs 0$"),
+        (lambda body: body.get("max_tokens", 0) > 100, 400, "--max-new-tokens"),
+        (lambda body: len(body["messages"]) > 1, 400, "--system"),
+        (lambda body: "min_p" in body, 422, "--engine-arg"),
+    ],
+)
+def test_a_refused_option_gives_one_message(refuses, status, advice):
+    options = "--top-logprobs", 20, "--system", "Add.", "--engine-arg", "min_p=0.1"
     with (
-        stand_in(lambda _: (200, {"choices": [{"message": {"content": "2"}}]})) as (url, requests),
+        stand_in(lambda x: error(status, "Not so") if refuses(x) else solve(x)) as (url, requests),
+        pytest.raises(OSError, match=f"HTTP {status}: Not so.*{advice}"),
+    ):
+        generate(url, *options, "--concurrency", 4, rows=40)
+    assert len(asked(requests)) <= 4 and not saved()
+
+
+def test_a_server_that_returns_no_logprobs_stops_the_run():
+    with (
+        stand_in(lambda _: OF_A_ROW["no log-probabilities"]) as (url, requests),
         pytest.raises(OSError, match="no log-probabilities"),
     ):
         generate(url, "--concurrency", 1)
-    assert len(requests) == 1
+    assert len(asked(requests)) == 1
+
+
+def without_temperature(body):
+    return error(400, "Only the default") if "temperature" in body else solve(body)
+
+
+def test_sampling_that_the_server_refuses_from_the_start_is_recorded():
+    with stand_in(without_temperature) as (url, _):
+        for rows in (6, 8):
+            with pytest.warns(UserWarning, match="refuses temperature=0.5.*Only the default"):
+                assert (
+                    generate(url, "--temperature", 0.5, "--top-p", 0.5, rows=rows)["right"] == rows
+                )
+    assert [trace.settings["sampling"] for trace in stepdiv.load("run")] == [{"top_p": 0.5}] * 8
+    manifest = json.loads(Path("run/manifest.json").read_text())
+    assert manifest["replies"] == {"model": ["m"], "sampling": [{"top_p": 0.5}]}
+
+
+def another_model(body):
+    return 200, solve(body)[1] | {"model": "other"}
+
+
+@pytest.mark.parametrize(
+    ("later", "said"), [(another_model, "model 'm'.*'other'"), (without_temperature, "sampling")]
+)
+@pytest.mark.filterwarnings("ignore:the server refuses")
+def test_a_run_never_mixes_models_or_sampling(later, said):
+    with stand_in(lambda body: solve(body) if len(requests) < 3 else later(body)) as (
+        url,
+        requests,
+    ):
+        for _ in ("within a command", "on resuming"):
+            with pytest.raises(OSError, match=said):
+                generate(url, "--concurrency", 1)
+            assert saved() == ["p0", "p1"]
+
+
+def test_ctrl_c_waits_for_no_slow_request_and_keeps_the_finished():
+    slow, over = threading.Semaphore(0), threading.Event()
+
+    def answer(body):
+        if question(body) not in ("3+3?", "36+36?"):
+            return solve(body)
+        slow.release()
+        over.wait()
+
+    with stand_in(answer) as (url, requests):
+        command = [sys.executable, "-P", "-m", "stepdiv", "generate", *write(*sums(60))]
+        command += ["--base-url", url, "--concurrency", "2"]
+        # A test runner in the background ignores SIGINT, and its children inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            signal.signal(signal.SIGINT, before)
+            try:
+                assert slow.acquire(timeout=120) and slow.acquire(timeout=120)
+                process.send_signal(signal.SIGINT)
+                said = process.communicate(timeout=60)[1]
+            finally:
+                process.kill()
+                over.set()
+    assert process.returncode == 130 and "the same command goes on" in said
+    assert (len(saved()), len(requests)) == (35, 37)
+
+
+@pytest.mark.parametrize(
+    ("argument", "advice"), [("n=3", "--samples"), ("stream=true", "whole"), ("model=b", "--model")]
+)
+def test_a_field_that_a_run_cannot_honour_is_refused(argument, advice):
+    with stand_in(solve) as (url, requests), pytest.raises(ValueError, match=advice):
+        generate(url, "--engine-arg", argument)
+    assert not requests
+
+
+SECRET = "Zq7made8up9secret0Xw"
+
+
+@pytest.mark.parametrize(
+    ("address", "argument"),
+    [
+        ("http://{host}", "api_key={}"),
+        ("http://{host}", 'extra_headers={{"X-Custom": "Bearer {}"}}'),
+        ("http://{host}", 'provider={{"order": ["a"], "apiKey": "{}"}}'),
+        ("http://{host}", "api_base=https://example.invalid/v1?sig={}"),
+        ("http://me:{}@{host}", "min_p=0.1"),
+        ("http://{host}?key={}", "min_p=0.1"),
+    ],
+)
+def test_a_key_is_sent_and_never_stored_or_shown(address, argument):
+    def answer(body):
+        echo = f"{body.authorization} {body.path} {body} {SECRET[:9]}*** {KEY[-12:]}"
+        return error(400, echo) if question(body) == "1+1?" else solve(body)
+
+    with stand_in(answer) as (url, requests):
+        for secret in (SECRET, SECRET + "rotated"):
+            given = address.format(secret, host=url.removeprefix("http://"))
+            summary = generate(given, "--engine-arg", argument.format(secret))
+            assert summary["right"] == 5 and "[hidden]" in summary["skipped"][0]
+            for private in (SECRET[:9], KEY[-12:], requests[-1].authorization.split()[1]):
+                assert private not in f"{summary}{stored_text()}"
+    first = requests[0]
+    assert first.path.partition("?")[0] == "/v1/chat/completions"
+    assert SECRET in f"{first}{first.path}" or first.authorization.startswith("Basic bWU6WnE3")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--engine-arg", f"api-key={SECRET}"),
+        ("--base-url", f"http://me:{SECRET}/x@127.0.0.1/v1"),
+        ("--base-url", f"127.0.0.1/v1?key={SECRET}"),
+    ],
+)
+def test_a_mistyped_option_is_not_quoted(options):
+    with pytest.raises(ValueError, match=r"KEY=VALUE|address must be") as raised:
+        generate(f"http://127.0.0.1:{free_port()}/v1", *options)
+    assert SECRET not in str(raised.value)
+
+
+def test_a_run_of_the_first_release_goes_on_and_loses_its_stored_key():
+    """That release stored api_key=, and went on with 5 alternatives where it had asked for 20."""
+
+    def answer(body):
+        return error(400, "At most 5") if body.get("top_logprobs", 0) > 5 else solve(body)
+
+    shutil.copytree(FILES / "server-run-v1", "run")
+    assert SECRET in stored_text()
+    options = "--top-logprobs", 20, "--engine-arg", f"api_key={SECRET}"
+    with stand_in(another_model) as (url, _), pytest.raises(OSError, match="'other'"):
+        generate(url, *options)
+    with stand_in(answer) as (url, requests):
+        assert generate(url, *options)["right"] == 6
+    assert "0+0?" not in asked(requests) and SECRET not in stored_text()
 
 
 def reasoning_model(body):
@@ -100,7 +390,7 @@ def test_an_endpoint_learns_what_a_reasoning_model_takes():
         model = e.Endpoint("m", base_url=url, workers=1, extra_body={"reasoning_effort": "low"})
         with pytest.warns(UserWarning, match="refuses temperature"):
             assert e.Verbalized(model).whole(cases).tolist() == [0.8, 0.8]
-        assert len(requests) == 5 and requests[-1]["reasoning_effort"] == "low"
+        assert len(asked(requests)) == 4 and requests[-1]["reasoning_effort"] == "low"
         assert e.Judge(model, verdict="choice").whole(cases) == pytest.approx([0.75, 0.75])
         assert requests[-1]["top_logprobs"] == 8
 
@@ -117,7 +407,7 @@ def test_a_reply_that_is_cut_off_is_no_confidence_of_zero(text, expected):
 
 def test_sampling_stops_once_a_problem_is_settled():
     def answer(body):  # which never agrees with itself on the second problem
-        unsure = body["messages"][0]["content"] == "1+1?"
+        unsure = question(body) == "1+1?"
         return (200, chat_reply([f"{len(requests)}"], 5)) if unsure else solve(body)
 
     def counts():
