@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepdiv.hosts.client import Client, Failure, Json, Reader, Result
-from stepdiv.hosts.replies import read_choices
+from stepdiv.hosts.replies import Choice, read_choices
 
 CONTROL = "Reply with the word OK."
 
@@ -28,6 +28,12 @@ class OptionRefused(ValueError):
     def __init__(self, option: str, refusal: Failure, most: int | None = None) -> None:
         super().__init__(f"no request with this {option} is answered: {refusal.reason}")
         self.option, self.refusal, self.most = option, refusal, most
+
+
+def with_first_choice(reply: Json, request: Json) -> tuple[Json, Choice]:
+    """The reader that needs only a reply that did not fail."""
+    choice, *_ = read_choices(reply).values()
+    return reply, choice
 
 
 class ServedModel:
@@ -90,7 +96,7 @@ class ServedModel:
     def _refusal(self, fields: Json, system: bool = False) -> Failure | None:
         messages = [*(self._system if system else []), {"role": "user", "content": CONTROL}]
         body = {"model": self._name, "messages": messages} | fields
-        result = self._client.chat(body, lambda reply, body: read_choices(reply))
+        result = self._client.chat(body, with_first_choice)
         if isinstance(result, Failure) and result.kind == "outage":
             raise ValueError(f"no request is answered: {result.reason}")
         return result if isinstance(result, Failure) and result.kind == "refusal" else None

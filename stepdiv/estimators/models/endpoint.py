@@ -15,10 +15,10 @@ from stepdiv.core.answers import after_thinking, find_thinking
 from stepdiv.core.ops import whole_number
 from stepdiv.estimators.models.case import assistant, user
 from stepdiv.estimators.models.language_model import CutOff, LanguageModel, Prompt, Results
-from stepdiv.hosts import Choice, read_choices
-from stepdiv.hosts.client import Client, Failure, Json, Missing, environment_key, server_at
+from stepdiv.hosts import Choice
+from stepdiv.hosts.client import Client, Failure, Missing, environment_key, server_at
 from stepdiv.hosts.request_pool import as_finished
-from stepdiv.hosts.served_model import OptionRefused, ServedModel
+from stepdiv.hosts.served_model import OptionRefused, ServedModel, with_first_choice
 
 _GO_ON = "Go on from there to the final answer."
 _CUT_OFF = Missing("the reply was cut off before it had answered")
@@ -55,10 +55,6 @@ def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     if prompt.prefill:
         messages += [dict(assistant(prompt.prefill)), dict(user(_GO_ON))]
     return messages
-
-
-def _with_first_choice(reply: Json, request: Json) -> tuple[Json, Choice]:
-    return reply, next(iter(read_choices(reply).values()))
 
 
 def _was_thinking(reply: Mapping[str, Any], choice: Choice) -> bool:
@@ -182,7 +178,7 @@ class Endpoint(LanguageModel):
         room = self._room
         limit = {"max_tokens": options["max_tokens"] + (room or 0)}
         try:
-            result = self._model.ask(_messages(prompt), options | limit, _with_first_choice)
+            result = self._model.ask(_messages(prompt), options | limit, with_first_choice)
         except OptionRefused as error:
             if not error.option.endswith("logprobs"):
                 raise

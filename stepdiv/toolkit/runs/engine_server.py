@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from stepdiv import Trace, from_completion
-from stepdiv.hosts import ServerFailure, read_choices
+from stepdiv.hosts import ServerFailure
 from stepdiv.hosts.client import Client, Failure, Json, environment_key
 from stepdiv.hosts.request_pool import as_finished
-from stepdiv.hosts.served_model import OptionRefused, ServedModel
+from stepdiv.hosts.served_model import OptionRefused, ServedModel, with_first_choice
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
 _NEED_LOGITS = ("exclude", "confidence_k")
@@ -117,7 +117,7 @@ class ServerEngine:
 
     def _check_server(self, outage: Failure, options: Json) -> None:
         """One prompt can make a server fail, and that must not stop the others."""
-        control = self._model.control(options, lambda reply, request: read_choices(reply))
+        control = self._model.control(options, with_first_choice)
         if isinstance(control, Failure) and outage.is_like(control):
             advice = "; lower --concurrency or raise --retries" if outage.status == 429 else ""
             raise OSError(f"{control.reason}{advice}; the same command goes on from here")
@@ -129,7 +129,8 @@ class ServerEngine:
                 reply, prompt=request["messages"], request=request, **tracking
             )
         except ValueError:  # whose advice is to ask for what this has asked for
-            if any(x.content and not (x.tokens or x.exact) for x in read_choices(reply).values()):
+            _, choice = with_first_choice(reply, request)
+            if choice.content and not (choice.tokens or choice.exact):
                 raise ValueError("the server returned no log-probabilities") from None
             raise
         if trace.finish_reason == "interrupted":
