@@ -104,7 +104,7 @@ class ServedModel:
     def _adapt(self, options: Json, failure: Failure) -> None:
         """Finds what the server refuses whatever the prompt, and does without it or raises."""
         if failure.kind == "unusable":
-            raise ValueError(f"no reply of the server can be used: {failure.reason}")
+            raise ValueError(f"even a plain prompt gets no usable reply: {failure.reason}")
         limit_name, extra = self._accepted_limit_name(), self._extra_body
         accepted, dropped = {limit_name: _SHORT}, {}
         if self._system and (refusal := self._refusal(accepted | extra, system=True)):

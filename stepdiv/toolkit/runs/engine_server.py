@@ -125,7 +125,7 @@ class ServerEngine:
     def _trace(self, reply: Json, request: Json) -> Trace:
         tracking = {x: self._config.tracking[x] for x in ("steps", "token_classes", "thinking")}
         try:
-            trace, *_ = from_completion(
+            trace, *others = from_completion(
                 reply, prompt=request["messages"], request=request, **tracking
             )
         except ValueError:  # whose advice is to ask for what this has asked for
@@ -133,6 +133,8 @@ class ServerEngine:
             if choice.content and not (choice.tokens or choice.exact):
                 raise ValueError("the server returned no log-probabilities") from None
             raise
+        if others:
+            raise ValueError("the reply has several choices; ask for more with --samples alone")
         if trace.finish_reason == "interrupted":
             raise ServerFailure("the reply breaks off")
         return trace

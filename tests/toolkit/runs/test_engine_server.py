@@ -95,6 +95,10 @@ OF_A_ROW = {
     "Filtered": broken_off("error", error={"code": "content_filter", "message": "Filtered"}),
     "no log-probabilities": (200, {"choices": [{"message": {"content": "2"}, "logprobs": None}]}),
     "damaged": (200, {"choices": [None]}),
+    "--samples": (
+        200,
+        {"choices": [chat_reply(["2"])["choices"][0] | {"index": i} for i in (0, 1)]},
+    ),
     "choices": (200, {"choices": []}),
 }
 
@@ -117,6 +121,7 @@ OUTAGES = {
     "Overloaded": error(503, "Overloaded"),
     "Slow down": error(429, "Slow down"),
     "Provider died": broken_off("error", error={"code": 502, "message": "Provider died"}),
+    "Unscored": broken_off("error", logprobs=None, error={"message": "Unscored"}),
     "Upstream": error(200, "Upstream"),
     "abort": broken_off("abort"),
     "insufficient_system_resource": broken_off("insufficient_system_resource"),
