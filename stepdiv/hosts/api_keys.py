@@ -1,4 +1,4 @@
-"""Keeps the keys of a request out of what is stored or shown."""
+"""Finds the keys that a request carries, so that a server's words can be shown without them."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,50 +6,27 @@ from urllib.parse import urlsplit
 
 HIDDEN = "[hidden]"
 
-_CREDENTIAL = re.compile(
-    r"(?:(?:^|[\W_]|api|access|secret)keys?|(?<!bos_)(?<!eos_)(?<!pad_)(?<!stop_)token|secret"
-    r"|password|bearer|auth|authorization|credentials?|cookies?|headers?)$",
-    re.IGNORECASE,
-)
+_MAY_NAME_A_KEY = re.compile(r"key|token\b|secret|passw|bearer|auth|credential|cookie|header", re.I)
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/?#]*@|\?.*")
 _TELLTALE = 8
 """A word with so many consecutive characters of a key is taken to quote it."""
 
 
-def _is_credential(name: object, value: object) -> bool:
-    return not isinstance(value, bool | None) and bool(_CREDENTIAL.search(str(name)))
-
-
-def _is_url(value: str) -> bool:
-    return value.startswith(("http://", "https://"))
-
-
-def _stripped(value: object) -> object:
-    if isinstance(value, Mapping):
-        return without_keys(value)
-    if isinstance(value, list):
-        return [*map(_stripped, value)]
-    return _URL_CREDENTIALS.sub("", value) if isinstance(value, str) and _is_url(value) else value
-
-
-def without_keys(arguments: Mapping[str, object]) -> dict[str, object]:
-    """Without what is named as a credential, and with no user or query in a URL, at any depth."""
-    return {name: _stripped(x) for name, x in arguments.items() if not _is_credential(name, x)}
-
-
 def keys_in(value: object, is_key: bool = False) -> Iterator[str]:
-    """What `without_keys` takes out."""
+    """The texts, at any depth, that follow a name like a key's, or are a URL's login or query."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from keys_in(item, is_key or _is_credential(name, item))
+            yield from keys_in(item, is_key or bool(_MAY_NAME_A_KEY.search(str(name))))
     elif isinstance(value, list):
         for item in value:
             yield from keys_in(item, is_key)
     elif is_key:
         yield str(value)
-    elif isinstance(value, str) and _is_url(value):
+    elif isinstance(value, str) and value.lower().startswith(("http://", "https://")):
         for credentials in _URL_CREDENTIALS.findall(value):
             yield from re.split(r"[?&][^=&]*=|[?&:@]", credentials)
+    elif isinstance(value, str) and (name := _MAY_NAME_A_KEY.search(value)):
+        yield from re.findall(rf"[\w.+/-]{{{_TELLTALE},}}", value[name.end() :])
 
 
 def hide_keys(text: str, keys: Iterable[str]) -> str:

@@ -7,14 +7,13 @@ from typing import Any, Protocol
 
 from stepdiv import Trace
 from stepdiv.core.tracking import rule_settings
-from stepdiv.hosts.api_keys import without_keys
 from stepdiv.hosts.placement import DeviceMap, check_device_map
+from stepdiv.toolkit.files.credentials import Credentials
 
 BATCH_SIZES = {"transformers": 16, "vllm": 256, "server": 64}
 """The engines, each with its default. vLLM schedules a batch itself, and needs a long queue."""
 
 ENGINE_ARG = "engine_arg "
-"""What the name of each --engine-arg begins with in the settings."""
 
 # These say where and how fast a model runs, so a run may go on with others.
 _SPEED_ONLY = (
@@ -28,6 +27,11 @@ _NOT_FOR_A_SERVER = {
     "model": ((), "use --model"),
     "messages": ((), "they come from the file, --system and --instruction"),
 }
+
+
+def engine_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Each --engine-arg as a manifest has it, which is without credentials."""
+    return {ENGINE_ARG + name: x for name, x in Credentials(arguments).in_fields(arguments).items()}
 
 
 @dataclass(frozen=True)
@@ -124,11 +128,9 @@ class RunConfig:
                 "num_beams": 1,
                 "seed": self.seed,
             }
-        of_engine = {
-            f"{ENGINE_ARG}{name}": value
-            for name, value in without_keys(self.arguments).items()
-            if name not in _SPEED_ONLY
-        }
+        of_engine = engine_settings(
+            {name: x for name, x in self.arguments.items() if name not in _SPEED_ONLY}
+        )
         if self.base_url:
             of_engine["top_logprobs"] = self.top_logprobs
         tracking = dict(self.tracking)

@@ -9,11 +9,10 @@ from typing import Any
 
 from stepdiv import Trace, load, save
 from stepdiv.core.trace import folder
-from stepdiv.hosts.api_keys import without_keys
 from stepdiv.toolkit.runs.lock import holding
 from stepdiv.toolkit.runs.outcomes import count_outcomes
 from stepdiv.toolkit.runs.ranks import Ranks
-from stepdiv.toolkit.runs.run_config import ENGINE_ARG
+from stepdiv.toolkit.runs.run_config import ENGINE_ARG, engine_settings
 
 _BEFORE_THEY_WERE_RECORDED = {"engine": "transformers"}
 _ALIKE_IN_REPLIES = ("model", "sampling")
@@ -25,10 +24,13 @@ def difference(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
     return [", ".join(f"{n}={side.get(n)!r}" for n in names) for side in (a, b) if names]
 
 
-def _without_stored_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 0.1.0 stored a key that came as an --engine-arg."""
-    arguments = {name: x for name, x in settings.items() if name.startswith(ENGINE_ARG)}
-    return {n: x for n, x in settings.items() if n not in arguments} | without_keys(arguments)
+def _without_keys(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 stored a key that came as an --engine-arg. What matches `now` holds none."""
+    suspects = [
+        name for name in stored if name.startswith(ENGINE_ARG) and stored[name] != now.get(name)
+    ]
+    cleaned = engine_settings({name.removeprefix(ENGINE_ARG): stored[name] for name in suspects})
+    return {name: x for name, x in stored.items() if name not in suspects} | cleaned
 
 
 class RunFolder:
@@ -44,7 +46,7 @@ class RunFolder:
         """The values that these settings have in the traces. A server, not the command, decides."""
         if any(path.glob("[!.]*")):
             stored = _BEFORE_THEY_WERE_RECORDED | folder.read_manifest(path)
-            before = _without_stored_keys(stored)
+            before = _without_keys(stored, self._settings)
             self._recorded = before == stored
             if Path(str(before.get("model"))) == Path(str(settings.get("model"))):
                 self._settings["model"] = before.get("model")  # "m", "m/" and "./m" are one

@@ -94,12 +94,12 @@ OF_A_ROW = {
     "Moderated": error(200, "Moderated", code=403),
     "Filtered": broken_off("error", error={"code": "content_filter", "message": "Filtered"}),
     "no log-probabilities": (200, {"choices": [{"message": {"content": "2"}, "logprobs": None}]}),
-    "damaged": (200, {"choices": [None]}),
+    "no choices": (200, {"choices": [None]}),
     "--samples": (
         200,
         {"choices": [chat_reply(["2"])["choices"][0] | {"index": i} for i in (0, 1)]},
     ),
-    "choices": (200, {"choices": []}),
+    "not a server's reply": (200, {"choices": []}),
 }
 
 
@@ -315,6 +315,7 @@ SECRET = "Zq7made8up9secret0Xw"
         ("http://{host}", 'extra_headers={{"X-Custom": "Bearer {}"}}'),
         ("http://{host}", 'provider={{"order": ["a"], "apiKey": "{}"}}'),
         ("http://{host}", "api_base=https://example.invalid/v1?sig={}"),
+        ("http://{host}", "metadata={{'token': '{}'}}"),
         ("http://me:{}@{host}", "min_p=0.1"),
         ("http://{host}?key={}", "min_p=0.1"),
     ],
