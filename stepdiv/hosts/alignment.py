@@ -39,7 +39,8 @@ def _is_garbled(token: str) -> bool:
     return not token or _LOST in token
 
 
-def _ascii(text: str) -> str:
+def skeleton(text: str) -> str:
+    """Its visible ASCII characters, which no server garbles."""
     return "".join(text.encode("ascii", "ignore").decode().split())
 
 
@@ -52,37 +53,48 @@ def _probe(texts: Sequence[str], start: int) -> str:
     return probe
 
 
-def _fill(rows: Aligned, gap: str, unplaced: Sequence[int], spelling: Spelling) -> None:
-    """Add the text between two placed tokens, given the tokens that lie between them."""
+def _fill(rows: Aligned, gap: str, unplaced: Sequence[int], spelling: Spelling, cut: int) -> None:
+    """Add the text between two placed tokens. The special tokens between them stand at `cut`."""
     texts = spelling.texts
     written = [i for i in unplaced if texts[i] == spelling.spelled[i]]  # and not special
     joined, shares = "".join(texts[i] for i in written), dict[int, str]()
     foreign = len(gap) - len(gap.encode("ascii", "ignore"))
-    if 0 < foreign <= 2 * len(written) + len(joined) and _ascii(gap) == _ascii(joined):
+    if 0 < foreign <= 2 * len(written) + len(joined) and skeleton(gap) == skeleton(joined):
         lead = re.split(r"[^\0-\x7f]", gap, maxsplit=1)[0] if written[1:] else ""
         shares = dict.fromkeys(written, "") | {written[0]: lead, written[-1]: gap[len(lead) :]}
     elif gap.strip() and len(written) == 1 and gap in joined:
         shares = {written[0]: gap}
     else:
-        rows.add_unknown(gap)
+        rows.add_unknown(gap[:cut])
     for i in unplaced:
         if i in shares or not texts[i]:
             rows.add(shares.get(i, ""), i)
+    if not shares:
+        rows.add_unknown(gap[cut:])
 
 
-def align(spelling: Spelling, text: str) -> Aligned:
-    """The rows' texts join to `text`. A token that is no part of it is left out, unless special."""
+def align(spelling: Spelling, text: str, answer_start: int = 0) -> Aligned:
+    """
+    The rows' texts join to `text`. A token that is no part of it is left out, unless special.
+
+    Text from `answer_start` on is never put before the special token that ends the thinking.
+    """
     texts, whole = spelling.texts, "".join(spelling.texts)
     if whole == text:
         return Aligned(list(texts), list(range(len(texts))))
     rows, unplaced, at, misses, first = Aligned([], []), list[int](), 0, 0, 0
-    if len(whole) < len(text) and text.endswith(whole) and not text.startswith(whole):
+    if not answer_start and text.endswith(whole) and not text.startswith(whole):
         rows.add_unknown(text[: (at := len(text) - len(whole))])
     elif whole.endswith(text) and not whole.lstrip().startswith(text.strip()):
         ends = accumulate(map(len, texts))
         first = sum(end <= len(whole) - len(text) for end in ends)
     spaceless = " " not in whole and len(texts) > 2  # as when each is decoded by itself
     left = len(whole) - whole.count(_LOST)
+
+    def fill(start: int, end: int) -> None:
+        cut = answer_start if answer_start and start <= answer_start else end
+        _fill(rows, text[start:end], unplaced, spelling, cut - start)
+
     for i, token in enumerate(texts):
         slack, left = max(0, len(text) - at - left), left - len(token) + token.count(_LOST)
         if at == len(text) and token.strip():  # it has run past a stop string
@@ -112,8 +124,8 @@ def align(spelling: Spelling, text: str) -> Aligned:
             unplaced.append(i)
             continue
         if unplaced or place > at:
-            _fill(rows, text[at:place], unplaced, spelling)
+            fill(at, place)
         rows.add(token, i)
         at, unplaced = place + len(token), []
-    _fill(rows, text[at:], unplaced, spelling)
+    fill(at, len(text))
     return rows

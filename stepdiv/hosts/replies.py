@@ -10,7 +10,7 @@ from stepdiv.hosts.reply_choice import Choice, finish_reason_of
 Choices = dict[int, Choice]
 
 _SEVERAL = "these are several replies; pass one at a time"
-_TEXTS = ("response", "content", "text", "completion", "output")
+_TEXTS = ("response", "content", "text", "completion")
 
 
 def _of_openai(reply: Chunk, choices: Choices) -> None:
@@ -18,8 +18,9 @@ def _of_openai(reply: Chunk, choices: Choices) -> None:
         if given is None:
             continue
         choice = choices.setdefault(given.get("index", place) or 0, Choice())
-        message = given.get("message") or given.get("delta") or {"content": given.get("text")}
-        if choice.has_ended and message.get("content"):
+        message = given.get("delta") or given.get("message") or {"content": given.get("text")}
+        is_whole = "delta" not in given and "message" in given
+        if (is_whole and choice.parts) or (choice.has_ended and message.get("content")):
             raise ValueError(_SEVERAL)
         choice.add_message(message)
         logprobs = given.get("logprobs") or {}

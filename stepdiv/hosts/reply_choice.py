@@ -47,10 +47,12 @@ class Tops:
         """Entries as in the chat API, or log-probabilities by token."""
         if isinstance(top, Mapping):
             top = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
+        numbers = self.numbers
         for entry in top or ():
-            name, logprob = as_bytes(_token_of(entry)), _logprob_of(entry)
-            self.names.append(self.numbers.setdefault(name, len(self.numbers)))
-            self.logprobs.append(math.nan if logprob is None else float(logprob))
+            data, logprob = entry.get("bytes"), _logprob_of(entry)
+            name = bytes(data) if data else as_bytes(_token_of(entry))
+            self.names.append(numbers.setdefault(name, len(numbers)))
+            self.logprobs.append(math.nan if logprob is None else logprob)
         self.bounds.append(len(self.names))
 
     def __getitem__(self, position: int) -> list[tuple[bytes, float]]:

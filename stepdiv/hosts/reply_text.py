@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from stepdiv.core.answers.markers import Markers, Thinking, find_thinking, opened_by
-from stepdiv.hosts.alignment import UNKNOWN, Aligned, align
+from stepdiv.hosts.alignment import UNKNOWN, Aligned, align, skeleton
 from stepdiv.hosts.reply_choice import Choice, ToolCall, as_bytes
 from stepdiv.hosts.spelling import Spelling, spelling_of
 
@@ -42,37 +42,46 @@ def _without_echo(choice: Choice, spelling: Spelling, prompt: str) -> tuple[int,
     return size, prompt or "".join(spelling.texts[:size]), "".join(rows.texts[start:])
 
 
+def _in_text(place: int, spelling: Spelling) -> int:
+    """A place in the tokens as they are spelled out, as a place in their text."""
+    ends = [0, *accumulate(map(len, spelling.spelled))]
+    count = bisect_left(ends, place)
+    return max(0, len("".join(spelling.texts[:count])) - (ends[count] - place))
+
+
+def _holds_thinking(content: str, whole: str, end: int) -> bool:
+    """Whether the content begins with the tokens' text, whose thinking ends at `end`."""
+    said, head = content.strip(), whole[:end].strip()[:_ENOUGH]
+    if head and said.startswith(head) and len(said) > end / 2 + len(whole[end:].strip()):
+        return True
+    stops_inside = whole.lstrip().startswith(said) and said not in whole[end:]
+    return stops_inside or bool(find_thinking(content).markers)
+
+
 def _thinking_before(content: str, choice: Choice, spelling: Spelling, marked: Thinking) -> str:
-    """The text of the tokens that come before the content, if they are thinking."""
+    """The thinking that the tokens cover and the content leaves out, with its markers."""
     whole, thought, said = "".join(spelling.texts), choice.reasoning.strip(), content.strip()
-    opens_so = (
-        thought[:_ENOUGH] in whole[: 5 * _ENOUGH] and len(whole) > len(said) + len(thought) / 2
-    )
-    if whole.strip() == said or not (marked.spans or (thought and opens_so)):
+    openings = [end for _, end, role in marked.markers if role == "opening"]
+    start = _in_text(openings[0], spelling) if openings else 0
+    start = len(whole) - len(whole[start:].lstrip())
+    # The server's own text of the thinking is right too, unless it is only a summary.
+    rest, wanted = skeleton(whole[start:]), skeleton(thought)
+    is_longer = len(rest) >= len(wanted) + len(skeleton(said)) / 2
+    spells_it = bool(wanted) and rest.startswith(wanted) and (is_longer or bool(marked.spans))
+    is_exact = bool(thought) and whole.startswith(thought, start) and (spells_it or not wanted)
+    if whole.strip() == said or not (marked.spans or spells_it or is_exact):
         return ""
-    end = len(whole)
-    if marked.spans and not marked.unfinished:
-        last = bisect_left(ends := [*accumulate(map(len, spelling.spelled))], marked.answer_start)
-        end = len("".join(spelling.texts[: last + 1])) - (ends[last] - marked.answer_start)
-    if not thought and said:
-        head = whole[:end].strip()[:_ENOUGH]
-        holds_it = head and said.startswith(head) and len(said) > end / 2 + len(whole[end:].strip())
-        overruns = whole.lstrip().startswith(said) and said not in whole[end:]
-        if holds_it or overruns or find_thinking(content).markers:
-            return ""
-    start, size = whole.find(thought), len(thought)
-    if start < 0 and (start := whole.find(thought[:_ENOUGH], 0, end)) >= 0:
-        tail = whole.find(thought[-_ENOUGH:], start + max(0, len(thought) // 2 - _ENOUGH), end)
-        start, size = (start, tail + len(thought[-_ENOUGH:]) - start) if tail >= 0 else (-1, 0)
-    after = start + size if start >= 0 else 0
-    if (marked.unfinished or not marked.spans) and (said or choice.calls):
-        # No marker closes the thinking, so the reply's own division counts.
-        following = said[:_ENOUGH] or next(iter(choice.calls.values())).name
-        end = after or whole.rfind(said or following)
-        end = max(end, whole.find(following, end) if said else 0)
-    if not content[:1].isspace():
-        end = len(whole) - len(whole[end:].lstrip())
-    return whole[:start] + thought + whole[after:end] if 0 < after <= end else whole[:end]
+    is_closed = marked.spans and not marked.unfinished
+    end = _in_text(marked.answer_start, spelling) if is_closed else len(whole)
+    if said and not thought and _holds_thinking(content, whole, end):
+        return ""
+    if spells_it and not is_exact:
+        closing = _in_text(marked.markers[-1][0], spelling) if is_closed else end
+        return whole[:start] + thought + whole[len(whole[:closing].rstrip()) : end]
+    if not is_closed and (said or choice.calls):  # so the reply's own division counts
+        following = said or next(iter(choice.calls.values())).name
+        end = start + len(thought) if is_exact else max(0, whole.rfind(following))
+    return whole[: end if content[:1].isspace() else len(whole) - len(whole[end:].lstrip())]
 
 
 def _each_decoded(choice: Choice) -> str:
@@ -133,12 +142,12 @@ def reply_text(choice: Choice, prompt: str, forms: Sequence[Markers]) -> ReplyTe
         before = _thinking_before(content, choice, spelling, marked)
     else:
         before, content = "", "".join(spelling.texts)
-    rows, unscored = align(spelling, text := before + content), []
+    rows, unscored = align(spelling, text := before + content, len(before)), []
     if calls:
         placed = [source for x, source in zip(*rows, strict=True) if x and source != UNKNOWN]
         rest = "".join(spelling.texts[placed[-1] + 1 if placed else 0 :])
         if len(unscored := _unscored(calls, rest)) < len(calls):
-            rows = align(spelling, text := text + rest)
+            rows = align(spelling, text := text + rest, len(before))
     _check_alike(rows, spelling, text)
     for call in unscored:
         rows.add_unknown(f"\n{_as_json(call)}" if any(rows.texts) else _as_json(call))

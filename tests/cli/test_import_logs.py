@@ -82,6 +82,17 @@ def test_ordinary_columns_are_kept_whole():
     assert trace.meta == columns | {"question": ASKED, "reference": "seven-or-eight"}
 
 
+def test_what_a_header_or_a_token_repeats_is_no_credential():
+    columns = {
+        "id": "req-0001",
+        "run_id": "req-0001",
+        "events": [{"token": "JavaScript", "logprob": 0}],
+    }
+    line = {"question": "JavaScript?", "response": REPLY, "headers": {"X-Request-Id": "req-0001"}}
+    _, (trace,) = imported([line | columns])
+    assert trace.meta == columns | {"question": "JavaScript?"}
+
+
 INSPECTED = {"message": REPLY["choices"][0]["message"], "logprobs": REPLY["choices"][0]["logprobs"]}
 LINES = {
     "entries": {"question": "3 + 4?", "answer": "7", "logprobs": [{"token": "7", "logprob": -1}]},

@@ -101,6 +101,13 @@ def test_thinking_stays_while_the_answer_is_aligned(message):
     assert (trace.answer_text, unknown(trace)) == ("It is 125", " 12")
 
 
+@pytest.mark.parametrize(("opening", "closing"), [(["[THINK]"], ["[/THINK]"]), ([], [])])
+def test_a_gap_after_garbled_thinking_is_part_of_the_answer(opening, closing):
+    tokens = [*opening, "So", " ", "", "", "4", ".", *closing, "8", " it", " is"]
+    trace = trace_of("-8 it is", tokens, reasoning_content="So √4.")
+    assert (trace.text, trace.answer_text, unknown(trace)) == ("So √4.-8 it is", "-8 it is", "-")
+
+
 def test_thinking_with_no_tokens_is_kept_apart():
     trace = trace_of("It is 7", ["It", " is", " 7"], reasoning_content="It is 3 + 4.")
     assert (trace.text, trace.meta["unscored_thinking"]) == ("It is 7", "It is 3 + 4.")

@@ -40,13 +40,14 @@ _URL = re.compile(r"""://[^\s"'<>\\]+""")
 _USER = re.compile(r"^://([^/?#]+)@")
 _PARAMETER = re.compile(r"(?<=[?&#;])([^=&#;?]{1,100})=([^&#;]+)")
 _ISSUED_KEY = re.compile(
-    r"\b(?:(?:sk|pk|gsk|hf|xai|pplx|nvapi|r8|gh[pous])[-_]|AIza|AKIA|eyJ|ya29\.|(?i:bearer) )"
+    r"\b(?:(?:sk|gsk|hf|xai|pplx|nvapi|r8|gh[pous])[-_]|AIza|AKIA|eyJ|ya29\."
+    r"|(?i:bearer) (?=\S{0,60}\d))"
     r"(?=[\w.*-]{0,60}[\dA-Z])[\w*-][\w.*+/=-]{6,}[\w=]",
     re.ASCII,
 )
 _ASSIGNMENT = re.compile(
     r"""(?<![\w-])(?=([\w-]{2,60})(?:\\?["'])?(?: ?[:=] ?|(?<=key) |(?<=token) )(?:\\?["'])?"""
-    r"""(?:(?:Bearer|Basic|Token) )?([^\s"'\\,;&(){}\[\]]+))"""
+    r"""(?:(?:Bearer|Basic|Token) )?([^\s"'\\,;&(){}\[\]]{1,2000}))"""
 )
 _RUN = re.compile(r"[A-Za-z0-9+/=_-]{16,}")
 _RANDOM = re.compile(
@@ -108,11 +109,15 @@ class Credentials:
 
     def _collect(self, name: str, value: Any) -> None:
         value = _parsed(value) if isinstance(value, str) else value
-        if _is_credential(name, value):
+        if isinstance(value, dict):
+            # Headers also name the model and the request, and a scored token is the model's text.
+            for key, inner in value.items() if "logprob" not in value else ():
+                is_inside = _is_credential(name, value) and not _NAMES_A_THING.search(
+                    _words(str(key))
+                )
+                self._collect(name if is_inside else str(key), inner)
+        elif _is_credential(name, value):
             self._remember(*_strings(value))
-        elif isinstance(value, dict):
-            for inner_name, inner in value.items():
-                self._collect(str(inner_name), inner)
         elif isinstance(value, list):
             for inner in value:
                 self._collect(name, inner)
@@ -166,6 +171,8 @@ class Credentials:
         """A copy without the fields that are credentials, and with those in the others hidden."""
         if isinstance(value, dict):
             secret = {key for key, inner in value.items() if _is_credential(str(key), inner)}
+            if "logprob" in value:
+                secret.discard("token")
             if _is_credential(str(value.get("name")), value.get("value")):  # as HAR lists them
                 secret.add("value")
             self.left_out |= {self.in_text(str(key)) for key in secret}

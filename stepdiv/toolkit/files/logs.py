@@ -22,21 +22,13 @@ from stepdiv.toolkit.files.table_rows import Row, column_key
 _REPLIES = ("chunks", "response", "reply", "completion", "result", "output", "chunk")
 _REQUESTS = ("request", "body", "params", "kwargs")
 _OF_COLUMNS = ("tokens", "logprobs", "token_logprobs", "top_logprobs", "finish_reason", "model")
-_TEXTS = ("response", "content", "text", "completion", "output")
+_TEXTS = ("response", "completion", "content", "text")
 _OF_A_SERVER = {"done", "completion_probabilities", "meta_info", "response_metadata"}
 _BESIDE_A_REPLY = {
     *(name for role in ("question", "answer", "correct", "id") for name in ROLES[role]),
     *("options", "aliases", "sample", "custom_id", *MEDIA, *_REQUESTS),
 } - {"id"}  # which is the reply's own, and not its problem's
-_OF_A_REPLY = {
-    *_REPLIES,
-    *_OF_COLUMNS,
-    *_OF_A_SERVER,
-    "choices",
-    "candidates",
-    "details",
-    "top_tokens",
-}
+_OF_A_REPLY = {*_REPLIES, *_OF_COLUMNS, *_OF_A_SERVER, "choices", "candidates", "details"}
 
 References = Mapping[str, tuple[Grader, Any]]
 """Each id's grader, and its question if that is known."""
@@ -81,7 +73,9 @@ def _taken_apart(line: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     has_columns = isinstance(line.get("logprobs", line.get("token_logprobs")), list | dict | str)
     if has_columns and not is_event and not line.keys() & _OF_A_SERVER:
         reply = {name: fields.listed(line[name]) for name in _OF_COLUMNS if name in line}
-        reply |= {name: line[name] for name in _TEXTS if isinstance(line.get(name), str)}
+        # With no question beside it, `text` may as well be what the model was given.
+        texts = _TEXTS if line.keys() & {*ROLES["question"]} else _TEXTS[:-1]
+        reply |= {name: line[name] for name in texts if isinstance(line.get(name), str)}
         return reply, {name: x for name, x in line.items() if name not in reply}
     wrapped = {name: _unquoted(line[name]) for name in _REPLIES if line.get(name)}
     names = [name for name, value in wrapped.items() if _is_wrapped_reply(value)]
@@ -164,7 +158,7 @@ class LogReader:
         prompt, sample = prompt_text(messages), rest.pop("sample", None)
         shown = prompt + "".join(str(rest[name]) for name in MEDIA if rest.get(name))
         digest = prompt and hashlib.sha256(shown.encode(errors="replace")).hexdigest()[:12]
-        given_id = credentials.in_prompt(given_id)
+        given_id = Credentials().in_prompt(given_id)  # a header may well repeat it
         group = (digest or None) if is_blank(given_id) else id_text(given_id)
         if references and group and group in references:
             grader, listed_question = references[group]
