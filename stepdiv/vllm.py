@@ -112,7 +112,7 @@ def generate(
     requests = list(_requests(llm, prompts, sampling_params, lora_request))
     callback = None if on_step is None else CallbackThread(on_step)
     options = engine.vllm_config.additional_config[KEY]
-    shared = SharedCallback(callback, 0) if callback else None
+    shared = SharedCallback(callback.send, 0) if callback else None
     tracker = Tracker(llm.get_tokenizer(), **options, on_step=shared)
     rows, width, sfc_memory_mb = first_answer(llm.collective_rpc("stepdiv_begin"), NO_PROCESSOR)
     tracker.settings.update(worker_settings(llm.model_config, width))

@@ -14,11 +14,6 @@ from stepdiv.core.tracking.tracker import Tracker
 
 _REASONS = (None, "stop", "criterion", "confidence")
 
-RESCORE = (
-    "Generate with greedy search or sampling, or generate without stepdiv and pass the text to "
-    "stepdiv.score"
-)
-
 
 def tracker_for(tokenizer: Any, input_ids: Tensor, **options: Any) -> Tracker:
     """The prompts are read once, before the first token, to see whether they begin the thinking."""

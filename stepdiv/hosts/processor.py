@@ -15,12 +15,13 @@ from stepdiv.core.tracking.config import EndIds, parse_end_ids
 from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import TrackerOptions
 from stepdiv.core.tracking.vocabulary import vocabulary_of
-from stepdiv.hosts.generation import RESCORE, Generation, tracker_for
+from stepdiv.hosts.generation import Generation, tracker_for
 
 _MOST_UNFINISHED_BYTES = 4e9
+_USE_RECORD = "Use stepdiv.record for these"
 _NOT_PLAIN = (
     "Beam search, assisted decoding and prompt lookup show a processor other logits than those of "
-    f"the returned tokens. {RESCORE}"
+    f"the returned tokens. {_USE_RECORD}"
 )
 
 
@@ -98,7 +99,7 @@ class StepDivProcessor(LogitsProcessor):
             raise RuntimeError(
                 "the processor has seen no logits since it was last finished. Pass it as "
                 'logits_processor=[processor]; cache_implementation="paged" and generate_batch '
-                f"never call it. {RESCORE}"
+                f"never call it. {_USE_RECORD}"
             )
         if (seen := sum(generation.size for generation in generations)) != len(rows):
             raise _mismatch(f"it saw {seen} sequences begin, and was given {len(rows)}")
@@ -115,7 +116,7 @@ class StepDivProcessor(LogitsProcessor):
                 f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
             )
         first_row = sum(each.size for each in self._generations)
-        on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
+        on_step = None if self._callback is None else SharedCallback(self._callback.send, first_row)
         tracker = tracker_for(
             self._tokenizer, input_ids, eos_token_id=self._end_ids, on_step=on_step, **self._options
         )

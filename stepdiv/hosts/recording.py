@@ -1,37 +1,115 @@
-"""
-Records a transformers model's `generate` calls.
+"""Records a transformers model's `generate` calls."""
 
-`generate` has no callbacks, so a few of its methods are shadowed on the model instance while a
-recording is open. `_get_logits_processor` and `_get_stopping_criteria` are private, and the only
-places that show the raw logits, the resolved generation config and the last token.
-"""
-
-import functools
-import inspect
+import asyncio
 import threading
-from collections.abc import Callable
-from typing import Any, NoReturn, Self, Unpack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Self, Unpack
 
 from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking import check_options
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback, Step, steps_of
 from stepdiv.core.tracking.rules import parse_rule
-from stepdiv.core.tracking.tracker import Tracker, TrackerOptions
+from stepdiv.core.tracking.tracker import TrackerOptions
 from stepdiv.hosts.generation import Generation, tracker_for
-from stepdiv.hosts.hooks import Call, WatchedCriteria, refuse
+from stepdiv.hosts.hooks import Call
+from stepdiv.hosts.rescoring import ManagedRequests, RescoredCall, Returned, rescore
+from stepdiv.hosts.shadowing import OWN, Shadows
 
-_OPEN = "_stepdiv_recording"
-_PAGED = 'continuous batching (generate_batch, or cache_implementation="paged")'
+
+def _caller() -> object:
+    """This task, or else this thread."""
+    with suppress(RuntimeError):
+        return asyncio.current_task()
+    return threading.current_thread()
 
 
-class _Thread(threading.local):
-    """Streamers are usually fed by a `generate` on another thread, and there may be several."""
+class Claim:
+    """
+    One call that a recording has taken. A guest is from a thread with no recording of its own.
 
-    def __init__(self) -> None:
+    It may yet turn out to be another user's, so unless it `streams`, its steps wait for the end.
+    """
+
+    def __init__(self, recording: "Recording", guest: bool, streams: bool) -> None:
+        self._recording, self.guest, self._waits = recording, guest, guest and not streams
         self.calls: list[Call] = []
-        self.depth = 0
+        self.rescored: RescoredCall | None = None
+        self.requests = ManagedRequests()
+        self.refused = False
+
+    @contextmanager
+    def may_refuse(self) -> Iterator[None]:
+        """A guest goes on unrecorded, and its refusal is raised when the recording ends."""
+        try:
+            yield
+        except ValueError as error:
+            if not self.guest:
+                raise
+            self.refused, self._recording.missed = True, str(error)
+
+    def begin(self, input_ids: Tensor, end_ids: list[int]) -> Generation:
+        recording, on_step = self._recording, self._on_step(len(input_ids))
+        options = {"eos_token_id": end_ids, "on_step": on_step, **recording._options}
+        return Generation(tracker_for(recording._tokenizer, input_ids, **options), input_ids)
+
+    def finish(self, output: Any = None) -> bool:
+        """Whether the call gave any sequence."""
+        if self.rescored:
+            self.add_rescored(self.rescored.returned(output))
+            return True
+        traces = [trace for call in self.calls for trace in call.finish()]
+        self._add(traces)
+        return bool(traces)
+
+    def finish_batch(self, request_ids: Sequence[str]) -> None:
+        returned = dict(self.requests.take())
+        self.add_rescored([returned[name] for name in request_ids if name in returned])
+
+    def add_rescored(self, sequences: Sequence[Returned]) -> None:
+        recording = self._recording
+        if sequences and self._wanted():
+            traces = rescore(
+                recording._wrapper, recording._tokenizer, sequences, recording._options
+            )
+            if on_step := self._on_step(len(traces)):
+                for row, trace in enumerate(traces):
+                    for step in steps_of(trace, row):
+                        on_step(step)
+            self._add(traces)
+
+    def release(self) -> None:
+        recording = self._recording
+        with recording._state:
+            recording._running.remove(self)
+            if not recording._running:
+                recording._begun = len(recording.traces)  # a call that raised left none
+            recording._state.notify_all()
+
+    def _wanted(self) -> bool:
+        return not self.guest or self._recording.takes_guests
+
+    def _add(self, traces: list[Trace]) -> None:
+        with self._recording._state:
+            if self._wanted():
+                self._recording.traces.extend(traces)
+
+    def _on_step(self, rows: int) -> SharedCallback | None:
+        recording = self._recording
+        with recording._state:
+            first_row = recording._begun
+            recording._begun += rows if self._wanted() else 0
+        if (callback := recording._callback) is None:
+            return None
+
+        def send(step: Step) -> None:
+            with recording._state:
+                if self._wanted():
+                    (recording._held_steps.append if self._waits else callback.send)(step)
+
+        return SharedCallback(send, first_row)
 
 
 class Recording:
@@ -39,11 +117,12 @@ class Recording:
     What `record` returns.
 
     Attributes:
-        traces: One for each sequence, in order. Each `generate` adds its own as it returns.
+        traces: One for each sequence, in order. Each `generate` adds its own as it returns, and a
+            continuous-batching manager's come when the block ends.
     """
 
     def __init__(
-        self, model: Any, new_tracker: Callable[..., Tracker], on_step: OnStep | None = None
+        self, model: Any, tokenizer: Any, options: Mapping[str, Any], on_step: OnStep | None = None
     ) -> None:
         if not hasattr(model, "_get_logits_processor"):
             raise TypeError(
@@ -52,116 +131,100 @@ class Recording:
             )
         # Wrappers such as PEFT's and torch.compile's hand `generate` on to the model inside.
         self._model = getattr(model._prepare_generation_config, "__self__", model)
-        self._new_tracker = new_tracker
-        self._thread = _Thread()
-        self._idle = threading.Condition()
-        self._running = 0
+        self._wrapper, self._tokenizer, self._options = model, tokenizer, options
         self._callback = None if on_step is None else CallbackThread(on_step)
-        self._begun = 0
-        """How many sequences have a trace, or are on their way to one."""
+        self._state = threading.Condition()
+        self._opener: object = None
+        self._running: list[Claim] = []
+        self._unseen: list[Claim] = []
+        """Calls whose return could not be seen. They are finished before the next."""
+        self._held_steps: list[Step] = []
+        self._begun = self._earlier = 0
+        """How many sequences have a trace or are on their way to one, and had at the opening."""
+        self.requests = ManagedRequests()
+        self.takes_guests, self.missed = False, ""
+        """Why a call that may have been its guest was not recorded."""
         self.traces: list[Trace] = []
 
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's `generate`, which belongs to this recording on whatever thread it runs."""
+        if self._opener is None:
+            raise RuntimeError("this recording is not open; call it inside its `with` block")
+        before = OWN.set((*OWN.get(), self))
+        try:
+            return self._wrapper.generate(*args, **kwargs)
+        finally:
+            OWN.reset(before)
+
     def __enter__(self) -> Self:
-        own = vars(self._model)
-        if _OPEN in own:
-            raise RuntimeError("this model is already being recorded; close that recording first")
-        hooks: dict[str, Callable[..., Any]] = {
-            "generate": self._generate,
-            "generate_batch": self._generate_batch,
-            "_get_logits_processor": self._logits_processors,
-            "_get_stopping_criteria": self._stopping_criteria,
-        }
-        originals = {name: getattr(self._model, name) for name in hooks}
-        self._shadowed = {name: own.get(name) for name in (*hooks, _OPEN)}
-        for name, original in originals.items():
-            own[name] = functools.wraps(original)(functools.partial(hooks[name], original))
-        own[_OPEN] = True
+        others = tuple(recording for recording in OWN.get() if recording._opener is not None)
+        if self._opener or any(x._model is self._model and x._opener is _caller() for x in others):
+            raise RuntimeError("this thread is already recording this model; close that first")
+        self._opener, self._earlier = _caller(), len(self.traces)
+        self.takes_guests, self.missed = True, ""
+        OWN.set((*others, self))
+        Shadows.open(self._model, self)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
             if kind is None:
                 # A streamer ends a moment before its thread's generate returns.
-                with self._idle:
-                    self._idle.wait_for(lambda: self._running == 0)
-                self._collect()
+                with self._state:
+                    self._state.wait_for(lambda: not any(x._wanted() for x in self._running))
+                self._finish_the_rest()
         finally:
-            own = vars(self._model)
-            for name, before in self._shadowed.items():
-                if before is None:
-                    del own[name]
-                else:
-                    own[name] = before
+            self._opener = None
+            OWN.set(tuple(recording for recording in OWN.get() if recording is not self))
+            Shadows.close(self._model, self)
             if self._callback is not None and (kind is None or issubclass(kind, Exception)):
+                held, self._held_steps = self._held_steps, []
+                for step in held:
+                    self._callback.send(step)
                 self._callback.wait()
         if self._callback is not None and kind is None:
             self._callback.raise_error("they are in the recording's traces")
+        if kind is None and self.takes_guests and self.missed:
+            raise RuntimeError(f"a generate on another thread was not recorded. {self.missed}")
 
-    def _begin(self, input_ids: Tensor, end_ids: list[int]) -> Generation:
-        with self._idle:
-            first_row, self._begun = self._begun, self._begun + len(input_ids)
-        on_step = None if self._callback is None else SharedCallback(self._callback, first_row)
-        return Generation(
-            self._new_tracker(input_ids, eos_token_id=end_ids, on_step=on_step), input_ids
-        )
+    def claim(self, guest: bool = False, streams: bool = False) -> Claim:
+        if not guest:
+            self._send_guests_away()
+            self._finish_unseen()
+        with self._state:
+            self._running.append(claim := Claim(self, guest, streams))
+        return claim
 
-    def _collect(self) -> list[Trace]:
-        calls, self._thread.calls = self._thread.calls, []
-        traces = [trace for call in calls for trace in call.finish()]
-        self.traces.extend(traces)
-        return traces
+    def claim_unseen(self) -> Claim:
+        self._send_guests_away()
+        self._unseen.append(claim := Claim(self, guest=False, streams=False))
+        return claim
 
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("assistant_model") is not None:
-            refuse("assisted decoding, which shows it the draft model's logits")
-        if kwargs.get("cache_implementation") == "paged":
-            refuse(_PAGED)
-        if kwargs.get("custom_generate") is not None:
-            refuse("custom_generate, whose decoding loop it does not know")
-        thread = self._thread
-        with self._idle:
-            self._running += 1
-        thread.depth += 1
-        try:
-            if thread.depth > 1:  # as in token healing, whose tokens are not returned
-                return generate(*args, **kwargs)
-            self._collect()
-            output = generate(*args, **kwargs)
-            if not self._collect():
-                refuse(f"{type(self._model).__name__}.generate, which ran no loop of its own")
-            return output
-        finally:
-            thread.depth -= 1
-            if thread.depth == 0:
-                thread.calls = []
-            with self._idle:
-                self._running -= 1
-                if self._running == 0:
-                    self._begun = len(self.traces)  # a call that raised left none
-                self._idle.notify_all()
+    def claim_requests(self) -> ManagedRequests:
+        self._send_guests_away()
+        return self.requests
 
-    def _generate_batch(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse(_PAGED)
+    def _send_guests_away(self) -> None:
+        """Once it has a call of its own, the other threads' calls were someone else's."""
+        with self._state:
+            if self.takes_guests:
+                self.takes_guests, self._held_steps, self._begun = False, [], self._earlier
+                del self.traces[self._earlier :]
 
-    def _logits_processors(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        processors = build(*args, **kwargs)
-        if self._thread.depth > 1:
-            return processors
-        arguments = inspect.signature(build).bind(*args, **kwargs).arguments
-        mode = arguments["generation_config"].get_generation_mode().value
-        if mode == "assisted_generation":
-            refuse("prompt lookup or assisted decoding, which show it logits that are not used")
-        if mode not in ("greedy_search", "sample"):
-            refuse(f"{mode.replace('_', ' ')}, which reorders its rows")
-        call = Call(self._model, self._begin, arguments)
-        self._thread.calls.append(call)
-        return type(processors)([call, *processors])
+    def _finish_unseen(self) -> None:
+        unseen, self._unseen = self._unseen, []
+        for claim in unseen:
+            claim.finish()
 
-    def _stopping_criteria(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        criteria = build(*args, **kwargs)
-        if self._thread.depth > 1 or not self._thread.calls:
-            return criteria
-        return WatchedCriteria(criteria, self._thread.calls[-1])
+    def _finish_the_rest(self) -> None:
+        self._finish_unseen()
+        sequences = [sequence for _, sequence in self.requests.take()]
+        if sequences and "paged" in str(self._model.config._attn_implementation):
+            raise RuntimeError(
+                "the model's attention is paged while its manager runs, so the returned tokens "
+                "cannot be scored; stop the manager inside the `with` block"
+            )
+        Claim(self, guest=False, streams=False).add_rescored(sequences)
 
 
 def record(
@@ -175,7 +238,8 @@ def record(
         traces = recording.traces
 
     The traces are of the raw logits, whatever the penalties and sampling settings, and what is
-    generated does not change. Beam search, assisted decoding and paged caches raise a ValueError.
+    generated does not change. After beam search, assisted decoding, prompt lookup and continuous
+    batching, they take one more forward pass. Several threads may each record the same model.
 
     Args:
         model: A transformers model.
@@ -188,4 +252,4 @@ def record(
         raise TypeError("record() finds the end tokens by itself; pass eos_token_id to generate")
     parse_rule(options.get("steps", "line"))
     check_options(tokenizer, **options)  # a wrong option is reported here, not during generate
-    return Recording(model, functools.partial(tracker_for, tokenizer, **options), on_step)
+    return Recording(model, tokenizer, options, on_step)

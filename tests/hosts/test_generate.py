@@ -175,8 +175,11 @@ def test_a_soft_cap_is_applied_once(run):
     ],
     ids=["beams", "all-beams", "lookup", "assisted"],
 )
-def test_other_decoding_modes_are_refused(run, mode):
+def test_a_processor_refuses_other_decoding_modes(mode):
     if "assistant_model" in mode:
         mode = {"assistant_model": real.load()[0]}
-    with pytest.raises(ValueError, match=r"stepdiv\.score"):
-        run(**inputs(["a b c a b c a"]), **mode)
+    model, tokenizer = real.load()
+    processor = stepdiv.StepDivProcessor(tokenizer)
+    options = {"logits_processor": [processor], "max_new_tokens": 6, **mode}
+    with pytest.raises(ValueError, match=r"stepdiv\.record"):
+        processor.finish(model.generate(**inputs(["a b c a b c a"]), **options))

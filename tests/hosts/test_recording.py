@@ -85,22 +85,13 @@ def test_the_model_is_left_as_it_was_after_an_exception():
     assert len(recording.traces) == 1
 
 
-def test_recordings_cannot_overlap():
+def test_one_thread_cannot_nest_recordings():
     model, tokenizer = real.load()
     with stepdiv.record(model, tokenizer) as outer:
         with pytest.raises(RuntimeError, match="already"), stepdiv.record(model, tokenizer):
             pass
         model.generate(**inputs(["A"]), max_new_tokens=1)
     assert len(outer.traces) == 1
-
-
-def test_continuous_batching_is_refused():
-    model, tokenizer = real.load()
-    with stepdiv.record(model, tokenizer):
-        with pytest.raises(ValueError, match="paged"):
-            model.generate(**inputs(), cache_implementation="paged")
-        with pytest.raises(ValueError, match="generate_batch"):
-            model.generate_batch([[1]])
 
 
 def test_wrong_arguments():

@@ -1,12 +1,13 @@
 """Hands finished steps to a user's callback, on a thread of its own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, make_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stepdiv.core.ops.layout import STATS
+from stepdiv.core.trace.trace import Trace
 
 _FROZEN: dict[str, Any] = {"frozen": True, "kw_only": True, "slots": True}
 _PLACE = {"row": int, "index": int, "last": bool, "text": str, "start": int, "length": int}
@@ -50,6 +51,25 @@ class StepWithExtraStats(Step):
 OnStep = Callable[[Step], object]
 
 
+def make_step(means: dict[str, Any], extra_stats: Collection[str], **place: Any) -> Step:
+    if extra_stats:
+        means = means | {"extra_stats": {name: means[name] for name in extra_stats}}
+    built_in = {name: mean for name, mean in means.items() if name not in extra_stats}
+    return (StepWithExtraStats if extra_stats else Step)(**place, **built_in)
+
+
+def steps_of(trace: Trace, row: int) -> Iterator[Step]:
+    """What `on_step` would have been given, had it followed this trace."""
+    extra_stats = trace.settings.get("extra_stats", ())
+    names = [name for name in (*STATS, *extra_stats) if name in trace.steps]
+    for i, text in enumerate(trace.steps["text"]):
+        means = {name: trace.steps[name][i].item() for name in names}
+        place = {name: trace.steps[name][i].item() for name in ("start", "length")}
+        yield make_step(
+            means, extra_stats, row=row, index=i, last=i == trace.n_steps - 1, text=text, **place
+        )
+
+
 class CallbackThread:
     """One thread makes the calls, so they keep their order. It starts with the first of them."""
 
@@ -87,8 +107,8 @@ class CallbackThread:
 class SharedCallback:
     """An `on_step` for one of several trackers that share a thread, which their host waits for."""
 
-    thread: CallbackThread
+    send: OnStep
     first_row: int
 
     def __call__(self, step: Any) -> None:
-        self.thread.send(replace(step, row=self.first_row + step.row))
+        self.send(replace(step, row=self.first_row + step.row))

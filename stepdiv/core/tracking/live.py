@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepdiv.core.ops.layout import RECORD_WORDS
 from stepdiv.core.tracking.assembly import included_of, stat_columns, step_means
-from stepdiv.core.tracking.callbacks import OnStep, Step, StepWithExtraStats
+from stepdiv.core.tracking.callbacks import OnStep, make_step
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.rules import starts_character
 from stepdiv.core.tracking.thinking import says_something
@@ -122,16 +122,15 @@ class LiveSteps:
                 name: step_means(values, weights, one_step).item()
                 for name, values in columns.items()
             }
-            if config.extra_stats:
-                means["extra_stats"] = {name: means.pop(name) for name in config.extra_stats}
-            step = (StepWithExtraStats if config.extra_stats else Step)(
+            step = make_step(
+                means,
+                config.extra_stats,
                 row=slot,
                 index=sequence.reported,
                 last=end == len(sequence.ids),
                 text="".join(texts[start - context : end - context]),
                 start=start,
                 length=end - start,
-                **means,
             )
             sequence.reported += 1
             self._send(step)
