@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from stepdiv import Comparison, Divergences
-from stepdiv.core.trace import Trace, as_traces, departures, marked_step, palette
+from stepdiv.core.trace import Trace, as_traces, departures, extra_measures, marked_step, palette
 from stepdiv.core.trace.signals import added_columns
 from stepdiv.report import comparison_charts, confidence_charts, split_charts, step_charts
 from stepdiv.report.drawing import axes_of, draw
@@ -166,22 +166,23 @@ def divergence_matrix(
 
     Args:
         source: A trace, or what `pairwise_divergences` returned for [S, V] logits.
-        measure: A field of `Divergences`.
+        measure: A field of `Divergences`, or with no `model` one of the trace's own.
         model: The trace's model, which is run over it once more. A trace does not keep its steps'
             distributions, so without this only the pairs of CSD and SFC are drawn.
         ax: Where to draw.
     """
-    if measure not in step_charts.MEASURE_NAMES:
-        raise ValueError(
-            f"measure must be one of {list(step_charts.MEASURE_NAMES)}, got {measure!r}"
-        )
+    names = dict(step_charts.MEASURE_NAMES)
+    if isinstance(source, Trace) and model is None:
+        names |= {name: name for name in extra_measures(source)}
+    if measure not in names:
+        raise ValueError(f"measure must be one of {list(names)}, got {measure!r}")
     values, ax = _matrix_of(source, measure, model), axes_of(ax)
     colours: dict[str, Any] = {"cmap": "cividis", "vmin": 0}
     if measure == "entropy_diff":
         reach = np.max(abs(values), initial=1e-6, where=np.isfinite(values))
         colours = {"cmap": "PuOr", "vmin": -reach, "vmax": reach}
     image = ax.imshow(values, interpolation="nearest", **colours)
-    ax.figure.colorbar(image, ax=ax, label=step_charts.MEASURE_NAMES[measure])
+    ax.figure.colorbar(image, ax=ax, label=names[measure])
     ax.patch.set(hatch="///", edgecolor=palette.PENS["guide"].colour)
     partial = isinstance(source, Trace) and model is None and np.isnan(values).any()
     title = "Step against step" + "\n(hatched: not in the trace; pass model=)" * bool(partial)

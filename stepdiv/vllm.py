@@ -61,11 +61,12 @@ def engine_arguments(
     if unknown := sorted(options.keys() - TrackerOptions.__optional_keys__):
         known = ", ".join(["max_rows", *TrackerOptions.__annotations__])
         raise TypeError(f"{unknown[0]} is not an option here; these are: {known}")
-    if options.get("extra_stats"):
-        raise ValueError(
-            "extra_stats are functions, which cannot be sent to vLLM's worker; generate without "
-            "them, and pass the text to stepdiv.score(..., extra_stats=...)"
-        )
+    for option in ("extra_stats", "extra_divergences"):
+        if options.get(option):
+            raise ValueError(
+                f"{option} are functions, which cannot be sent to vLLM's worker; generate without "
+                f"them, and pass the text to stepdiv.score(..., {option}=...)"
+            )
     parse_rule(options.get("steps", "line"))
     parse_span(options.get("exclude"))
     if math.isinf(options.get("sfc_memory_mb", 0)):

@@ -12,6 +12,7 @@ from stepdiv.core.trace import (
     Span,
     Trace,
     departures,
+    extra_measures,
     has_logits,
     marked_step,
     offsets,
@@ -21,7 +22,7 @@ from stepdiv.core.trace import (
     uncertainty,
 )
 from stepdiv.core.trace.signals import compared_columns, extra_stats, is_probability
-from stepdiv.report.step_charts import DIVERGENCES, curve
+from stepdiv.report.step_charts import DIVERGENCES, TABLE_NAMES, curve
 from stepdiv.toolkit.files.export import HEADLINE_STATS
 from stepdiv.toolkit.files.verdicts import trace_id
 from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
@@ -154,7 +155,8 @@ def shown_steps(trace: Trace) -> list[str]:
     if departures.is_compared(trace):
         first = [departures.KL, departures.SAME_TOP]
         return [*dict.fromkeys([*first, *compared_columns(trace), *scalars])]
-    return [*scalars, *DIVERGENCES]
+    extra = [f"{table}/{name}" for table in TABLE_NAMES for name in extra_measures(trace)]
+    return [*scalars, *DIVERGENCES, *extra]
 
 
 def detail(trace: Trace, position: int, confidence: Confidence | None) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from stepdiv.core.trace import (
     as_traces,
     comparison,
     departures,
+    extra_measures,
     palette,
     printable,
     replacing,
@@ -131,11 +132,12 @@ def write_report(
         data = data | listing.columns(listed, judged)
         plain = (trace for trace in listed if not departures.is_compared(trace))
         held = {name.removeprefix("top_k/") for trace in plain for name in trace.csd}
+        measures = step_charts.MEASURE_NAMES | {x: x for t in listed for x in extra_measures(t)}
         data |= {
             "comparison": compared,
             "isProbability": judged and judged.is_probability,
             "block": _BLOCK,
-            "measures": {key: x for key, x in step_charts.MEASURE_NAMES.items() if key in held},
+            "measures": {key: x for key, x in measures.items() if key in held},
             "tables": step_charts.TABLE_NAMES,
             "dashes": {name: pen.dashes for name, pen in palette.PENS.items()},
             "stepPens": palette.STEP_PENS,

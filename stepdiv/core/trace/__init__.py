@@ -4,6 +4,7 @@ from stepdiv.core.trace import container, departures, folder, palette, request_s
 from stepdiv.core.trace.container import replacing
 from stepdiv.core.trace.display import (
     STEP_CONFIDENCE,
+    extra_measures,
     marked_step,
     number,
     number_under,
@@ -40,6 +41,7 @@ __all__ = [
     "comparison",
     "container",
     "departures",
+    "extra_measures",
     "folder",
     "has_logits",
     "holds_digit",

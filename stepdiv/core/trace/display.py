@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace import departures
 
 if TYPE_CHECKING:
@@ -48,6 +49,12 @@ def step_confidences(trace: "Trace") -> "Columns":
     return {name: x for name, x in named.items() if np.ndim(x) == 1}
 
 
+def extra_measures(trace: "Trace") -> list[str]:
+    """The names of its divergences beyond the built-in ones."""
+    plain = (name for name, values in trace.csd.items() if "/" not in name and np.ndim(values) == 1)
+    return [name for name in plain if name not in MEASURES]
+
+
 def shown_columns(trace: "Trace") -> "Columns":
     """The numbers that stand beside a trace's steps, by heading."""
     columns = trace.to_dict()
@@ -58,6 +65,7 @@ def shown_columns(trace: "Trace") -> "Columns":
     if "entropy" not in columns and "logprob" in columns:
         shown = {"logprob": columns["logprob"]} | shown
     shown |= {name: columns[name] for name in extra}
+    shown |= {f"{name} next": columns[f"csd/{name}"] for name in extra_measures(trace)}
     own = step_confidences(trace)
     return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.answers.markers import find_thinking
-from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace.trace import Columns, Trace
 from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.distributions import Table
@@ -35,7 +34,7 @@ class RawTrace(NamedTuple):
     @classmethod
     def unpacked(cls, packed: Sequence[Any], config: TrackerConfig) -> Self:
         def table(data: bytes) -> Table:
-            return np.frombuffer(data, np.float32).reshape(-1, config.sums, len(MEASURES))
+            return np.frombuffer(data, np.float32).reshape(-1, config.sums, len(config.measures))
 
         records, csd, sfc = packed
         whole_sfc = None if sfc is None else table(sfc)
@@ -82,11 +81,13 @@ def text_columns(
     )
 
 
-def _divergence_columns(values: NDArray[Any], prefixes: Sequence[str]) -> Columns:
+def _divergence_columns(
+    values: NDArray[Any], prefixes: Sequence[str], measures: Sequence[str]
+) -> Columns:
     return {
         prefix + measure: values[:, c, m].copy()
         for c, prefix in enumerate(prefixes)
-        for m, measure in enumerate(MEASURES)
+        for m, measure in enumerate(measures)
     }
 
 
@@ -117,8 +118,8 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
         prompt_ids=prompt_ids,
         tokens=tokens,
         steps=steps,
-        csd=_divergence_columns(csd, prefixes),
-        sfc=_divergence_columns(whole_sfc, prefixes) if config.sfc else {},
+        csd=_divergence_columns(csd, prefixes, config.measures),
+        sfc=_divergence_columns(whole_sfc, prefixes, config.measures) if config.sfc else {},
         sfc_missing=config.sfc and sfc is None,
         settings=copy.deepcopy(config.settings)
         | framing_of(config.tokenizer, vocabulary, prompt_ids.tolist()),

@@ -8,10 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from stepdiv.core.ops import checks, dispatch
-from stepdiv.core.ops.layout import STATS
+from stepdiv.core.ops.layout import MEASURES, STATS
 from stepdiv.core.ops.state import Tables
 from stepdiv.core.tracking.automaton import automaton_of
 from stepdiv.core.tracking.classes import TokenClasses, parse_classes
+from stepdiv.core.tracking.extra_divergences import ExtraDivergences, parse_extra_divergences
 from stepdiv.core.tracking.extra_stats import ExtraStats, parse_extra_stats
 from stepdiv.core.tracking.log import record_type
 from stepdiv.core.tracking.rules import Given, Steps, parse_rule, parse_span, rule_settings
@@ -41,6 +42,7 @@ class TrackerConfig:
 
     Attributes:
         stats: The names of a token's statistics: the built-in ones, and then the user's.
+        measures: The same for the divergences between steps.
         record: The numpy type of a token's record.
         sums: How many distributions a step has: that of all its tokens, and one for each class.
         settings: What each trace gets a copy of.
@@ -59,6 +61,7 @@ class TrackerConfig:
         exclude: Sequence[str] | None,
         thinking: Sequence[str] | None,
         extra_stats: ExtraStats | None,
+        extra_divergences: ExtraDivergences | None,
         width: int | None,
         sfc_memory_mb: float,
         max_rows: int,
@@ -75,6 +78,8 @@ class TrackerConfig:
         self.extra_stats = parse_extra_stats(extra_stats)
         self.stats = [name for name in STATS if self.k or name != "top_k_confidence"]
         self.stats += self.extra_stats
+        self.extra_divergences = parse_extra_divergences(extra_divergences)
+        self.measures = [*MEASURES, *self.extra_divergences]
         self.record = record_type(self.extra_stats)
 
         given = isinstance(steps, str) and steps == Given.setting

@@ -30,9 +30,7 @@ class DeviceTracker:
         self._counts = counts.reader_for(self.device)()
         tables, depth = config.tables(self.width, self.device), self._counts.lag + 2
         self._state = TrackerState(tables, depth, config.scale, k, self._backend.SLICED)
-        self._distributions = StepDistributions(
-            self._backend, (config.sums, self.width), self.device, config.sfc, config.sfc_memory_mb
-        )
+        self._distributions = StepDistributions(self._backend, config, self.width, self.device)
         self.log, self._live = TokenLog(config.record, self.device), live
         self.capacity = self._launches = 0
         self._collected = np.zeros(0, np.int32)

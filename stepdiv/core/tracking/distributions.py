@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.ops.dispatch import Backend
-from stepdiv.core.ops.layout import MEASURES
+from stepdiv.core.tracking import extra_divergences
+from stepdiv.core.tracking.config import TrackerConfig
 from stepdiv.core.tracking.pool import CpuPool, Pool, rows_at
 
 Table = NDArray[np.float32]
@@ -61,15 +62,13 @@ def warn_of_limit(limit_mb: float, stacklevel: int) -> None:
 
 class StepDistributions:
     def __init__(
-        self,
-        backend: Backend,
-        shape: tuple[int, int],
-        device: torch.device,
-        sfc: bool,
-        limit_mb: float,
+        self, backend: Backend, config: TrackerConfig, width: int, device: torch.device
     ) -> None:
-        self._backend, self._classes = backend, shape[0]
-        self._sfc, self._limit_mb = sfc, limit_mb
+        shape, limit_mb = (config.sums, width), config.sfc_memory_mb
+        self._backend, self._classes, self._measures = backend, config.sums, len(config.measures)
+        self._sfc, self._limit_mb, self._extra = config.sfc, limit_mb, config.extra_divergences
+        if self._extra:
+            extra_divergences.try_out(self._extra, width, device)
         self._on_host = device.type == "cpu"
         self._pool = (CpuPool if self._on_host else Pool)(shape, device)
         self._limit = int(min(limit_mb * 1e6, _NO_LIMIT_BYTES) // self._pool.place_bytes)
@@ -141,7 +140,7 @@ class StepDistributions:
         found: list[tuple[Table, Table | None]] = []
         for sequence in (self._sequences.pop(slot, _Sequence()) for slot in slots):
             csd, sfc = (
-                np.frombuffer(table, np.float32).reshape(-1, self._classes, len(MEASURES))
+                np.frombuffer(table, np.float32).reshape(-1, self._classes, self._measures)
                 for table in (sequence.csd, sequence.sfc)
             )
             whole = self._sfc and not sequence.over_limit
@@ -182,8 +181,11 @@ class StepDistributions:
 
     def _compare(self, p: Sequence[int], q: Sequence[int]) -> Tensor:
         """The [measures, pairs × classes] divergences between the steps at these places."""
-        memory = self._pool.memory
-        return self._backend.divergences(rows_at(memory, p), rows_at(memory, q))
+        sides = rows_at(self._pool.memory, p), rows_at(self._pool.memory, q)
+        values = self._backend.divergences(*sides)
+        if self._extra:
+            return torch.cat([values, extra_divergences.compute(self._extra, *sides)])
+        return values
 
     def _download(self) -> None:
         if not self._results:
@@ -192,6 +194,6 @@ class StepDistributions:
         values = torch.cat([values for values, _ in results], 1).cpu().numpy()
         tables = (table for _, own in results for table in own)
         for table, pair in zip(
-            tables, values.T.reshape(-1, self._classes * len(MEASURES)), strict=True
+            tables, values.T.reshape(-1, self._classes * self._measures), strict=True
         ):
             table += pair.tobytes()

@@ -28,6 +28,7 @@ from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallba
 from stepdiv.core.tracking.classes import TokenClasses
 from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
 from stepdiv.core.tracking.device import DeviceTracker
+from stepdiv.core.tracking.extra_divergences import ExtraDivergences
 from stepdiv.core.tracking.extra_stats import ExtraStats
 from stepdiv.core.tracking.live import LiveSteps
 from stepdiv.core.tracking.log import Records
@@ -45,6 +46,7 @@ class TrackerOptions(TypedDict, total=False):
     exclude: Sequence[str] | None
     thinking: Sequence[str] | None
     extra_stats: ExtraStats | None
+    extra_divergences: ExtraDivergences | None
     width: int | None
     sfc_memory_mb: float
     backend: str
@@ -80,6 +82,8 @@ class Tracker:
             common ones are found from the tokenizer and its chat template.
         extra_stats: Your own statistics by name, each a function from [B, V] logits to a [B]
             tensor. It gets the logits as they were given, up to `width`, and must not change them.
+        extra_divergences: Your own measures for CSD and SFC by name, each a function from two
+            [N, V] tensors of probabilities, which it must not change, to an [N] tensor.
         width: Use only this many of the logits, such as `len(tokenizer)` for a padded head.
         sfc_memory_mb: The most to hold for SFC. Past it, the longest sequences lose theirs.
         max_rows: How many slots to reserve. It is needed only if `rows` is on a GPU, where it
@@ -103,6 +107,7 @@ class Tracker:
         exclude: Sequence[str] | None = None,
         thinking: Sequence[str] | None = None,
         extra_stats: ExtraStats | None = None,
+        extra_divergences: ExtraDivergences | None = None,
         width: int | None = None,
         sfc_memory_mb: float = SFC_MEMORY_MB,
         max_rows: int = 0,
@@ -120,6 +125,7 @@ class Tracker:
             exclude=exclude,
             thinking=thinking,
             extra_stats=extra_stats,
+            extra_divergences=extra_divergences,
             width=width,
             sfc_memory_mb=sfc_memory_mb,
             max_rows=max_rows,

@@ -19,6 +19,7 @@ from stepdiv.core.trace.trace_batch import Features, TraceBatch
 
 Group = Callable[[TraceBatch], Features]
 
+BETWEEN_STEPS = ("csd/", "sfc/")
 _DIGITS = re.compile(r"\d\d*")  # which is searched for faster than \d+
 
 
@@ -171,4 +172,6 @@ def group_named(name: str) -> Group:
     """Any other name is a step column's. "steps/NAME" reaches one that is named like a group."""
     if name.startswith(STEP_CONFIDENCE):
         return functools.partial(_confidence, name)
+    if name.startswith(BETWEEN_STEPS):
+        return functools.partial(_one_measure, name)
     return GROUPS.get(name) or functools.partial(_any_column, name.removeprefix("steps/"))

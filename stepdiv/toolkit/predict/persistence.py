@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.trace import Arrays, container
 from stepdiv.toolkit.predict.correctness_classifier import CorrectnessClassifier
+from stepdiv.toolkit.predict.feature_groups import BETWEEN_STEPS
 from stepdiv.toolkit.predict.features import TraceFeatures
 from stepdiv.toolkit.predict.gate import Gate
 from stepdiv.toolkit.predict.sequence_classifier import SequenceClassifier
@@ -63,7 +64,20 @@ def _decode(value: Any, arrays: Arrays) -> Any:
         raise ValueError(f"it names the class {value['class']!r}, unknown to this stepdiv")
     estimator = _CLASSES[value["class"]](**_decode(value["parameters"], arrays))
     vars(estimator).update(_decode(value["fitted"], arrays))
+    if isinstance(estimator, TraceFeatures) and hasattr(estimator, "names_"):
+        _keep_summaries(estimator)
     return estimator
+
+
+def _keep_summaries(features: TraceFeatures) -> None:
+    """0.1.0 summed up a divergence beyond its six as any step column, as "steps/…" does."""
+    for i, group in enumerate(features.groups_):
+        if group.startswith(BETWEEN_STEPS) and f"{group}/step_mean" in features.names_:
+            features.groups_[i] = f"steps/{group}"
+            features.names_ = [
+                f"steps/{name}" if name.rpartition("/")[0] == group else name
+                for name in features.names_
+            ]
 
 
 def save_estimator(estimator: Any, path: str | os.PathLike[str]) -> None:

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,3 +103,28 @@ def test_the_commands_and_the_report_take_it(tmp_path, monkeypatch):
     found = plot.confidence_of(traces, "mine")
     assert found.values.tolist() == [trace.steps["confidence/mine"].min() for trace in traces]
     assert not found.is_probability
+
+
+def with_a_copy_of_js(count):
+    traces = solutions(count)
+    for trace in traces:
+        trace.csd["mine"], trace.sfc["mine"] = trace.csd["js"], trace.sfc["js"]
+    return traces
+
+
+def test_a_divergence_of_ones_own_is_treated_like_the_six(tmp_path, monkeypatch):
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 10)
+    traces = with_a_copy_of_js(40)
+    mine, js = (stepdiv.TraceFeatures([x]).fit_transform(traces) for x in ("csd/mine", "csd/js"))
+    np.testing.assert_array_equal(mine, js)
+    evaluation = stepdiv.evaluate(traces, classifiers=["logistic"], divergence_table=True)
+    assert "sfc/mine" in str(evaluation)
+    stepdiv.report.write_report(traces, tmp_path / "page.html", confidence="length")
+    assert '"mine":"mine"' in (tmp_path / "page.html").read_text("utf-8").replace(" ", "")
+
+
+def test_features_of_such_a_divergence_that_release_0_1_0_stored():
+    traces = [trace for trace in with_a_copy_of_js(9) if trace.n_steps > 1]
+    features = stepdiv.load_estimator(Path(__file__).parent / "files" / "mine-v1.safetensors")
+    expected = [[x.mean(), x.min(), x.max(), x[-1]] for x in (t.csd["js"] for t in traces)]
+    np.testing.assert_allclose(features.transform(traces), expected, 1e-6)

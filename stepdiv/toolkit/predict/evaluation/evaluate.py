@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepdiv.core.ops import MEASURES
-from stepdiv.core.trace import Trace, as_traces, has_logits, uncertainty
+from stepdiv.core.trace import Trace, as_traces, extra_measures, has_logits, uncertainty
 from stepdiv.toolkit.predict.confidence import Confidence
 from stepdiv.toolkit.predict.evaluation.cross_validation import (
     CrossValidation,
@@ -176,7 +176,8 @@ def evaluate(
     has_sfc = all(trace.sfc and not trace.sfc_missing for trace in used)
     tables = (["csd", "sfc"] if has_sfc else ["csd"]) if divergence_table else []
     of = "" if has_logits(used[0]) else "top_k/"
-    columns = [f"{table}/{of}{measure}" for table in tables for measure in MEASURES]
+    extra = [x for x in extra_measures(used[0]) if all(x in trace.csd for trace in used)]
+    columns = [f"{table}/{of}{measure}" for table in tables for measure in (*MEASURES, *extra)]
     kinds = named or RESPONSE_CLASSIFIERS
     jobs: dict[Any, Any] = {
         (x, kind): make_classifier(kind, [x], None, check_settings)
