@@ -111,7 +111,7 @@ class RunLoop:
 
     def _load_model(self, run: RunFolder) -> Pipeline:
         config = self.config
-        if config.device_map is None:
+        if config.device_map is None and not config.base_url:
             config = replace(config, device=self.ranks.device(config.device))
         if self.ranks.rank == 0:
             ranks = f" on {self.ranks.size} ranks" if self.ranks.size > 1 else ""

@@ -7,16 +7,23 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from commands import run, sums, write
 from servers import chat_reply, free_port, stand_in
+from torch.distributed import HashStore
 
 import stepdiv
 from stepdiv import estimators as e
 from stepdiv.hosts.served_model import CONTROL
+from stepdiv.toolkit.files.problems import read_problems
+from stepdiv.toolkit.runs.ranks import TorchrunRanks
+from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
+from stepdiv.toolkit.runs.run_loop import RunLoop
 
 KEY = "sk-made-up-for-this-test"
 FILES = Path(__file__).parent / "files"
@@ -423,3 +430,29 @@ def test_sampling_stops_once_a_problem_is_settled():
         for confidence, expected in ((0.9, 3), (0.9, 3), (0.95, 4)):
             generate(url, "--samples", 6, "--until-settled", confidence, "--concurrency", 1)
             assert counts() == [expected, 6, *[expected] * 4] and len(requests) == sum(counts())
+
+
+def test_rank_0_fails_for_an_outage_on_any_rank():
+    both_asked, store = threading.Barrier(2, timeout=60), HashStore()
+
+    def answer(body):
+        if question(body) == CONTROL:
+            return solve(body)
+        both_asked.wait()
+        return OUTAGES["Overloaded"]
+
+    def fill(rank):
+        tracking = {"steps": "line", "token_classes": {}, "thinking": None}
+        config = RunConfig(
+            "m", "server", tracking=tracking, sampling=Sampling(8), base_url=url, retries=0
+        )
+        ranks = TorchrunRanks(store, rank, 2)
+        with ranks.heartbeat():
+            loop = RunLoop(config, 1, ranks, print, lambda done, total: None)
+            return loop.fill(Path("run"), partial(read_problems, "in.jsonl", {}, scoring=False))
+
+    write(*sums(2))
+    with stand_in(answer) as (url, _), ThreadPoolExecutor(2) as pool:
+        first, _ = (pool.submit(fill, rank) for rank in range(2))
+        with pytest.raises(OSError, match="failed on 2 of its requests"):
+            first.result()
