@@ -51,6 +51,7 @@ def test_plain_text_is_compared_once_and_the_models_are_ranked(models):
     ids, worst = toy.encode(TEXT), results[-1]
     traces = stepdiv.load(worst["run"])
     assert np.concatenate([trace.token_ids for trace in traces]).tolist() == ids[1:]
+    assert {trace.answer for trace in traces} == {None}
     assert traces[2].prompt_ids.tolist() == ids[32:48]
     texts = [t.prompt_ids for t in traces], [t.token_ids for t in traces]
     direct = stepdiv.compare(tiny.model(), models["coarse"], toy.tokenizer(), *texts)

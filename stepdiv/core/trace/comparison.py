@@ -48,6 +48,10 @@ class Departure(NamedTuple):
     text: str
 
 
+def _severity(step: Departure) -> tuple[bool, float]:
+    return (True, 0) if math.isnan(step.kl) else (False, step.kl)
+
+
 def _sums(trace: Trace, where: Mask) -> Floats:
     columns = (trace.tokens[name][where].sum(dtype=np.float64) for name in _SUMMED)
     return np.array([where.sum(), *columns])
@@ -111,7 +115,7 @@ class Comparison:
         same_top: The share of tokens where the likeliest token is the same.
         perplexity: The first model's, and `other_perplexity` is the other's.
         tokens: How many tokens were compared, and `broken` is how many of them are NaN.
-        worst_steps: The five steps of the highest mean KL.
+        worst_steps: The five steps of the highest mean KL, after any that are broken.
     """
 
     def __init__(self, traces: Iterable[Trace]) -> None:
@@ -125,8 +129,9 @@ class Comparison:
             self._sums[_problem(trace, place)] += _sums(trace, included := trace.tokens["included"])
             columns.append(trace.tokens[KL][included])
             steps = enumerate(zip(trace.steps[KL].tolist(), trace.steps["text"], strict=True))
-            known = [Departure(kl, place, i, text) for i, (kl, text) in steps if kl >= 0]
-            self.worst_steps = heapq.nlargest(_WORST, self.worst_steps + known)
+            counts = np.bincount(trace.tokens["step"], included)
+            known = [Departure(kl, place, i, text) for i, (kl, text) in steps if counts[i]]
+            self.worst_steps = heapq.nlargest(_WORST, self.worst_steps + known, key=_severity)
         self._texts, values = len(columns), np.concatenate([np.zeros(0, np.float32), *columns])
         if not len(values):
             raise ValueError("there is nothing to compare: the responses have no tokens")

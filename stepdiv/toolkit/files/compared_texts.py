@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.answers.grading import Grader
+from stepdiv.core.answers.grading import Grade, Grader
 from stepdiv.core.scoring import Tokenized, text_of_ids
 from stepdiv.core.trace import Trace, folder, scan
 from stepdiv.toolkit.files.columns import ROLES
@@ -18,6 +18,13 @@ from stepdiv.toolkit.files.table_rows import column_key
 from stepdiv.toolkit.files.text_files import read_text
 
 _TABLES = {suffix for suffixes in READERS for suffix in suffixes} - {".txt"}
+
+
+class _NoAnswer(Grader):
+    """Plain text answers no question, so its last number is no answer."""
+
+    def __call__(self, response: str, *, cut_off: bool = False) -> Grade:
+        return Grade(None, None)
 
 
 def _windows(text: str, tokenizer: Any, window: int) -> Iterator[Problem]:
@@ -32,7 +39,7 @@ def _windows(text: str, tokenizer: Any, window: int) -> Iterator[Problem]:
         question = f"Window {number}, after: {text_of_ids(tokenizer, prompt[-40:])}"
         tokens = Tokenized(prompt, response, np.ones(len(response), bool))
         meta = {"question": question}
-        yield Problem(f"window {number}", question, Grader(None), meta, False, number, 0, tokens)
+        yield Problem(f"window {number}", question, _NoAnswer(None), meta, False, number, 0, tokens)
         start, stop, number = stop, stop + room // 2, number + 1
 
 

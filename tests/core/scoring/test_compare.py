@@ -211,7 +211,7 @@ def test_broken_logits_make_no_figure():
     model, other = tiny.model(), tiny.model(seed=1)
     other.model.embed_tokens.weight.data[toy.encode("f")] = torch.nan
     compared = compare(model, other, batch_size=1)
-    assert compared.broken > 0
+    assert compared.broken > 0 and np.isnan(compared.worst_steps[0].kl)
     assert np.isnan([compared.kl, *compared.kl_interval, compared.same_top]).all()
     assert f"the logits of {compared.broken} are broken" in str(compared)
 
