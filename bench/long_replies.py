@@ -2,12 +2,14 @@
 The cost of a long reply with the top 20: python bench/long_replies.py [TOKENS ...]
 
 A reply is made up in OpenAI's chat shape, with a step every 32 tokens and a vocabulary of 100,000.
-Memory is the peak that `from_completion` adds to the reply's own. This needs Linux.
+Time is the better of two runs. Memory is the peak that `from_completion` adds to the reply's
+own. This needs Linux.
 """
 
+import gc
 import os
 import sys
-import time
+import timeit
 from typing import Any
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that peak_mb measures the host
@@ -39,10 +41,16 @@ def reply_of(size: int) -> dict[str, Any]:
 def measure(size: int) -> None:
     reply, traces = reply_of(size), list[stepdiv.Trace]()
     megabytes = peak_mb(lambda: traces.extend(stepdiv.from_completion(reply)))
-    start = time.process_time()
-    stepdiv.from_completion(reply)
-    seconds = time.process_time() - start
-    print(f"{size} tokens, {traces[0].n_steps} steps: {seconds:.2f} s of CPU, {megabytes:.0f} MB")
+    seconds = min(
+        timeit.repeat(
+            lambda: stepdiv.from_completion(reply),
+            "gc.enable()",
+            repeat=2,
+            number=1,
+            globals={"gc": gc},
+        )
+    )
+    print(f"{size} tokens, {traces[0].n_steps} steps: {seconds:.2f} s, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -76,8 +76,8 @@ def _thinking_before(content: str, choice: Choice, spelling: Spelling, marked: T
     if said and not thought and _holds_thinking(content, whole, end):
         return ""
     if spells_it and not is_exact:
-        closing = _in_text(marked.markers[-1][0], spelling) if is_closed else end
-        return whole[:start] + thought + whole[len(whole[:closing].rstrip()) : end]
+        inside = whole[: _in_text(marked.markers[-1][0], spelling)].rstrip() if is_closed else whole
+        return whole[:start] + thought + whole[len(inside) : end]
     if not is_closed and (said or choice.calls):  # so the reply's own division counts
         following = said or next(iter(choice.calls.values())).name
         end = start + len(thought) if is_exact else max(0, whole.rfind(following))

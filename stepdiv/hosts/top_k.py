@@ -52,10 +52,10 @@ def _padded(choice: Choice, sources: Sequence[int]) -> tuple[Floats, NDArray[np.
     starts, sizes = bounds[sources], np.diff(bounds)[sources] * np.not_equal(sources, UNKNOWN)
     shape = len(sources), sizes.max() + 1
     logprobs, names = np.full(shape, np.nan), np.full(shape, UNKNOWN, np.int32)
-    for place in range(shape[1] - 1):
-        rows = np.flatnonzero(sizes > place)
-        logprobs[rows, place] = _possible(np.asarray(tops.logprobs)[starts[rows] + place])
-        names[rows, place] = np.asarray(tops.names)[starts[rows] + place]
+    filled = np.arange(shape[1]) < sizes[:, None]
+    places = (starts[:, None] + np.arange(shape[1]))[filled]
+    logprobs[filled] = _possible(np.asarray(tops.logprobs)[places])
+    names[filled] = np.asarray(tops.names)[places]
     return logprobs, names
 
 
