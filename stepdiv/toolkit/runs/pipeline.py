@@ -12,12 +12,14 @@ from stepdiv import Trace
 from stepdiv.core.scoring import encode_prompt, is_chat_model
 from stepdiv.core.trace.request_settings import prompt_setting
 from stepdiv.hosts import finish_reason_of
+from stepdiv.toolkit.files.credentials import Credentials
 from stepdiv.toolkit.files.fields import is_blank
 from stepdiv.toolkit.files.problems import Problem
 from stepdiv.toolkit.runs.outcomes import end_and_grade
 from stepdiv.toolkit.runs.run_config import Engine, RunConfig, Sampling
 
 _FOR_OPTIONS = 'Reason step by step, then end with "The answer is" and the letter of your choice.'
+_OF_THE_PROBLEM = ("question", "reference", "id")
 
 _Text = tuple[Any, Any]
 """A prompt and its response, as `score` takes them."""
@@ -117,10 +119,9 @@ class Pipeline:
         # No host can tell these from the question, where they become part of the user's message.
         added = config.system or "", config.instruction or "", str(sorted(config.template.items()))
         trace.settings["instruction"] = prompt_setting(*added)
-        trace.group, trace.sample, trace.meta = (
-            problem.group,
-            problem.sample,
-            problem.meta | trace.meta,
-        )
+        trace.group, trace.sample = problem.group, problem.sample
+        columns = {name: x for name, x in problem.meta.items() if name not in _OF_THE_PROBLEM}
+        of_the_problem = {name: x for name, x in problem.meta.items() if name in _OF_THE_PROBLEM}
+        trace.meta = Credentials(columns).in_fields(columns) | of_the_problem | trace.meta
         end_and_grade(trace, reason or trace.finish_reason, problem.grader, problem.correct)
         return trace

@@ -325,3 +325,13 @@ def test_a_run_by_the_first_sentence_rule_does_not_go_on_by_the_second():
     Path("run/manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match="steps_version=None"):
         run("score", *write(*sums(2)), "--steps", "sentence")
+
+
+def test_a_credential_in_a_row_is_not_stored_and_the_run_still_resumes():
+    rows = [
+        row | {"headers": {"Authorization": "Bearer made-up-9f3k2"}, "level": 3} for row in sums(3)
+    ]
+    run("score", *write(*rows), "--limit", 2)
+    assert run("score", *write(*rows))["traces"] == 3
+    assert [trace.meta["level"] for trace in stepdiv.load("run")] == [3] * 3
+    assert not any(b"made-up" in path.read_bytes() for path in Path("run").iterdir())
