@@ -5,14 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stepdiv.hosts import event_data, is_reply, open_choices
-from stepdiv.toolkit.files.limits import LARGEST_REPLY
+from stepdiv.hosts import is_reply, open_choices
 from stepdiv.toolkit.files.table_rows import Row
 from stepdiv.toolkit.files.text_files import (
-    _json_lines,
-    _opened,
-    _within_limits,
     read_json,
+    read_log,
 )
 
 _OF_ONE_REPLY = ("choices", "candidates", "output", "response", "tokens", "logprobs", "details")
@@ -33,17 +30,6 @@ class _Stream:
     def row(self) -> Row:
         """What a logger added to the chunks, such as the question, is the first one's."""
         return Row(self.place, self.chunks[0] | {"chunks": self.chunks}, self.fault)
-
-
-def _lines(path: Path) -> Iterator[str]:
-    """Server-sent events are JSON Lines, once their framing is gone."""
-    with _opened(path, "surrogateescape") as text:
-        while line := text.readline(LARGEST_REPLY + 1):
-            yield (
-                f"{event_data(line)}\n"
-                if line.startswith(("data:", "event:", "id:", ":"))
-                else line
-            )
 
 
 def _choices_of(chunk: dict[str, Any]) -> dict[int, bool] | None:
@@ -95,4 +81,4 @@ def read_replies(path: Path) -> Iterator[Row]:
     """A row for each reply. A bad line costs only itself, and any stream that it interrupts."""
     if path.suffix.lower() == ".json":
         return _gathered(read_json(path, _OF_ONE_REPLY))
-    return _gathered(map(_within_limits, _json_lines(_lines(path), LARGEST_REPLY)))
+    return _gathered(read_log(path))

@@ -13,6 +13,7 @@ from itertools import chain, tee
 from pathlib import Path
 from typing import Any, TextIO
 
+from stepdiv.hosts import event_data
 from stepdiv.toolkit.files.limits import (
     LARGEST_REPLY,
     LARGEST_ROW,
@@ -141,12 +142,13 @@ def _json_lines(lines: Iterator[str], longest: int) -> Iterator[Row]:
 
 
 def read_log(path: Path) -> Iterator[Row]:
-    """JSON Lines of any size, in which a bad line costs only itself."""
+    """JSON Lines of any size, or server-sent events. A bad line costs only itself."""
 
     def lines() -> Iterator[str]:
         with _opened(path, "surrogateescape") as text:
             while line := text.readline(LARGEST_REPLY + 1):
-                yield line
+                is_event = line.startswith(("data:", "event:", "id:", ":"))
+                yield f"{event_data(line)}\n" if is_event else line
 
     return map(_within_limits, _json_lines(lines(), LARGEST_REPLY))
 
