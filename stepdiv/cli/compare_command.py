@@ -59,7 +59,12 @@ def _print_departures(result: dict[str, Any]) -> None:
     for by, parts in result["splits"].items():
         if len(parts) > 1 or by not in comparison.SPLITS:
             rows = [
-                [x["name"], x["tokens"], _figure(x["kl"], *x["kl_interval"]), x["same_top"]]
+                [
+                    x["name"],
+                    x["tokens"],
+                    _figure(x["kl"], *x["kl_interval"]),
+                    f"{x['same_top']:.1%}",
+                ]
                 for x in parts
             ]
             print_table([by.replace("_", " "), "tokens", "mean KL (95%)", "same top"], rows)
@@ -155,7 +160,7 @@ def compare(
         return
 
     add_checksums(problems)
-    names = {output / run: name for name, run in run_names(other).items()}
+    names = {output / run: name for name, run in run_names(other, output).items()}
     results, above = [], None
     for run, compared in ranked(names, {problem.meta[CHECKSUM] for problem in problems}):
         results.append(result := _result(names[run], run, compared, above))

@@ -52,7 +52,8 @@ def test_plain_text_is_compared_once_and_the_models_are_ranked(models):
     traces = stepdiv.load(worst["run"])
     assert np.concatenate([trace.token_ids for trace in traces]).tolist() == ids[1:]
     assert {trace.answer for trace in traces} == {None}
-    assert traces[2].prompt_ids.tolist() == ids[32:48]
+    start = 1 + traces[0].n_tokens + traces[1].n_tokens
+    assert traces[2].prompt_ids.tolist() == ids[start - 16 : start]
     texts = [t.prompt_ids for t in traces], [t.token_ids for t in traces]
     direct = stepdiv.compare(tiny.model(), models["coarse"], toy.tokenizer(), *texts)
     assert worst["kl"] == pytest.approx(direct.kl, 1e-5)
@@ -144,9 +145,21 @@ def test_a_mistyped_path_is_not_looked_for_on_the_hub(name):
 
 
 def test_models_whose_names_end_alike_get_folders_of_their_own():
-    names = comparing.run_names(["a/q4.gguf", "b/Q4", "c/q8.gguf", "reference", ".."])
+    names = comparing.run_names(["a/q4.gguf", "b/Q4", "c/q8.gguf", "reference", ".."], Path("out"))
     assert names["c/q8.gguf"] == "q8"
     assert len({name.lower() for name in (*names.values(), "reference", "")}) == 7
+    save_rounded("x/fine", 20)
+    first, second = (run(*command("text.txt", x), "--json")["others"] for x in ("fine", "x/fine"))
+    both = run(*command("text.txt", "x/fine", "fine"), "--json")["others"]
+    assert [(x["run"], x["kl"]) for x in both] == [(x["run"], x["kl"]) for x in first + second]
+    with pytest.raises(ValueError, match=r"The runs in it are .*fine"):
+        run("show", "out")
+
+
+def test_no_window_cuts_a_character_in_two():
+    Path("text.txt").write_text(text := "a" + "蜜蜂在冬天 " * 12, "utf-8")
+    run(*command("text.txt", "fine"))
+    assert "".join(trace.text for trace in stepdiv.load("out/fine")) == text[1:]
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ def test_distributions_come_from_what_was_reserved_and_go_back(monkeypatch):
     llm = LLM(**engine_arguments(steps=1, max_rows=3, sfc_memory_mb=0.012))  # ten of them
     pool = llm.processors[-1].requests._tracker._device._distributions._pool
     reserved = pool.memory
-    assert len(reserved) == 2 * 3 + 10 + 1 + 2  # the last two are a spare and the queue
+    assert len(reserved) == 2 * 3 + 10 + 2  # the last two are for the queue
     with pytest.warns(RuntimeWarning, match=r"sfc_memory_mb=0\.012") as caught:
         traces = generate(llm, ["|a"] * 3 + ["|bcd<eos>"] * 5, SamplingParams(max_tokens=20))
     assert [warning.filename for warning in caught] == [__file__]

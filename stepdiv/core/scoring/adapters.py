@@ -43,3 +43,22 @@ def adapter_of(model: Any) -> str | None:
                 sample = weights.detach().flatten()[:_SAMPLED].bfloat16().float().cpu().numpy()
                 checksums[name] = zlib.crc32(sample.tobytes(), checksums.get(name, 0))
     return ", ".join(f"{name} {checksums[name]:08x}" for name in sorted(checksums)) or None
+
+
+def is_peft_model(model: Any) -> bool:
+    return hasattr(type(model), "get_base_model")
+
+
+def tunes_prompts(model: Any) -> bool:
+    return is_peft_model(model) and model.active_peft_config.is_prompt_learning
+
+
+def check_not_a_changed_base(model: Any) -> None:
+    """PEFT changes a base model in place, so whoever passes that may mean it with or without."""
+    owns_its_adapter = is_peft_model(model) or getattr(model, "_hf_peft_config_loaded", False)
+    if not owns_its_adapter and any(not x.disable_adapters for x in adapted_layers(model)):
+        raise ValueError(
+            "PEFT has put an adapter into this base model. To read it with the adapter, pass the "
+            "PEFT model; to read it without, make this call inside "
+            "`with peft_model.disable_adapter():`"
+        )

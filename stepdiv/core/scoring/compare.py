@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from stepdiv.core.ops.checks import whole_number
-from stepdiv.core.scoring.adapters import adapted_layers, without_adapters
+from stepdiv.core.scoring.adapters import (
+    adapted_layers,
+    check_not_a_changed_base,
+    is_peft_model,
+    tunes_prompts,
+    without_adapters,
+)
 from stepdiv.core.scoring.chat import Prompt, encode_prompt
 from stepdiv.core.scoring.comparing_reader import ComparingReader
 from stepdiv.core.scoring.model_reader import ModelReader, Reader
@@ -24,7 +30,7 @@ def _readers(model: Any, other: Any) -> tuple[ModelReader, ModelReader]:
     """PEFT changes a base model in place, so the base has the adapter until it is turned off."""
     off = functools.partial(functools.partial, without_adapters)
     if other is None:
-        if ModelReader(model).settings["adapter"] is None:
+        if ModelReader(model).settings["adapter"] is None and not tunes_prompts(model):
             raise ValueError(
                 "other is None, which means without the adapter, and model has none on"
             )
@@ -32,7 +38,7 @@ def _readers(model: Any, other: Any) -> tuple[ModelReader, ModelReader]:
     first, second = ModelReader(model), ModelReader(other)
     if model is other or set(adapted_layers(model)).isdisjoint(adapted_layers(other)):
         return first, second
-    wraps = [hasattr(type(side), "get_base_model") for side in (model, other)]
+    wraps = [is_peft_model(model), is_peft_model(other)]
     if wraps[0] == wraps[1]:
         raise ValueError(
             "model and other wrap the same base, so both would run the same adapter; "
@@ -67,9 +73,14 @@ def compare(
         other_prompts: What `other` reads before each response, if not its prompt.
         **options: Those of `score`.
     """
+    if isinstance(other, str | os.PathLike):
+        raise TypeError(
+            "other must be a loaded model; a reference can only take the place of model"
+        )
     first: Reader
     if isinstance(model, str | os.PathLike):
         second = ModelReader(other)
+        check_not_a_changed_base(other)
         first = stored = StoredReader(Path(model), tokenizer, input_device(other))
         if prompts is None and responses is None:
             texts: list[Any] = stored.texts()
@@ -82,6 +93,10 @@ def compare(
         raise TypeError("compare needs prompts and responses, unless a reference holds them")
     ids = None
     if other_prompts is not None:
+        if len(other_prompts) != len(responses):
+            raise ValueError(
+                f"there are {len(other_prompts)} other_prompts for {len(responses)} texts"
+            )
         template = options.get("chat_template_kwargs") or {}
         ids = each_text(
             other_prompts, responses, lambda _, x, __: encode_prompt(tokenizer, x, template)
@@ -116,6 +131,7 @@ def save_reference(
     )
     if not any(text.response for text in texts):
         raise ValueError("the responses have no tokens")
+    check_not_a_changed_base(model)
     reader = SavingReader(model, tokenizer, Path(path))
     reader.list_texts(texts)
     numbers = [i for i in longest_first(texts) if not reader.has(texts[i])]

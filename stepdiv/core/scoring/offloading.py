@@ -1,5 +1,6 @@
 """Models with a device map. An offloaded weight is on the `meta` device except while it is used."""
 
+import zlib
 from collections.abc import Iterator
 
 import torch
@@ -37,3 +38,15 @@ def weight_samples(model: Module) -> list[list[float]]:
         sample = weight.detach().flatten()[:: max(1, weight.numel() // 16)].float().tolist()
         samples[tied.get(name, name), repr(sample)] = sample
     return list(samples.values())
+
+
+def weight_checksums(model: Module) -> list[int]:
+    """Of every byte of the weights. Tied weights count once, since offloading parts them."""
+    checksums = set()
+    for _, weight in _named_weights(model):
+        values = weight.detach()
+        values = values if type(values) is Tensor else values.float()  # as a quantised one is not
+        checksums.add(
+            zlib.crc32(values.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        )
+    return sorted(checksums)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from stepdiv.core.scoring.cpu_products import quick_products
 from stepdiv.core.scoring.model_reader import ModelReader, Reader
-from stepdiv.core.scoring.offloading import weight_samples
+from stepdiv.core.scoring.offloading import weight_checksums
 from stepdiv.core.scoring.split_model import Finish, output_layer
 from stepdiv.core.scoring.tokenization import Tokenized
 from stepdiv.core.scoring.vocabularies import vocabulary_checksum
@@ -116,7 +116,7 @@ class SavingReader(ModelReader):
     def __init__(self, model: Any, tokenizer: Any, path: Path) -> None:
         super().__init__(model)
         self._path = path
-        weights = [str(model.dtype), self.settings["adapter"], weight_samples(model)]
+        weights = [str(model.dtype), self.settings["adapter"], weight_checksums(model)]
         self._manifest = {
             "format": "stepdiv.reference",
             "format_version": FORMAT_VERSION,

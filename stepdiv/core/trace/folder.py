@@ -20,7 +20,9 @@ def read_manifest(folder: Path, part: str = "settings") -> dict[str, Any]:
     """What the run was made with: its "settings", or its "model", which older runs lack."""
     path = folder / MANIFEST
     if not path.exists():
-        raise ValueError(f"{folder} is not a stepdiv run folder: it has no {MANIFEST}")
+        runs = sorted({str(shard.parent) for shard in folder.glob(f"*/{_SHARDS}")})
+        inside = f". The runs in it are {', '.join(runs[:10])}" if runs else ""
+        raise ValueError(f"{folder} is not a stepdiv run folder: it has no {MANIFEST}{inside}")
     found = container.read_manifest(path, "run", FORMAT_VERSION).get(part, {})
     if not isinstance(found, dict):
         raise ValueError(f"{path} is damaged: its {part!r} is not an object")

@@ -35,7 +35,10 @@ def _windows(text: str, tokenizer: Any, window: int) -> Iterator[Problem]:
     room = window - len(bos)
     start, stop, number = 0 if bos else 1, room, 1
     while start < len(ids):
-        prompt, response = bos + ids[stop - room : start], ids[start:stop]
+        ends = range(stop, max(start, stop - 4), -1)  # so as to cut no character in two
+        whole = (x for x in ends if text_of_ids(tokenizer, ids[start:x][-8:])[-1:] != "\ufffd")
+        stop = next(whole, stop)
+        prompt, response = bos + ids[max(0, stop - room) : start], ids[start:stop]
         question = f"Window {number}, after: {text_of_ids(tokenizer, prompt[-40:])}"
         tokens = Tokenized(prompt, response, np.ones(len(response), bool))
         meta = {"question": question}

@@ -8,7 +8,6 @@ import gc
 import json
 import re
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -63,14 +62,18 @@ class _ComparingConfig(RunConfig):
         return engine
 
 
-def run_names(others: Sequence[str]) -> dict[str, str]:
-    """Each model's folder: the end of its name, with a checksum where that is not enough."""
-    ends = {name: re.sub(r"\.gguf$|[^\w.-]", "", Path(name).name).strip(".") for name in others}
-    taken = Counter(end.lower() for end in (*ends.values(), FIRST, REFERENCE, ""))
-    return {
-        name: end if taken[end.lower()] == 1 else f"{end}-{zlib.crc32(name.encode()):08x}"
-        for name, end in ends.items()
-    }
+def run_names(others: Sequence[str], output: Path) -> dict[str, str]:
+    """Each model's folder: the end of its name, with a checksum if another model has taken that."""
+    names, taken = {}, {FIRST, REFERENCE, ""}
+    for name in dict.fromkeys(others):
+        end = re.sub(r"\.gguf$|[^\w.-]", "", Path(name).name).strip(".")
+        checked = f"{end}-{zlib.crc32(name.encode()):08x}"
+        is_free = end.lower() not in taken and not (output / checked).exists()
+        if is_free and (output / end / folder.MANIFEST).exists():
+            is_free = Path(folder.read_manifest(output / end).get("model", "")) == Path(name)
+        names[name] = end if is_free else checked
+        taken.add(names[name].lower())
+    return names
 
 
 def fill_runs(
@@ -84,14 +87,14 @@ def fill_runs(
 ) -> list[str]:
     """`loop` is that of the first model. Rank 0 gets the reasons why texts were skipped."""
     reference, skipped = output / REFERENCE, list[str]()
-    if (output / folder.MANIFEST).exists() or output.is_file():
+    if output.is_file() or any((output / x).exists() for x in (folder.MANIFEST, "config.json")):
         raise ValueError(f"{output} is in use for something else; choose another folder")
     if (output / FIRST / folder.MANIFEST).exists() and not reference.exists():
         raise ValueError(f"{reference} is gone, and every model needs it; choose another folder")
     config = _ComparingConfig(**vars(loop.config), reference=reference, tokenizer=tokenizer)
 
     note_once = functools.cache(loop.note)
-    for model, name in [(config.model, FIRST), *run_names(others).items()]:
+    for model, name in [(config.model, FIRST), *run_names(others, output).items()]:
         starting(model)
         config, ranks = replace(config, model=model), Stage(loop.ranks, name)
         stage = replace(loop, config=config, ranks=ranks, note=note_once)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from stepdiv.core.scoring import Tokenized
 from stepdiv.core.trace import Trace, folder, load
 from stepdiv.toolkit.files.problems import Problem, Problems
 from stepdiv.toolkit.runs.batching import AdaptiveBatcher, split_into_batches
@@ -72,7 +73,8 @@ class RunLoop:
                     run.check_files(checksums(self.config))
                 done = find_done(path, run.saved_traces(), problems, past_limit)
                 self.note(file.columns)
-                self.note(self._described(problems[0]))
+                if not isinstance(problems[0].response, Tokenized):  # which has its own prompt
+                    self.note(self._described(problems[0]))
                 for fault in file.faults:
                     self.note(f"skipped {fault}")
             keys = [[problem.group, problem.sample] for problem in problems]

@@ -120,7 +120,7 @@ def test_one_model_after_two_prompts(tmp_path):
     compared = stepdiv.compare(tmp_path, model, tiny.tokenizer(), other_prompts=longer)
     assert_right(compared, model, model, longer)
     assert compare(model, model).kl == 0
-    with pytest.raises(ValueError, match="2 prompts and 6 responses"):
+    with pytest.raises(ValueError, match="2 other_prompts for 6"):
         compare(model, model, other_prompts=longer[:2])
 
 
@@ -140,6 +140,13 @@ def test_an_adapter_against_the_base_that_it_shares(tmp_path):
     assert not any(weight.requires_grad for weight in adapted.parameters())
     save(adapted, tmp_path)
     assert_right(stepdiv.compare(tmp_path, untouched, tiny.tokenizer()), adapted, untouched)
+    with pytest.raises(ValueError, match="disable_adapter"):
+        stepdiv.compare(tmp_path, base, tiny.tokenizer())
+    with pytest.raises(ValueError, match="disable_adapter"):
+        save(base, tmp_path / "base")
+    with adapted.disable_adapter():
+        save(base, tmp_path / "base")
+    assert_right(stepdiv.compare(tmp_path / "base", adapted, tiny.tokenizer()), untouched, adapted)
     with pytest.raises(ValueError, match="wrap the same base"):
         compare(adapted, peft.get_peft_model(base, lora(), "second"))
 
@@ -285,8 +292,10 @@ def test_saving_goes_on_where_it_stopped_and_never_mixes(tmp_path):
     save(model, tmp_path, batch_size=1)
     assert len(passes) == 7
     assert_right(stepdiv.compare(tmp_path, other, tiny.tokenizer()), model, other)
+    tuned = tiny.model()
+    tuned.model.embed_tokens.weight.data[5, 3] += 0.1
     with pytest.raises(ValueError, match="another model"):
-        save(other, tmp_path)
+        save(tuned, tmp_path)
     with pytest.raises(ValueError, match="other texts"):
         stepdiv.save_reference(model, tiny.tokenizer(), ["a"], ["c"], tmp_path)
     with pytest.raises(ValueError, match="not among the texts"):
