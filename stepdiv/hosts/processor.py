@@ -18,6 +18,8 @@ from stepdiv.core.tracking.vocabulary import vocabulary_of
 from stepdiv.hosts.generation import Generation, tracker_for
 
 _MOST_UNFINISHED_BYTES = 4e9
+_BEYOND_CHANCE = 9.0  # nats, which is about one in 10,000
+_NEAR_TIE = 1.0  # nats; sampling at a low temperature looks greedy but for such ties
 _USE_RECORD = "Use stepdiv.record for these"
 _NOT_PLAIN = (
     "Beam search, assisted decoding and prompt lookup show a processor other logits than those of "
@@ -144,7 +146,8 @@ class StepDivProcessor(LogitsProcessor):
             whole = trace.finish_reason != "length" or trace.n_tokens == generation.length
             if not whole or not np.array_equal(trace.token_ids, row[: trace.n_tokens]):
                 raise _mismatch("the generated tokens differ")
-        _check_ends(traces, pad, vocabulary_of(self._tokenizer).names.values())
+        special = vocabulary_of(self._tokenizer).names.values()
+        _check_ends(traces, returned[:, start:], pad, special)
         return traces
 
 
@@ -155,19 +158,54 @@ def _mismatch(detail: str) -> ValueError:
     )
 
 
-def _check_ends(traces: list[Trace], pad: int | None, special: Collection[int]) -> None:
-    """`generate` may pad with another special token than the tokenizer's."""
+def _shortfalls(trace: Trace) -> np.ndarray:
+    """How far each token's log-probability is below that of the likeliest."""
+    return np.nan_to_num(trace.tokens["max_logprob"] - trace.tokens["logprob"])
+
+
+def _forced_ends(traces: list[Trace], returned: np.ndarray) -> list[int]:
+    """
+    The rows that end in a token, or a run of one, which the model would not have drawn.
+
+    `generate` pads a row that a criterion has ended, whatever its scores, while another goes on.
+    """
+    rows = zip(traces, returned, strict=True)
+    pads = {int(row[-1]) for trace, row in rows if trace.n_tokens < len(row)}
+    lengths = [trace.n_tokens for trace in traces]
+    tails, widest, logprob = [], 0.0, 0.0
+    for trace in traces:
+        start = np.flatnonzero(trace.token_ids != trace.token_ids[-1]).max(initial=0) + 1
+        tails.append(_shortfalls(trace)[start:].max(initial=0))
+        widest = max(widest, _shortfalls(trace)[:start].max())
+        logprob += np.nansum(trace.tokens["logprob"][:start])
+    is_greedy = widest == 0 and logprob < -_BEYOND_CHANCE
+    return [
+        i
+        for i, trace in enumerate(traces)
+        if tails[i] > (_NEAR_TIE if is_greedy else widest + _BEYOND_CHANCE)
+        and pads <= {int(trace.token_ids[-1])}
+        and sum(length >= trace.n_tokens for length in lengths) > 1
+    ]
+
+
+def _check_ends(
+    traces: list[Trace], returned: np.ndarray, pad: int | None, special: Collection[int]
+) -> None:
+    """`generate` may pad with another token than the tokenizer's, and even with the end token."""
 
     def ends_in_padding(trace: Trace) -> bool:
         *before, last = trace.token_ids[-2:].tolist()
         return trace.cut_off and (last == pad or (before == [last] and last in special))
 
-    padded = [i for i, trace in enumerate(traces) if ends_in_padding(trace)]
-    if padded and len(traces) > 1:
+    if len(traces) < 2:
+        return
+    padded = {i for i, trace in enumerate(traces) if ends_in_padding(trace)}
+    if padded := padded.union(_forced_ends(traces, returned)):
         raise ValueError(
-            f"sequences {padded} end in padding with no end token, so their real ends are not "
-            "known. Give the processor generate's eos_token_id and stop_strings, or use "
-            "stepdiv.record, which finds them and follows any stopping criterion"
+            f"sequences {sorted(padded)} end in padding, or in a token that their scores did not "
+            "choose, so their real ends are not known. Give the processor generate's eos_token_id "
+            "and stop_strings, and put it last in logits_processor. Or use stepdiv.record, which "
+            "follows any stopping criterion"
         )
 
 

@@ -43,6 +43,31 @@ def test_a_processor_that_was_never_called_says_so():
         stepdiv.StepDivProcessor(toy.tokenizer()).finish(torch.tensor([[1, 2]]))
 
 
+def padded_by_a_criterion(pad, greedy, ends=True):
+    """As `generate` calls it. The first of two rows is ended after its sixth token."""
+    tokenizer, random = toy.tokenizer(), torch.Generator().manual_seed(0)
+    processor, ids = stepdiv.StepDivProcessor(tokenizer), torch.tensor([[1], [2]])
+    for position in range(9):
+        scores = torch.randn(2, 300, generator=random)
+        scores[:, 256:] = scores[:, pad] = -2 if greedy else -15
+        processor(ids, scores)
+        drawn = torch.multinomial(scores.softmax(1), 1, generator=random)
+        tokens = scores.argmax(1, keepdim=True) if greedy else drawn
+        if ends and position > 5:
+            tokens[0] = pad
+        ids = torch.cat([ids, tokens], 1)
+    return processor.finish(ids)
+
+
+@pytest.mark.parametrize("greedy", [True, False])
+@pytest.mark.parametrize("pad", ["<eos>", "a"])
+def test_padding_that_the_scores_did_not_choose_is_an_error(pad, greedy):
+    (pad,) = toy.encode(pad)
+    with pytest.raises(ValueError, match=r"sequences \[0\] end in padding"):
+        padded_by_a_criterion(pad, greedy)
+    assert [trace.n_tokens for trace in padded_by_a_criterion(pad, greedy, ends=False)] == [9, 9]
+
+
 def test_an_end_that_it_was_not_told_of_is_an_error():
     model, tokenizer = real.load(real.T5)
     processor = stepdiv.StepDivProcessor(tokenizer, eos_token_id=[])
