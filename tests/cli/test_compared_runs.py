@@ -113,3 +113,27 @@ def test_a_classifier_fitted_without_the_columns_ignores_them():
     stepdiv.save_estimator(stepdiv.CorrectnessClassifier().fit(without), "before")
     classifier = stepdiv.load_estimator("before")
     np.testing.assert_equal(classifier.predict_proba(traces), classifier.predict_proba(without))
+
+
+def test_the_kl_is_a_signal_and_a_broken_one_gives_no_confidence():
+    traces = labelled()
+    expected = [-compared.mean_kl(trace) for trace in traces]
+    np.testing.assert_allclose(stepdiv.confidence(traces, "mean KL"), expected, rtol=1e-5)
+    scores = stepdiv.evaluate(traces, features=["compare/kl"], folds=2).scores
+    assert scores["worst step's KL"].auroc == scores["logistic classifier"].auroc == 1
+    classifier = stepdiv.CorrectnessClassifier(groups="compare/kl").fit(traces)
+    odd = [
+        compared.plant(trace, 0, kl) for trace, kl in zip(traces, (np.nan, np.inf, 0), strict=False)
+    ]
+    assert np.isnan(stepdiv.confidence(odd, classifier)).tolist() == [True, True, False]
+
+
+def test_the_other_model_matters_only_to_a_classifier_of_the_columns():
+    traces = labelled()
+    plain, of_kl = (
+        stepdiv.CorrectnessClassifier(groups=x).fit(traces) for x in ("length", "compare/kl")
+    )
+    traces[0].settings["other_model"] = "another"
+    assert np.isfinite(stepdiv.confidence(traces, plain)).all()
+    with pytest.raises(ValueError, match="other_model is 'another'"):
+        stepdiv.confidence(traces, of_kl)

@@ -186,8 +186,7 @@ def test_a_classifier_does_not_judge_an_unknown_answer():
         trace.label = bool(number % 2)
     classifier, both = stepdiv.CorrectnessClassifier().fit(traces), [traces[8], reply(8, [" "])]
     assert np.isnan(stepdiv.confidence(both, classifier)).tolist() == [False, True]
-    known, partly_unknown = stepdiv.confidence(both)
-    assert partly_unknown < known
+    assert np.isnan(stepdiv.confidence(both)).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from stepdiv.core.scoring.model_reader import ModelReader, Reader
 from stepdiv.core.scoring.teacher_forcing import padded
 from stepdiv.core.scoring.tokenization import Tokenized
 from stepdiv.core.scoring.vocabularies import shared_width
-from stepdiv.core.trace.comparison import OTHER_TOKEN, PREFIX
+from stepdiv.core.trace.departures import OTHER_TOKEN, PREFIX
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.assembly import step_means
 from stepdiv.core.tracking.vocabulary import vocabulary_of

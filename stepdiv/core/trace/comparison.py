@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepdiv.core.trace.bootstrap import Interval, bootstrap
+from stepdiv.core.trace.departures import KL, PREFIX, SAME_TOP
 from stepdiv.core.trace.display import shortened
 from stepdiv.core.trace.trace import Floats, Trace, holds_digit
 
-PREFIX = "compare/"
-KL, OTHER_TOKEN = PREFIX + "kl", PREFIX + "top_token"
 PERCENTILES = (50, 90, 99, 99.9, 100)
 SPLITS = ("position", "token_class", "thinking")
 
 _POSITIONS = (0, 1, 16, 64, 256, 1024, 4096, 16_384, math.inf)
-_SUMMED = (KL, PREFIX + "same_top", "logprob", PREFIX + "logprob")
+_SUMMED = (KL, SAME_TOP, "logprob", PREFIX + "logprob")
 _WORST = 5
 
 Mask = NDArray[np.bool_]

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from stepdiv.core.trace.request_settings import OF_THE_REQUEST
+from stepdiv.core.trace.request_settings import OF_THE_REQUEST, QUESTION_START
 from stepdiv.core.trace.spans import offsets
 from stepdiv.core.trace.storage import as_traces
 from stepdiv.core.trace.trace import Columns, Trace
+
+_OF_THE_FIRST_PROMPT = ("earlier_turns", QUESTION_START)
 
 
 def _end_to_end(tables: list[Columns]) -> Columns:
@@ -27,7 +29,8 @@ def _unknown(table: Columns, length: int) -> Columns:
 
 
 def _make(trace: Trace) -> dict[str, Any]:
-    settings = {name: x for name, x in trace.settings.items() if name not in OF_THE_REQUEST}
+    may_differ = (*OF_THE_REQUEST, QUESTION_START)
+    settings = {name: x for name, x in trace.settings.items() if name not in may_differ}
     columns = {"offset", "broken", *trace.tokens, *trace.steps, *trace.csd, *trace.sfc}
     return settings | {"columns": columns}
 
@@ -38,7 +41,8 @@ def join(traces: Iterable[Trace]) -> Trace:
 
     Traces do not keep their steps' distributions. So CSD is NaN where one turn meets the next, and
     SFC is NaN before the last turn; `score`, given the messages, computes both. The prompt is the
-    first turn's, and the answer, label and finish reason are the last turn's.
+    first turn's, and the answer, label and finish reason are the last turn's. But if an earlier
+    turn was cut off, the whole ends as that did, and so has no confidence.
     """
     given = as_traces(traces)
     if not given:
@@ -62,7 +66,9 @@ def join(traces: Iterable[Trace]) -> Trace:
     if any("broken" in table for table in tokens):
         tokens = [{"broken": np.zeros(len(table["step"]), bool)} | table for table in tokens]
     last, text = parts[-1], "".join(part.text for part in parts)
-    return dataclasses.replace(
+    settings = {name: x for name, x in last.settings.items() if name not in _OF_THE_FIRST_PROMPT}
+    settings |= {name: x for name, x in given[0].settings.items() if name in _OF_THE_FIRST_PROMPT}
+    joined = dataclasses.replace(
         given[-1],
         text=text,
         answer_start=len(text) - len(given[-1].answer_text),
@@ -74,6 +80,10 @@ def join(traces: Iterable[Trace]) -> Trace:
         csd=_end_to_end(csd[:-1]),
         sfc=_end_to_end([_unknown(last.sfc, n_steps - last.n_steps), last.sfc]),
         sfc_missing=last.sfc_missing,
-        settings=copy.deepcopy(last.settings),
+        settings=copy.deepcopy(settings),
         meta=copy.deepcopy({key: x for trace in given for key, x in trace.meta.items()}),
     )
+    if reasons := [trace.finish_reason for trace in given[:-1] if trace.cut_off]:
+        interrupted = "interrupted" in (*reasons, joined.finish_reason)
+        joined.end("interrupted" if interrupted else reasons[0])
+    return joined

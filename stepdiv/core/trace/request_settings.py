@@ -4,8 +4,11 @@ import hashlib
 import re
 from collections.abc import Mapping
 
-OF_THE_REQUEST = ("sampling", "prompt", "instruction")
+OF_THE_REQUEST = ("sampling", "prompt", "instruction", "earlier_turns", "options")
 """They change which responses are written, and not what their numbers mean."""
+
+QUESTION_START = "question_start"
+"""Where the user's last message begins in a trace's prompt, which has lost its special tokens."""
 
 MEDIA = ("media", "image", "images", "image_url", "image_path", "audio", "video")
 """The columns of meta that hold, or name, what a model was shown beside its prompt's text."""
@@ -34,7 +37,11 @@ def sampling_setting(options: Mapping[str, object]) -> dict[str, float]:
     return {name: float(given[name]) for name, x in neutral.items() if given.get(name, x) != x}
 
 
+def without_dates(text: str) -> str:
+    return _NOW.sub("", text)
+
+
 def prompt_setting(*parts: str) -> str:
     """A checksum of the text that stands around every question, without its dates."""
-    text = _NOW.sub("", "\0".join(parts))
+    text = without_dates("\0".join(parts))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

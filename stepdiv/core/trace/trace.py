@@ -121,15 +121,20 @@ class Trace:
         Say how the response ended, and find its `answer` accordingly.
 
         `grade(answer_text, cut_off=...)` finds the answer instead, and gives the label. A reply
-        that was interrupted gets no label, since its model is not at fault.
+        that was interrupted gets no label, since its model is not at fault. Without `grade`, a
+        label is also dropped if being cut off, or no longer so, changes what the answer is.
         """
+        was_cut_off, answer = self.cut_off, self.answer
         self.finish_reason = finish_reason
         if grade is None:
             self.answer = final_answer(self.answer_text, cut_off=self.cut_off)
+            if self.cut_off != was_cut_off and (self.answer is None or self.answer != answer):
+                self.label = None
         else:
             result = grade(self.answer_text, cut_off=self.cut_off)
-            self.answer = result.answer
-            self.label = None if finish_reason == "interrupted" else result.correct
+            self.answer, self.label = result.answer, result.correct
+        if finish_reason == "interrupted":
+            self.label = None
 
     def summary(self) -> dict[str, str | int | float | bool]:
         """Its facts and its mean statistics, for a logger. What is not known is left out."""

@@ -1,12 +1,13 @@
 """Finds, in a prompt's tokens, the system prompt and the rest of what its chat template added."""
 
+import bisect
 import contextlib
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any
 
-from stepdiv.core.trace.request_settings import prompt_setting
-from stepdiv.core.tracking.vocabulary import Vocabulary, template_of
+from stepdiv.core.trace.request_settings import QUESTION_START, prompt_setting
+from stepdiv.core.tracking.vocabulary import Vocabulary, template_of, text_of
 
 _MARK = "Qzx7turnQzx7"
 
@@ -23,11 +24,12 @@ def _turn_openers(tokenizer: Any) -> tuple[str, str] | None:
     return None
 
 
-def framing_of(tokenizer: Any, vocabulary: Vocabulary, prompt: Sequence[int]) -> dict[str, str]:
+def framing_of(tokenizer: Any, vocabulary: Vocabulary, prompt: Sequence[int]) -> dict[str, Any]:
     """
-    The setting "prompt": of the text before the first question, and of that which opens the reply.
+    The settings "prompt", of the text before the first question and of that which opens the reply;
+    "earlier_turns", of the turns before the last question; and where that question starts.
 
-    It is left out where the prompt is not known, or where no template says how to read it.
+    They are left out where the prompt is not known, or where no template says how to read it.
     """
     template = template_of(tokenizer)
     if not (template and prompt):
@@ -36,11 +38,18 @@ def framing_of(tokenizer: Any, vocabulary: Vocabulary, prompt: Sequence[int]) ->
         vocabulary.derived[key] = _turn_openers(tokenizer)
     if not (openers := vocabulary.derived[key]) or not all(openers):
         return {}
-    (user, assistant), text = openers, "".join(map(vocabulary.spelled, prompt))
+    (user, assistant), spelled = openers, [*map(vocabulary.spelled, prompt)]
+    text = "".join(spelled)
     before, is_chat, rest = text.partition(user)
     if not is_chat:
         return {"prompt": prompt_setting()}
     # A second start token, as from tokenizing what a template wrote, is no other prompt.
     before = before.replace(tokenizer.bos_token or "", "")
     reply = rest.rpartition(assistant)[2] if assistant in rest else ""
-    return {"prompt": prompt_setting(before.strip(), reply.strip())}
+    earlier, _, question = rest.rpartition(user)
+    start = bisect.bisect([*accumulate(map(len, spelled))], len(text) - len(question))
+    return {
+        "prompt": prompt_setting(before.strip(), reply.strip()),
+        "earlier_turns": prompt_setting(earlier) if earlier else None,
+        QUESTION_START: len(text_of(tokenizer, vocabulary, prompt[:start])),
+    }

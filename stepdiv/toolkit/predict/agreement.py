@@ -9,7 +9,7 @@ from stepdiv.core.answers import final_answer
 from stepdiv.core.answers.equivalence import same_answer
 from stepdiv.core.trace import Floats, Trace
 from stepdiv.metrics.arguments import Indices
-from stepdiv.toolkit.predict.confidence import why_unjudged
+from stepdiv.toolkit.predict.confidence import UNKNOWN_ANSWER, why_unjudged
 
 Same = Callable[[str, str], bool]
 
@@ -30,7 +30,7 @@ def answer_of(trace: Trace, same: Same | None = None) -> str | None:
         # Release 0.1.0 stored any number for an answer, so the text is asked and not `answer`.
         if trace.finish_reason in _GIVEN_UP or not final_answer(trace.answer_text, cut_off=True):
             return None
-    elif reason:
+    elif reason not in (None, UNKNOWN_ANSWER):
         return None
     if same:
         return trace.answer_text.strip() or trace.answer

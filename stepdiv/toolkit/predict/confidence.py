@@ -1,5 +1,6 @@
 """The one way from traces to a confidence, and all that is checked on it."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,15 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from stepdiv.core.answers import NUMBER, answer_span
-from stepdiv.core.trace import STEP_CONFIDENCE, Floats, Trace, has_logits, in_batches, usable
+from stepdiv.core.trace import (
+    STEP_CONFIDENCE,
+    Floats,
+    Trace,
+    departures,
+    has_logits,
+    in_batches,
+    usable,
+)
 from stepdiv.core.trace.request_settings import OF_THE_REQUEST
 from stepdiv.toolkit.predict import provenance, rankings
 from stepdiv.toolkit.predict.drift import Reservoir, drift_of
@@ -47,14 +56,25 @@ class Confidence:
     log_odds: Floats | None = None
 
 
+UNKNOWN_ANSWER = "with an answer of unknown log-probability"
+
+
 def _answer_is_unknown(trace: Trace) -> bool:
-    """Whether a token of its stated answer, its last number or its JSON has no log-probability."""
-    if not np.isnan(trace.tokens.get("logprob", ())).any():
-        return False
+    """
+    Whether a token of its stated answer, its last number or its JSON has no log-probability.
+
+    With none of those, any word may be the answer. No number can stand in for such a token, which
+    may be less likely than any that is known.
+    """
     text = trace.answer_text
-    start, last_number = len(trace.text) - len(text), [*NUMBER.finditer(text)][-1:]
-    places = filter(None, [answer_span(text), *(number.span() for number in last_number)])
-    spans = [*trace.fields().values(), *(trace.span(start + a, start + b) for a, b in places)]
+    last_number = [number.span() for number in NUMBER.finditer(text)][-1:]
+    places, fields = [*filter(None, [answer_span(text)]), *last_number], trace.fields()
+    if not (places or fields):
+        places = [word.span() for word in re.finditer(r"\w+", text)] or [(0, len(text))]
+    if trace.answer and (at := text.rfind(trace.answer)) >= 0:  # as a grader of one's own found it
+        places.append((at, at + len(trace.answer)))
+    start = len(trace.text) - len(text)
+    spans = [*fields.values(), *(trace.span(start + a, start + b) for a, b in places)]
     return any(span.n_tokens and np.isnan(span.logprob) for span in spans)
 
 
@@ -71,10 +91,14 @@ def why_unjudged(trace: Trace, signals: Iterable[str] = ()) -> str | None:
             return "broken"
     if trace.cut_off:
         return "cut off"
+    if not trace.answer_text.strip() and (trace.text or not trace.answer):
+        return "empty"  # only whitespace, or thinking that never closes
+    if np.isnan(trace.tokens.get("logprob", ())).any() and _answer_is_unknown(trace):
+        return UNKNOWN_ANSWER
     for signal in signals:
         if signal == "sfc" and trace.sfc_missing:
             return "missing a signal"
-        if signal == "answer" and _answer_is_unknown(trace):
+        if signal == "compare" and not np.isfinite(trace.steps.get(departures.KL, 0.0)).all():
             return "missing a signal"
         if signal.startswith(STEP_CONFIDENCE) and np.isnan(trace.steps.get(signal, 0.0)).all():
             return "missing a signal"
@@ -91,6 +115,9 @@ def is_plain(source: Any) -> bool:
 
 
 def _gate_and_scorer(classifier: Any) -> tuple[Any, Any]:
+    if isinstance(classifier, type):
+        name = classifier.__name__
+        raise ValueError(f"{name} is a class; pass a fitted one, such as {name}().fit(traces)")
     if hasattr(classifier, "check_settings") and hasattr(classifier, "predict"):  # one of ours
         check_is_fitted(classifier)
     gate = classifier if hasattr(classifier, "bound_") else None
@@ -101,11 +128,18 @@ def _gate_and_scorer(classifier: Any) -> tuple[Any, Any]:
     return gate, rankings.DEFAULT if scorer is None else scorer
 
 
+def _reader_of(scorer: Any) -> Any:
+    """The part of a grid search or a pipeline that takes the traces."""
+    if isinstance(scorer, Pipeline):
+        return _reader_of(scorer[0])
+    return _reader_of(scorer.best_estimator_) if hasattr(scorer, "best_estimator_") else scorer
+
+
 def signals_of(scorer: Any) -> list[str]:
     """Those that it was fitted on, of the signals that a trace may lack."""
-    reader = scorer[0] if isinstance(scorer, Pipeline) else scorer
+    reader = _reader_of(scorer)
     columns = getattr(reader, "groups_", None) or getattr(reader, "features_", None) or ()
-    uses_sfc = any(str(name).partition("/")[0] == "sfc" for name in columns)
+    uses_sfc = any(str(name).removeprefix("steps/").partition("/")[0] == "sfc" for name in columns)
     return [*getattr(reader, "signals_", ()), *(["sfc"] if uses_sfc else [])]
 
 
@@ -144,10 +178,8 @@ class Assessor:
 
     def __init__(self, classifier: Any = None) -> None:
         self._gate, self._scorer = _gate_and_scorer(classifier)
-        self._fitted = self._scorer if self._gate is None else self._gate
+        self._fitted = _reader_of(self._scorer) if self._gate is None else self._gate
         self._signals = signals_of(self._scorer)
-        # The default score counts an unknown token against a trace. A classifier would skip it.
-        self._needs = self._signals if is_plain(self._scorer) else [*self._signals, "answer"]
         self._sample, self._other_request, self.count = Reservoir(), "", 0
 
     def _check(self, traces: list[Trace]) -> None:
@@ -162,7 +194,7 @@ class Assessor:
 
     def __call__(self, traces: Sequence[Trace]) -> Confidence:
         """The positions in the result count from the first trace of the first batch."""
-        which = [i for i, trace in enumerate(traces) if not why_unjudged(trace, self._needs)]
+        which = [i for i, trace in enumerate(traces) if not why_unjudged(trace, self._signals)]
         whole, places = [traces[i] for i in which], [self.count + i for i in which]
         try:
             self._check(whole)
@@ -232,9 +264,10 @@ def confidence(traces: Iterable[Trace], classifier: Any = None) -> Floats:
     """
     A number for each trace, higher where its answer is more likely right.
 
-    It is NaN for a trace that is empty, broken or cut off, that has an unscored tool call, or that
-    has lost a signal which the classifier uses. Traces of another kind than the classifier's raise
-    a ValueError, and traces that have drifted from those of its fit give a warning.
+    It is NaN for a trace that is empty, broken or cut off, that has an unscored tool call or an
+    answer of unknown log-probability, or that has lost a signal which the classifier uses. Traces
+    of another kind than the classifier's raise a ValueError, and traces that have drifted from
+    those of its fit give a warning.
 
     Args:
         traces: With or without labels.

@@ -143,7 +143,7 @@ class CorrectnessClassifier(TraceClassifier):
     def _log_odds(self, traces: list[Trace]) -> Floats:
         columns = []
         if self.features_ is not None:
-            columns.append(self.features_.transform(traces))
+            columns.append(self.features_._rows(traces))
         if self.probe_ is not None:
             columns.append(apply_probe(self.probe_, traces))
         log_odds = fitting.log_odds(self.model_, np.column_stack(columns))

@@ -12,6 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from stepdiv.core.trace import Floats, Trace, has_logits, in_batches
 from stepdiv.core.trace.signals import added_columns, signals_in
 from stepdiv.core.trace.trace_batch import Features, LacksColumn, TraceBatch
+from stepdiv.toolkit.predict.confidence import can_be_judged, signals_of, why_unjudged
+from stepdiv.toolkit.predict.drift import Reservoir
 from stepdiv.toolkit.predict.feature_groups import GROUPS, USUAL, WITHOUT_LOGITS, group_named
 from stepdiv.toolkit.predict.fitting import medians
 from stepdiv.toolkit.predict.provenance import SeenSettings, UnfitTrace, check_kind, check_settings
@@ -56,6 +58,10 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
     A value that a trace does not define, such as a divergence where there is one step, becomes
     that column's median in `fit`. No feature reads a trace's label or meta.
 
+    `transform` refuses a trace that cannot be judged, such as one that is cut off, since the rest
+    of a pipeline would take it for whole. `stepdiv.confidence(traces, pipeline)` gives it NaN, and
+    also checks for drift.
+
     Args:
         groups: Of "length", "tokens", "steps", "numbers", "results", "answer_span", "options",
             "csd", "sfc", "focused", "answer" and "answer_drift"; one divergence alone, such as
@@ -82,10 +88,11 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         named = [self.groups] if isinstance(self.groups, str) else self.groups
         if named is not None and not len(named):
             raise ValueError(f"{_KNOWN}; got {self.groups!r}")
-        groups, size, settings = list(named or ()), 0, SeenSettings()
+        groups, size, settings, sample = list(named or ()), 0, SeenSettings(), Reservoir()
         names, table = list[str](), array.array("d")  # it grows in place, and becomes the result
         for traces in in_batches(X, "X"):
             settings.add(traces)
+            sample.add([*filter(can_be_judged, traces)])
             if named is None:
                 added = [f"steps/{x}" if x in GROUPS else x for x in added_columns(traces)]
                 usual = [*(USUAL if has_logits(traces[0]) else WITHOUT_LOGITS), *added]
@@ -111,6 +118,7 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
         self.signals_ = [group.removesuffix("_drift") for group in groups if group in GROUPS]
         self.signals_ += signals_in(groups)
         self.provenance_ = settings.provenance(self.signals_, self.check_settings)
+        self.profile_ = sample.profile()
         x, self.fill_ = np.frombuffer(table).reshape(size, -1), np.empty(len(names))
         for i in range(len(names)):  # one at a time, so that the table is never in memory twice
             self.fill_[i : i + 1] = medians(x[:, i : i + 1])
@@ -119,6 +127,19 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Iterable[Trace]) -> Floats:
         check_is_fitted(self)
+        return self._rows(X, are_judged=False)
+
+    def _refuse_unjudged(self, traces: list[Trace], before: int) -> None:
+        signals = signals_of(self)
+        for place, trace in enumerate(traces, before):
+            if reason := why_unjudged(trace, signals):
+                raise UnfitTrace(
+                    place,
+                    f"cannot be judged ({reason}), and a pipeline would take it for whole. Use "
+                    "stepdiv.confidence(traces, pipeline), which gives it NaN, or leave it out",
+                )
+
+    def _rows(self, X: Iterable[Trace], are_judged: bool = True) -> Floats:
         parts, size = [np.zeros((0, len(self.names_)))], 0
         for traces in in_batches(X, "X"):
             check_kind(self.provenance_, traces, before=size)
@@ -129,6 +150,8 @@ class TraceFeatures(TakesTraces, TransformerMixin, BaseEstimator):
                 raise missing_signal(size, lacking[0].rpartition("/")[0], f"for {lacking[0]}")
             if self.check_settings:
                 check_settings(self.provenance_, self.signals_, traces)
+            if not are_judged:
+                self._refuse_unjudged(traces, size)
             parts.append(_filled(np.column_stack([found[x] for x in self.names_]), self.fill_))
             size += len(traces)
         return np.concatenate(parts)

@@ -83,7 +83,7 @@ class _Survey:
             self.selected += sum(map(is_selected, batch))
             for trace in batch:
                 grouping.add(trace)
-        self.problems = grouping.problems()
+        self.problems, self.why_fewer = grouping.problems(), grouping.why_fewer()
 
 
 class Gate(TakesTraces, BaseEstimator):
@@ -107,8 +107,8 @@ class Gate(TakesTraces, BaseEstimator):
         held_out: The share of the problems that set the threshold. Use 1 with a
             `FrozenEstimator` that was fitted on other problems.
         random_state: Seeds the split.
-        check_settings: Whether to refuse traces from another model, adapter, step rule, sampling or
-            system prompt. Without that, the bound holds only for a mixture like that of the fit.
+        check_settings: Whether to refuse traces from another model, adapter, step rule or way of
+            asking. Without that, the bound holds only for a mixture like that of the fit.
 
     Attributes:
         estimator_: The fitted classifier.
@@ -190,9 +190,8 @@ class Gate(TakesTraces, BaseEstimator):
         )
         self.coverage_ = float((scores >= self.threshold_).mean())
         if self.threshold_ == math.inf:
-            warnings.warn(
-                self._why_nothing(len(scores), whole[judged].sum()), UserWarning, stacklevel=2
-            )
+            why = self._why_nothing(len(scores), whole[judged].sum()) + survey.why_fewer
+            warnings.warn(why, UserWarning, stacklevel=2)
         return self
 
     @property

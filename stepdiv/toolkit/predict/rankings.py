@@ -14,6 +14,7 @@ from stepdiv.core.trace import (
     Floats,
     Span,
     Trace,
+    departures,
     has_logits,
     holds_digit,
     last_fields,
@@ -98,8 +99,19 @@ _NEEDS: dict[str, dict[str, Signal]] = {
     "logprob": {
         "log-probability summed over digits": lambda t: _over_digits(t, "logprob"),
     },
+    departures.KL: {
+        "mean KL": lambda t: -_mean(t, departures.KL),
+        "worst step's KL": lambda t: -np.max(t.steps[departures.KL]),
+        "same top token": lambda t: _mean(t, departures.SAME_TOP),
+    },
 }
 """The other signals, by the column that they need."""
+_COMES_FROM = {
+    "entropy": "the logits, and a server's log-probabilities give no entropy",
+    "top_k_entropy": "a server's top_logprobs",
+    "logprob": "any host",
+    departures.KL: "stepdiv.compare",
+}
 
 
 def _single_signals(traces: Sequence[Trace]) -> dict[str, Signal]:
@@ -170,6 +182,11 @@ def plain_scores(source: str | Signal, traces: Sequence[Trace]) -> tuple[str, Fl
     if signal := _single_signals(traces).get(source):
         return plain.format(source), _of_each(signal, traces), False
     if traces and not any(source in trace.meta for trace in traces):
+        if column := next((name for name in _NEEDS if source in _NEEDS[name]), None):
+            raise ValueError(
+                f"{source!r} needs the column {column}, which these traces lack: it comes from "
+                f"{_COMES_FROM[column]}. They have {signal_names(traces)}"
+            )
         raise ValueError(
             f"the confidence must be one of {signal_names(traces)} or a meta column of numbers, "
             f"got {source!r}"

@@ -12,7 +12,7 @@ from scipy.special import betainc, entr, expit, logit, softmax
 from stepdiv.core.trace import Floats, Trace, as_traces, has_logits, window_means
 from stepdiv.toolkit.predict.agreement import Same, answer_of, clusters
 from stepdiv.toolkit.predict.confidence import confidence as confidence_in
-from stepdiv.toolkit.predict.grouping import problem_numbers, question_key
+from stepdiv.toolkit.predict.grouping import are_samples
 
 METHODS = ("majority", "self_certainty", "borda", "deepconf", "classifier", "log_odds")
 _WRONG_ANSWERS = 8
@@ -83,15 +83,24 @@ def _log_odds(probabilities: Floats) -> Floats:
     return logit(probabilities.clip(1e-4, 1 - 1e-4)) + math.log(_WRONG_ANSWERS)
 
 
+def _check_estimator(estimator: Any) -> None:
+    if estimator is not None and not hasattr(estimator, "predict_proba"):
+        given = repr(estimator) if isinstance(estimator, str) else f"a {type(estimator).__name__}"
+        raise ValueError(
+            f"estimator must be a fitted classifier, as votes are weighted by probabilities; got "
+            f"{given}. A signal gives none, and nor does a gate that rests on one"
+        )
+
+
 def _voters(
     traces: Iterable[Trace], estimator: Any, same: Same | None
 ) -> tuple[list[Trace], list[str], Floats]:
     """The samples that have a vote, their answers, and the estimator's probabilities or ones."""
     listed = as_traces(traces)
-    named = [trace for trace in listed if trace.group is not None or question_key(trace)]
-    if len(set(map(question_key, listed)) - {None}) > 1 or problem_numbers(named).any():
+    if not are_samples(listed):
         raise ValueError(
-            "the traces answer different problems; take each trace.group, and each prompt, apart"
+            "the traces answer different problems, by their prompts and their groups; take each "
+            "apart, or give them one trace.group if they are one problem"
         )
     answers = [answer_of(trace, same) for trace in listed]
     values = np.ones(len(listed)) if estimator is None else confidence_in(listed, estimator)
@@ -138,8 +147,7 @@ def settled(
         confidence: Between 0 and 1.
         same: As for `vote`.
     """
-    if estimator is not None and not hasattr(estimator, "predict_proba"):
-        raise ValueError(f"estimator must be a fitted classifier, got {type(estimator).__name__}")
+    _check_estimator(estimator)
     return is_settled(ballots(samples, estimator, same), estimator is not None, confidence, same)
 
 
@@ -176,7 +184,8 @@ def vote(
             raise ValueError(f"{name} must be one of {list(known)}, got {value!r}")
     if not (0 < keep <= 1 and 0 <= power < math.inf):
         raise ValueError(f"keep must be in (0, 1] and power at least 0, got {keep} and {power}")
-    if (method in ("classifier", "log_odds")) != hasattr(estimator, "predict_proba"):
+    _check_estimator(estimator)
+    if (method in ("classifier", "log_odds")) != (estimator is not None):
         raise ValueError(
             'the methods "classifier" and "log_odds" and a fitted estimator= go together'
         )

@@ -112,6 +112,88 @@ def test_unknown_log_probabilities_are_doubted():
     assert -math.inf < withheld < sure
 
 
+@pytest.mark.parametrize("stand_in", [-9999, -math.inf, None])
+@pytest.mark.parametrize(
+    "parts", [("The answer is", " 4", "."), ("It is", " Paris", "."), ('{"a": "', "b", '"}')]
+)
+def test_an_answer_of_unknown_probability_is_never_sure(parts, stand_in):
+    doubtful, unknown = (reply(*zip(parts, (-0.1, x, -0.1), strict=True)) for x in (-12, stand_in))
+    gate = Gate("mean log-probability", risk=0.9).fit(of_log(30))
+    for scorer in (None, "numbers and answer", gate, CorrectnessClassifier(C=1).fit(of_log(30))):
+        assert np.isnan(confidence([doubtful, unknown], scorer)).tolist() == [False, True]
+        assert stepdiv.review([doubtful, unknown], scorer, 1)[0].index == 1
+    assert gate.predict([doubtful, unknown]).tolist() == [True, False]
+    assert stepdiv.vote([unknown]).answer == doubtful.answer
+
+
+def test_a_response_with_no_content_has_no_confidence():
+    texts = [[" ", "\n"], ["<think>", "hm", " 4"], ["<think>", "4", "</think>", "\n"]]
+    texts.append(["<think>", "hm", "</think>", "4"])
+    traces = [reply(*((x, -0.01) for x in tokens), finish_reason="stop") for tokens in texts]
+    traces.insert(0, toy.track(toy.encode("<eos>")))
+    assert np.isnan(confidence(traces)).tolist() == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize(("reason", "label"), [("interrupted", None), ("length", True)])
+def test_a_conversation_is_cut_off_if_any_turn_is(reason, label):
+    first, last = said("We add them and"), replace(said("The answer is 4."), label=True)
+    assert np.isfinite(confidence([stepdiv.join([first, last])])).all()
+    first.end(reason)
+    joined = stepdiv.join([first, last])
+    assert (joined.finish_reason, joined.label) == (reason, label)
+    assert np.isnan(confidence([joined])).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "label"),
+    [
+        ("The answer is 12. So", "interrupted", None),
+        ("The answer is 12. So", "length", True),
+        ("She has 12 and", "length", None),
+        ("She has 12 and", "stop", True),
+    ],
+)
+def test_a_new_ending_keeps_only_a_label_that_still_holds(text, reason, label):
+    trace = replace(said(text), label=True)
+    trace.end(reason)
+    assert trace.label is label
+
+
+def test_a_pipeline_is_checked_like_a_classifier():
+    seen, moved = of_log(60), of_log(60, seed=1)
+    pipeline = make_pipeline(stepdiv.TraceFeatures(), LogisticRegression())
+    pipeline.fit(seen, [trace.label for trace in seen])
+    traces = [seen[0], replace(seen[0], finish_reason="length")]
+    with pytest.raises(ValueError, match=r"trace 1 cannot be judged \(cut off\)"):
+        pipeline.predict_proba(traces)
+    expected = [pipeline.predict_proba(seen[:1])[0, 1], np.nan]
+    np.testing.assert_equal(confidence(traces, pipeline), expected)
+    for trace in moved:
+        trace.tokens["logprob"] *= 4
+    with pytest.warns(UserWarning, match="drifted"):
+        confidence(moved, pipeline)
+
+
+def test_sfc_as_a_step_column_is_a_signal_too():
+    traces = solutions()[:40]
+    classifier = CorrectnessClassifier(groups=["steps/sfc/js"], C=1).fit(traces)
+    assert np.isnan(confidence([replace(traces[0], sfc_missing=True)], classifier)).all()
+
+
+def test_errors_name_their_cause():
+    traces = of_log(30)
+    for estimator in ("length", Gate("length", risk=0.9).fit(traces)):
+        with pytest.raises(ValueError, match="weighted by probabilities"):
+            stepdiv.vote(traces[:1], "classifier", estimator=estimator)
+    with pytest.raises(ValueError, match="CorrectnessClassifier is a class"):
+        confidence(traces, CorrectnessClassifier)
+    with pytest.raises(ValueError, match="log-probabilities give no entropy"):
+        confidence(traces, "mean entropy")
+    mixed = traces + with_settings(traces, model="other")
+    with pytest.raises(ValueError, match="the Gate's own check_settings=False"):
+        Gate(CorrectnessClassifier(C=1, check_settings=False)).fit(mixed)
+
+
 def test_the_default_score_finds_the_doubt_however_the_answer_is_worded():
     name = ["Harold", "Finch"]
     short, long, sure = confidence(
@@ -239,7 +321,7 @@ def test_a_question_under_many_ids_is_one_problem():
     with pytest.warns(UserWarning, match="15 held-out problems are too few"):
         assert not Gate("mean log-probability").fit(traces).predict(traces).any()
     with pytest.raises(ValueError, match="different problems"):
-        stepdiv.vote([replace(trace, group=1) for trace in traces[19:21]])
+        stepdiv.vote([replace(trace, group=None) for trace in traces[19:21]])
 
 
 def test_few_fellow_samples_are_too_few():

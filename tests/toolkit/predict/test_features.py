@@ -14,23 +14,24 @@ from stepdiv.core.trace import storage
 def test_a_pipeline_cross_validates_with_the_shortest_traces_among_others():
     traces = solutions()
     pipeline = make_pipeline(TraceFeatures(), StandardScaler(), LogisticRegression())
-    y = [*labels(traces), False, True, False]
+    y = [*labels(traces), True, False]
     scores = cross_val_score(
-        pipeline, traces + oddities(), y, scoring="roc_auc", error_score="raise"
+        pipeline, traces + oddities()[1:], y, scoring="roc_auc", error_score="raise"
     )
     assert scores.mean() > 0.9
 
 
 def test_undefined_values_take_the_median_of_fit():
     traces = [trace for trace in solutions() if trace.n_steps > 1]
-    table = TraceFeatures(["csd"]).set_output(transform="pandas").fit(traces).transform(oddities())
+    features = TraceFeatures(["csd"]).set_output(transform="pandas").fit(traces)
+    table = features.transform(oddities()[1:])
     expected = np.median([trace.csd["js"].max() for trace in traces])
-    assert table["csd/js_max"].tolist() == pytest.approx([expected] * 3)
+    assert table["csd/js_max"].tolist() == pytest.approx([expected] * 2)
 
 
 def test_values_worked_out_by_hand():
     trace = toy.track(toy.encode("3+4=17\n17"))
-    trace.prompt = "Add 3 and 4."
+    trace.prompt, trace.finish_reason = "Add 3 and 4.", "stop"
     features = TraceFeatures(["numbers", "results"])
     row = dict(zip(features.fit([trace]).names_, features.transform([trace])[0], strict=True))
     entropy, certainty = trace.tokens["entropy"], trace.tokens["self_certainty"]

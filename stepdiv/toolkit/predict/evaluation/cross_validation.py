@@ -19,7 +19,7 @@ from stepdiv.metrics import answer_metrics as metrics
 from stepdiv.metrics.step_metrics import first_error_f1
 from stepdiv.toolkit.predict import fitting, labels
 from stepdiv.toolkit.predict.confidence import Confidence, assess
-from stepdiv.toolkit.predict.grouping import problem_numbers
+from stepdiv.toolkit.predict.grouping import Grouping, problem_numbers
 from stepdiv.toolkit.predict.step_classifier import StepClassifier
 
 
@@ -59,7 +59,8 @@ class CrossValidation:
         if any(sum(len(test) for _, test in each) < len(traces) for each in self.splits):
             raise ValueError(
                 f"{self.right.sum()} right and {(~self.right).sum()} wrong answers are too few to "
-                "cross-validate: every fold needs both among its other problems"
+                "cross-validate: every fold needs both among its other problems."
+                + Grouping(traces).why_fewer()
             )
         known = all("first_error" in trace.meta for trace in traces)
         self.first_errors = np.array([t.meta["first_error"] for t in traces]) if known else None
