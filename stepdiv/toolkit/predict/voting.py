@@ -49,7 +49,8 @@ def _chosen(trace: Trace, column: str) -> Floats:
             advice = f"it needs {needs}, so choose another method"
         raise ValueError(f"the traces lack {column}; {advice}")
     values = trace.tokens[column][trace.tokens["included"]]
-    return values[~np.isnan(values)]
+    known = values[~np.isnan(values)]
+    return known if len(known) else np.zeros(1)  # the least confidence that there is
 
 
 def _ranks(scores: Floats) -> Floats:

@@ -80,3 +80,15 @@ def test_the_study_counts_the_tokens_that_a_cut_saves():
     rows = {row["vote"]: (row["accuracy"].value, row["tokens"]) for row in table.rows}
     assert (rows["majority"], rows["online cut, top 90%"]) == ((0, 18), (1, 12))
     assert rows["one sample"] == (pytest.approx(1 / 3), 6)
+
+
+def test_a_sample_whose_confidence_is_unknown_weighs_least():
+    def sample(answer, alternatives):
+        entry = {"token": answer, "logprob": -0.1, "top_logprobs": alternatives}
+        choice = {"message": {"content": answer}, "logprobs": {"content": [entry]}}
+        return stepdiv.from_completion({"choices": [choice | {"finish_reason": "stop"}]})[0]
+
+    listed = [{"token": "4", "logprob": -0.1}, {"token": "7", "logprob": -3.0}]
+    unknown, known = sample("5", listed), sample("4", listed)
+    unknown.tokens["top_k_confidence"] = unknown.tokens["top_k_confidence"] * float("nan")
+    assert stepdiv.vote([unknown, known], "deepconf").answer == "4"
