@@ -1,6 +1,7 @@
 """The one HTTP client, for OpenAI-compatible servers."""
 
 import base64
+import json
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ _SPENT_QUOTA = {
 }
 _REFUSED_PROMPT = {"content_filter", "context_length_exceeded", "invalid_prompt"}
 _PASSING = (408, 409, 429)
+_OF_ANY_REPLY = ("id", "object", "created", "model", "usage", "system_fingerprint")
 
 
 def environment_key() -> str:
@@ -76,6 +78,13 @@ def _words(error: Mapping[str, Any]) -> str:
     words = error.get("message") or error.get("detail") or (error if any(error.values()) else "")
     metadata = error.get("metadata")  # where OpenRouter passes on its provider's words
     return f"{words} {metadata.get('raw', '')}" if isinstance(metadata, Mapping) else str(words)
+
+
+def _without_a_choice(reply: Json) -> str:
+    """Each server has a field of its own for the cause."""
+    said = {name: x for name, x in reply.items() if x and name not in _OF_ANY_REPLY}
+    words = f"; the server says: {json.dumps(said, ensure_ascii=False)}" if said else ""
+    return f"the reply has no choice{words}"
 
 
 def _never_retry_quota(response: Any) -> None:
@@ -149,7 +158,9 @@ class Client:
             except ServerFailure as error:  # which the official client takes for a success
                 code, words = str(error.code), self._shown(str(error), body)
             except (TypeError, ValueError) as error:
-                return Failure(self._shown(str(error), body), "unusable")
+                if reply.get("choices"):
+                    return Failure(self._shown(str(error), body), "unusable")
+                code, words = "", self._shown(_without_a_choice(reply), body)
             status = int(code) if code.isdecimal() else 200
             failure = self._sorted(status, {code}, f"HTTP 200: {words}")
             if failure.kind != "outage" or tries == self._retries:

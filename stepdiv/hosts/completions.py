@@ -62,14 +62,31 @@ def _means(columns: Mapping[str, Any], weights: NDArray[Any], step: Any, prefix:
 
 
 def _why_no_tokens(choice: Choice) -> str:
+    if choice.filtered:
+        return "the server's content filter withheld the reply"
     if choice.content.strip():
         return f"the reply has no log-probabilities; ask for them with {choice.option}"
     if choice.calls:
         names = ", ".join(call.name for call in choice.calls.values())
         return f"the reply is only a tool call ({names}), which came with no log-probabilities"
-    if choice.finish_reason == "length":
-        return "the reply is empty: it reached its token limit first, perhaps while thinking"
     return "the reply is empty, so it has no log-probabilities"
+
+
+def _cut_off_before_its_text(choice: Choice, prompt: str, settings: dict[str, Any]) -> Trace:
+    """Many servers score no thinking. To leave such a reply out would raise a run's accuracy."""
+    if choice.finish_reason != "length" or choice.content.strip() or choice.calls:
+        raise ValueError(_why_no_tokens(choice))
+    tokens, steps = text_columns([], np.zeros(0, np.int64), np.zeros(0, bool))
+    unscored = {"logprob": np.zeros(0, np.float32)}
+    return Trace(
+        prompt=prompt,
+        finish_reason="length",
+        tokens=tokens | unscored,
+        steps=steps | unscored | {"thinking": np.zeros(0, bool)},
+        answer_start=0,
+        settings=settings,
+        meta={"unscored_thinking": choice.reasoning} if choice.reasoning.strip() else {},
+    )
 
 
 def trace_of(
@@ -85,8 +102,14 @@ def trace_of(
         raise choice.failure
     if choice.exact:
         return _exact(choice.exact, rule)
+    settings = (
+        {"model": choice.model, "source": "logprobs"}
+        | copy.deepcopy(dict(asked))
+        | rule_settings(rule.setting)
+        | {"token_classes": {name: pattern.pattern for name, pattern in classes.items()}}
+    )
     if not choice.tokens:
-        raise ValueError(_why_no_tokens(choice))
+        return _cut_off_before_its_text(choice, prompt, settings)
     reply = reply_text(choice, prompt, forms)
     (pieces, texts, spelled), sources, thinking = reply.spelling, reply.sources, reply.thinking
     step, included = steps_of(rule, pieces, spelled, thinking), np.ones(len(sources), bool)
@@ -100,14 +123,13 @@ def trace_of(
         text="".join(texts),
         token_ids=at_sources(np.array(ids), sources, -1).astype(np.int64),
         prompt=reply.prompt,
-        finish_reason=choice.finish_reason,
+        finish_reason="interrupted" if choice.filtered else choice.finish_reason,
         tokens=tokens | stats,
         steps=steps,
-        settings={"model": choice.model, "source": "logprobs", "top_k": top.k if top else 0}
-        | copy.deepcopy(dict(asked))
-        | rule_settings(rule.setting)
-        | {"token_classes": {name: pattern.pattern for name, pattern in classes.items()}},
+        settings=settings | {"top_k": top.k if top else 0},
     )
+    if choice.filtered:
+        trace.meta["content_filter"] = True
     broken = np.array([value is not None and value != value for value in choice.logprobs])
     if (broken := at_sources(broken, sources, 0) > 0).any():
         trace.tokens["broken"] = broken  # its logits were NaN, and not merely withheld

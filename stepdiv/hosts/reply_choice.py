@@ -22,12 +22,20 @@ _FINISH_REASONS = {
     "interrupted": ("interrupted", *FAILED),
     None: ("", "none", "unknown", "in_progress", "finish_reason_unspecified"),
 }
+_FILTERS = (
+    *("content_filter", "content_filtered", "guardrail_intervened"),  # OpenAI, Bedrock
+    *("safety", "recitation", "blocklist", "prohibited_content", "spii"),  # Gemini
+)
 _THINKING = ("reasoning", "reasoning_content", "thinking")
+
+
+def _word_of(reason: object) -> str:
+    return str(getattr(reason, "name", reason)).strip().lower()
 
 
 def finish_reason_of(reason: object) -> str | None:
     """A trace's word for a server's."""
-    word = str(getattr(reason, "name", reason)).strip().lower()
+    word = _word_of(reason)
     return next((ours for ours, words in _FINISH_REASONS.items() if word in words), "criterion")
 
 
@@ -86,6 +94,8 @@ class Choice:
     calls: dict[int, ToolCall] = field(default_factory=dict)
     finish_reason: str | None = None
     failure: ServerFailure | None = None
+    filtered: bool = False
+    """Whether the server's content filter ended it."""
     model: str | None = None
     reply_id: str | None = None
     streamed: bool = False
@@ -192,6 +202,7 @@ class Choice:
     def finish(self, reason: object, *, goes_on: bool = False, error: object = None) -> None:
         """`goes_on` marks a chunk of a stream, which is interrupted until some chunk ends it."""
         self.streamed |= goes_on
+        self.filtered |= _word_of(reason) in _FILTERS
         if error or str(reason).lower() in FAILED:
             self.failure = self.failure or failure_of(error, str(reason) if reason else None)
         if ending := finish_reason_of(reason or None):

@@ -138,6 +138,43 @@ def test_an_answer_that_is_the_models_own_is_refused():
     assert imported(lines, "--answer-column", "answer")[0]["right"] == 10
 
 
+@pytest.mark.parametrize(("text", "reason"), [("So 3 +", "length"), ("I give up", "stop")])
+def test_a_reply_with_no_answer_does_not_clear_the_models_own(text, reason):
+    lines = [{"tokens": [str(i)], "logprobs": [-1], "answer": i} for i in range(9)]
+    last = {"tokens": [text], "logprobs": [-1], "finish_reason": reason, "answer": 3}
+    with pytest.raises(ValueError, match="--answer-column"):
+        imported([*lines, last])
+
+
+@pytest.mark.parametrize(("text", "reference"), [("It is 4", 3), ("It is Rome.", "Paris")])
+def test_one_wrong_answer_clears_the_reference(text, reference):
+    lines = [{"tokens": [str(i)], "logprobs": [-1], "answer": i} for i in range(9)]
+    summary, _ = imported([*lines, {"tokens": [text], "logprobs": [-1], "answer": reference}])
+    assert (summary["right"], summary["wrong"]) == (9, 1)
+
+
+def test_a_reply_cut_off_while_thinking_is_wrong():
+    def line(reason, **message):
+        choice = {"message": message, "logprobs": None, "finish_reason": reason}
+        return PAIR | {"response": {"choices": [choice]}, "reference": "7"}
+
+    cut = line("length", content=None, reasoning_content="The answer is 7. Or")
+    with pytest.raises(ValueError, match="no log-probabilities"):
+        imported([cut, line("stop", content="7")])
+    summary, _ = imported([cut, PAIR | {"reference": "7"}])
+    assert [summary[name] for name in ("right", "wrong", "cut_off", "skipped")] == [1, 1, 1, []]
+
+
+def test_an_assigned_credential_is_hidden_though_it_is_all_letters():
+    texts = {
+        "Endpoint=x;AccountKey=ZqmadeUpJ;": "Endpoint=x;AccountKey=[hidden];",
+        "password: swordfish": "password: [hidden]",
+        "the api_key expired, so api_key=None": "the api_key expired, so api_key=None",
+    }
+    _, traces = imported([PAIR | {"conn": text} for text in texts])
+    assert [trace.meta["conn"] for trace in traces] == [*texts.values()]
+
+
 def test_chunks_on_lines_of_their_own_are_one_reply():
     first, second = chunks("a", ["It is", " 1", "2"]), chunks("b", ["So", " 3", "4"])
     mixed = [chunk for pair in zip(first, second, strict=True) for chunk in pair]

@@ -46,9 +46,10 @@ _ISSUED_KEY = re.compile(
     re.ASCII,
 )
 _ASSIGNMENT = re.compile(
-    r"""(?<![\w-])(?=([\w-]{2,60})(?:\\?["'])?(?: ?[:=] ?|(?<=key) |(?<=token) )(?:\\?["'])?"""
+    r"""(?<![\w-])(?=([\w-]{2,60})(?:\\?["'])?(?: ?([:=]) ?|(?<=key) |(?<=token) )(?:\\?["'])?"""
     r"""(?:(?:Bearer|Basic|Token) )?([^\s"'\\,;&(){}\[\]]{1,2000}))"""
 )
+_NO_VALUE = ("none", "null", "true", "false")
 _RUN = re.compile(r"[A-Za-z0-9+/=_-]{16,}")
 _RANDOM = re.compile(
     r"(?<![^\W_])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[^\W_]{12}|[0-9a-f]{8}-[0-9a-f]{4}-"
@@ -153,8 +154,10 @@ class Credentials:
 
     def in_message(self, text: str, *, keep_random: bool = False) -> str:
         """For any other text, in which all that may be a credential is hidden."""
-        for name, value in _ASSIGNMENT.findall(text):
-            if len(value) > 3 and not value.isalpha() and _is_credential(name, value):
+        for name, sign, value in _ASSIGNMENT.findall(text):
+            # With no sign before it, a word may only go on with a sentence: "the api_key expired".
+            is_word = value.lower() in _NO_VALUE if sign else value.isalpha()
+            if len(value) > 3 and not is_word and _is_credential(name, value):
                 text = text.replace(value, HIDDEN)
         text = self.in_text(_URL.sub(lambda url: self._in_url(url[0], every_parameter=True), text))
         return text if keep_random else _RUN.sub(_without_random, text)

@@ -8,7 +8,7 @@ from stepdiv import Trace, from_completion
 from stepdiv.hosts import ServerFailure
 from stepdiv.hosts.client import Client, Failure, Json, environment_key
 from stepdiv.hosts.request_pool import as_finished
-from stepdiv.hosts.served_model import OptionRefused, ServedModel, with_first_choice
+from stepdiv.hosts.served_model import CONTROL, OptionRefused, ServedModel, with_first_choice
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
 _NEED_LOGITS = ("exclude", "confidence_k")
@@ -130,12 +130,14 @@ class ServerEngine:
             )
         except ValueError:  # whose advice is to ask for what this has asked for
             _, choice = with_first_choice(reply, request)
-            if choice.content and not (choice.tokens or choice.exact):
+            if choice.content and not (choice.tokens or choice.exact or choice.filtered):
                 raise ValueError("the server returned no log-probabilities") from None
             raise
         if others:
             raise ValueError("the reply has several choices; ask for more with --samples alone")
-        if trace.finish_reason == "interrupted":
+        if not trace.n_tokens and request["messages"][-1]["content"] == CONTROL:
+            raise ValueError("a reply with no token does not show that the server scores any")
+        if trace.finish_reason == "interrupted" and "content_filter" not in trace.meta:
             raise ServerFailure("the reply breaks off")
         return trace
 

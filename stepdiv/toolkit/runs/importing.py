@@ -125,15 +125,16 @@ class Importer:
         for trace in traces:
             end_and_grade(trace, trace.finish_reason, entry.grader, entry.correct)
             trace.group, trace.sample = group, samples.take(group, entry.sample)
-        self.counts.update(count_outcomes(traces))
+        self.counts.update(count_outcomes(traces), tokens=sum(x.n_tokens for x in traces))
         if entry.grader.reference is None and entry.correct is None:
             self.counts["unlabelled"] += len(traces)
-        elif entry.correct is None and not traces[0].cut_off:
+        elif entry.correct is None:
+            answered = [x for x in traces if x.answer is not None and not x.cut_off]
             reference = str(entry.grader.reference).strip()
             is_copy = reference == traces[0].answer_text.strip() and len(reference.split()) > 2
             self.counts.update(
                 graded=1,
-                disagrees=int(all(trace.label is False for trace in traces)),
+                disagrees=int({trace.label for trace in answered} == {False}),
                 like_the_reply=int(samples.has_another_answer(group, reference) or is_copy),
             )
         return traces
@@ -194,7 +195,8 @@ class Importer:
             for traces in self._shards(rows):
                 save(traces, folder.new_shard(draft, made))
                 advance(made := made + len(traces))
-            if not made:
+            # Of a log with no log-probabilities, only the replies that were cut off give traces.
+            if not made or (self.faults and not self.counts["tokens"]):
                 raise ValueError(
                     f"no line could be used; {(self.faults or ['the file is empty'])[0]}"
                 )

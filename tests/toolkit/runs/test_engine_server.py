@@ -106,7 +106,7 @@ OF_A_ROW = {
         200,
         {"choices": [chat_reply(["2"])["choices"][0] | {"index": i} for i in (0, 1)]},
     ),
-    "not a server's reply": (200, {"choices": []}),
+    "content filter": broken_off("content_filter", logprobs=None),
 }
 
 
@@ -133,6 +133,11 @@ OUTAGES = {
     "abort": broken_off("abort"),
     "insufficient_system_resource": broken_off("insufficient_system_resource"),
     "not a chat completion": (200, b"<html>"),
+    "no choice": (200, {"choices": []}),
+    r"no balance for \[hidden\] today": (
+        200,
+        {"choices": None, "base_resp": {"status_msg": f"no balance for {KEY} today"}},
+    ),
     "no connection": None,
 }
 
@@ -152,8 +157,40 @@ def test_an_outage_is_no_label_and_fails_the_run(words):
         assert (generate(url)["right"], len(asked(requests))) == (6, 8)
 
 
+STILL_THINKING = broken_off(
+    "length", message={"content": None, "reasoning_content": "Let me see"}, logprobs=None
+)
+
+
+def test_a_reply_cut_off_while_thinking_is_wrong_and_a_filtered_one_has_no_label():
+    odd = {"0+0?": STILL_THINKING, "1+1?": broken_off("content_filter")}
+    with stand_in(lambda body: odd.get(question(body)) or solve(body)) as (url, requests):
+        for _ in range(2):
+            summary = generate(url)
+            assert (summary["right"], summary["wrong"], summary["skipped"]) == (4, 1, [])
+    cut, filtered, *_ = traces = stepdiv.load("run")
+    assert (cut.cut_off, cut.label, cut.meta["unscored_thinking"]) == (True, False, "Let me see")
+    assert (filtered.finish_reason, filtered.label, len(requests)) == ("interrupted", None, 6)
+    assert np.isnan(stepdiv.confidence(traces)).tolist() == [True] * 2 + [False] * 4
+    assert "p0" in run("show", "run")
+    for by in ("token", "step", "trace"):
+        run("export", "run", "--by", by, "-o", f"{by}.csv")
+        assert ("p0" in Path(f"{by}.csv").read_text()) == (by == "trace")
+    run("report", "run", "-o", "run.html")
+    assert "p0" in Path("run.html").read_text()
+
+
+def test_replies_cut_off_while_thinking_do_not_hide_a_server_that_scores_nothing():
+    def answer(body):
+        is_cut = question(body) in ("0+0?", CONTROL)
+        return STILL_THINKING if is_cut else OF_A_ROW["no log-probabilities"]
+
+    with stand_in(answer) as (url, _), pytest.raises(OSError, match="no log-probabilities"):
+        generate(url, "--concurrency", 1)
+
+
 def test_a_failure_with_http_200_is_retried():
-    faults = [broken_off("error")] * 2
+    faults = [broken_off("error"), OUTAGES["no choice"]]
     with stand_in(lambda body: (faults or [solve(body)]).pop()) as (url, requests):
         assert (generate(url, "--concurrency", 1)["right"], len(requests)) == (6, 8)
 
