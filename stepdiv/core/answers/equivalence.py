@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from stepdiv.core.answers.dates import DATE, MONTH, TIME, as_date, same_time
 from stepdiv.core.answers.formulas import same_formula
+from stepdiv.core.answers.modifiers import currencies_differ, is_modified
 from stepdiv.core.answers.numerals import as_number, plain
 from stepdiv.core.answers.words import FUNCTION_WORDS, same_words, stems
 
@@ -88,6 +89,8 @@ def matches(answer: str, reference: str) -> bool | None:
         return a == b or same_words(answer, reference)
     if kind == "date":
         return a == b or as_date(answer) == (as_date(reference) or False)
+    if is_modified(answer) and a != b:
+        return False if answer.lower().startswith("not ") else None
     if (same := same_time(answer, reference)) is not None:
         return same
     (given, unit), (wanted, wanted_unit) = quantity(answer), quantity(reference)
@@ -95,7 +98,7 @@ def matches(answer: str, reference: str) -> bool | None:
         same = same_formula(answer, reference)
         return None if same and given is not None else same
     if given is not None and wanted is not None:
-        if units_differ(unit, wanted_unit):
+        if units_differ(unit, wanted_unit) or currencies_differ(answer, reference):
             return None
         return _same_number(given, wanted, answer, reference)
     if given is None and wanted is None and (a == b or len(a) == len(b) == 1):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from fractions import Fraction
 
+from stepdiv.core.answers.modifiers import is_denied, modified_at
 from stepdiv.core.answers.numerals import CURRENCIES, IN_WORDS, QUANTITY, as_number, plain
 from stepdiv.core.answers.statements import Statement, all_statements, read_response
 
@@ -90,6 +91,7 @@ def _number_in(sentence: str, announced: bool) -> str | None:
     found = list(QUANTITY.finditer(text))
     if not found:
         return None
+    found = [number for number in found if not is_denied(text, number.start())] or found
     bold = [m.span() for m in re.finditer(r"\*\*[^*]+(?:\*\*|$)", text)]
     equals = max(text.rfind("="), text.rfind("≈"))
     places = range(len(found))
@@ -103,6 +105,8 @@ def _number_in(sentence: str, announced: bool) -> str | None:
         [len(found) - 1],
     )
     at = next(some[0] for some in ranked if some)
+    if modified := modified_at(text, found[at].start()):
+        return modified
     if announced and found[1:] and not (ranked[0] or ranked[1]):
         link = text[found[0].end() : found[1].start()]
         if re.fullmatch(r"(?: [a-z]+){0,3},? and \$?", link):  # as in "4 blue and 6 red"
@@ -132,7 +136,7 @@ def _mathematics(formula: str) -> str | None:
     )
     unit = right[-1:] == "}" or not number or _PROSE.search(right) or as_number(right) is not None
     if number and unit and not re.search(rf"\b(?:{_FUNCTIONS})\b", right):
-        return _tidy(number[1])
+        return modified_at(number.string, number.start(1)) or _tidy(number[1])
     return formula if re.search(r"(?<![\\a-z])[a-z](?![a-z])", right) and left else right.strip()
 
 
@@ -155,6 +159,10 @@ def _value_in(sentence: str, announced: bool) -> str | None:
     return _number_in(sentence, announced)
 
 
+def _spelled_out(words: re.Match[str]) -> str:
+    return modified_at(words.string, words.start()) or str(as_number(words[0]))
+
+
 def _stated_value(statement: Statement) -> str | None:
     if statement.marked:
         prose = _PROSE.search(
@@ -169,7 +177,7 @@ def _stated_value(statement: Statement) -> str | None:
         return None  # a heading, with the working under it
     clause = _clause(statement)
     if words := IN_WORDS.match(clause[:300]):
-        return None if re.match(r"(?i)one (?:of|that)\b", clause) else str(as_number(words[0]))
+        return None if re.match(r"(?i)one (?:of|that)\b", clause) else _spelled_out(words)
     rest = statement.text.lstrip(_MARKUP)[len(clause) :]
     if _PROSE.match(clause) and rest.startswith(", ") and not re.search(r"[=$]", clause):
         clause += re.split(_SENTENCE_END, rest, maxsplit=1)[0]  # "After 3 days, she has 19"
@@ -188,8 +196,9 @@ def final_expression(text: str) -> str | None:
         text = _LIST_NUMBER.sub("", text)
     if value := next(filter(None, (_value_in(x, False) for x in last_sentences(text))), None):
         return value
-    words = IN_WORDS.findall(next(last_sentences(text), "")[-300:])
-    return str(as_number(words[-1])) if words else None
+    words = [*IN_WORDS.finditer(next(last_sentences(text), "")[-300:])]
+    affirmed = [number for number in words if not is_denied(number.string, number.start())]
+    return _spelled_out((affirmed or words)[-1]) if words else None
 
 
 def other_numbers(text: str) -> list[Fraction | None]:
@@ -205,7 +214,8 @@ def other_numbers(text: str) -> list[Fraction | None]:
             return []
     else:
         prose = text[-20_000:]
-    return [*map(as_number, QUANTITY.findall(plain(prose)) + IN_WORDS.findall(prose))]
+    numbers = [*QUANTITY.finditer(plain(prose)), *IN_WORDS.finditer(prose)]
+    return [as_number(x[0]) for x in numbers if not is_denied(x.string, x.start())]
 
 
 def _unwrapped(text: str) -> str:

@@ -14,6 +14,7 @@ from stepdiv.core.answers.dates import DATE, TIME
 from stepdiv.core.answers.equivalence import bare, kind_of, matches, quantity, units_differ
 from stepdiv.core.answers.extraction import complete_statement, final_answer, final_expression
 from stepdiv.core.answers.markers import after_thinking
+from stepdiv.core.answers.modifiers import currencies_differ, with_currency
 from stepdiv.core.answers.statements import boxed, read_response
 from stepdiv.core.answers.words import asserts, mentions, same_words, stems
 
@@ -84,6 +85,8 @@ def _as_value(text: str, reference: str) -> Grade:
         units = re.findall(rf"(?<![\d.]){re.escape(answer)} ?(°?[^\W\d]+(?: [a-z]+)?)", text)
         if units and units_differ(unit, units[-1]):
             return Grade(answer, None)
+    if currencies_differ(with_currency(answer, text), reference):
+        return Grade(answer, None)
     several = value is not None and re.search(", | or ", answer)
     if correct is False and not several and (others := extraction.other_numbers(text)):
         maybe = mentions(text, [reference]) if value is None else value in others
