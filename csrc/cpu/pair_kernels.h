@@ -121,7 +121,7 @@ void sum_distances(const Roots& roots, PairSums* out) {
       sums[0] += square;
       if (js != kNoJs) sums[1] += square * fit;
       if (cosine) sums[2] += product * product;
-      terms[j] = square * fit * kScale;
+      terms[j] = square * (fit * kScale);  // sharing the product above would unfuse it, and change its bits
     }
     if (js == kJsAndSkew) add_skews(a, b, ratio, terms, sums[3]);
   });
