@@ -70,6 +70,7 @@ def padded(kind="llama"):
 @pytest.mark.parametrize("ending", ["token", "criterion"])
 def test_beams_that_end_early(kind, pads_with_the_end, ending):
     model, inputs = tiny.model(kind), padded(kind)
+    inputs.pop("token_type_ids", None)  # transformers 4 adds them, and generate refuses them
     start = 1 if kind == "t5" else inputs.input_ids.shape[1]
     options = {
         "num_beams": 3,

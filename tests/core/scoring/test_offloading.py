@@ -8,6 +8,7 @@ import pytest
 import real
 import tiny
 import torch
+import transformers
 from transformers import AutoModelForSequenceClassification
 
 import stepdiv
@@ -37,7 +38,13 @@ def saved(model, path):
     return str(path)
 
 
+def skip_unless_loadable(device_map):
+    if device_map == ON_DISK and transformers.__version__ < "5":
+        pytest.skip("transformers 4 cannot put a whole model on disk")
+
+
 def both_ways(name, device_map):
+    skip_unless_loadable(device_map)
     whole, tokenizer = load_model(name, "cpu")
     offloaded, _ = load_model(name, device_map=device_map)
     assert offloaded.device.type == "meta"
@@ -103,6 +110,7 @@ def test_models_that_differ_only_on_disk_share_no_cache(tmp_path):
 
 
 def test_a_reward_model(tmp_path):
+    skip_unless_loadable(ON_DISK)
     name = saved(
         AutoModelForSequenceClassification.from_config(tiny.config(num_labels=1)), tmp_path
     )
