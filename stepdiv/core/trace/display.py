@@ -2,27 +2,55 @@
 
 import math
 import re
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepdiv.core.ops.layout import MEASURES
 from stepdiv.core.trace import departures
+from stepdiv.core.trace.doubts import doubtful_span
+from stepdiv.core.trace.spans import overlapping
 
 if TYPE_CHECKING:
     from stepdiv.core.trace.trace import Columns, Trace
 
+
+class Heading(str):
+    """A column's heading, which knows what a legend says of it."""
+
+    meaning = ""
+
+    def meant_as(self, meaning: str) -> "Heading":
+        self.meaning = meaning
+        return self
+
+
+_ENTROPY = Heading("entropy").meant_as("how unsure the model was of a token, on average, in nats")
+_LOGPROB = Heading("logprob").meant_as("the tokens' mean log-probability; 0 is certain")
+
 SHOWN = {
-    "entropy": "entropy",
-    "self_certainty": "certainty",
-    "csd/js": "JS next",
-    "sfc/js": "JS last",
-    "top_k_entropy": "top-k H",
-    "csd/top_k/js": "top-k JS",
+    "entropy": _ENTROPY,
+    "self_certainty": Heading("certainty").meant_as("self-certainty; higher is surer"),
+    "csd/js": Heading("JS next").meant_as("divergence from the next step, from 0 to 0.693"),
+    "sfc/js": Heading("JS last").meant_as("divergence from the last step, from 0 to 0.693"),
+    "top_k_entropy": Heading("top-k H").meant_as(
+        "entropy of the server's top k; higher is less sure"
+    ),
+    "csd/top_k/js": Heading("top-k JS").meant_as(
+        "divergence of those from the next step's, from 0 to 0.693"
+    ),
 }
 """The columns of `Trace.to_dict` that are printed, and their headings."""
 
-SHOWN_IF_COMPARED = {departures.KL: "KL", departures.SAME_TOP: "same top", "entropy": "entropy"}
+SHOWN_IF_COMPARED = {
+    departures.KL: Heading("KL").meant_as("how far the other model departs, in nats; 0 is alike"),
+    departures.SAME_TOP: Heading("same top").meant_as(
+        "the share of tokens where both find the same one likeliest"
+    ),
+    "entropy": _ENTROPY,
+}
 """Divergences between steps are left out, where they would pass for those between the models."""
 
 STEP_CONFIDENCE = "confidence/"
@@ -55,19 +83,23 @@ def extra_measures(trace: "Trace") -> list[str]:
     return [name for name in plain if name not in MEASURES]
 
 
-def shown_columns(trace: "Trace") -> "Columns":
+def shown_columns(trace: "Trace") -> dict[Heading, NDArray[np.float32]]:
     """The numbers that stand beside a trace's steps, by heading."""
     columns = trace.to_dict()
     extra = [name for name in trace.settings.get("extra_stats", ()) if name in columns]
     usual = SHOWN_IF_COMPARED if departures.is_compared(trace) else SHOWN
-    headings = {name: name if heading in extra else heading for name, heading in usual.items()}
+    headings = {n: Heading(n).meant_as(x.meaning) if x in extra else x for n, x in usual.items()}
     shown = {heading: columns[name] for name, heading in headings.items() if name in columns}
     if "entropy" not in columns and "logprob" in columns:
-        shown = {"logprob": columns["logprob"]} | shown
-    shown |= {name: columns[name] for name in extra}
-    shown |= {f"{name} next": columns[f"csd/{name}"] for name in extra_measures(trace)}
-    own = step_confidences(trace)
-    return shown | {name.removeprefix(STEP_CONFIDENCE): x for name, x in own.items()}
+        shown = {_LOGPROB: columns["logprob"]} | shown
+    shown |= {Heading(x).meant_as("the mean of your own statistic"): columns[x] for x in extra}
+    for name in extra_measures(trace):
+        heading = Heading(f"{name} next").meant_as("your own divergence from the next step")
+        shown[heading] = columns[f"csd/{name}"]
+    for name, values in step_confidences(trace).items():
+        heading = Heading(name.removeprefix(STEP_CONFIDENCE))
+        shown[heading.meant_as("a confidence in the step; higher is surer")] = values
+    return shown
 
 
 def uncertainty(table: "Columns") -> tuple[str, Any]:
@@ -128,6 +160,36 @@ def facts(trace: "Trace") -> str:
     return ", ".join(found)
 
 
+def _weakest_point(trace: "Trace") -> str:
+    has_tokens = trace.tokens.keys() >= {"text", "logprob", "included", "step"}
+    if not has_tokens or (span := doubtful_span(trace)[0]) is None:
+        return ""
+    step = trace.tokens["step"][overlapping(trace, span.start, span.end)][0]
+    place = f"'{shortened(span.text, 40)}' in step {step}"
+    if math.isnan(span.probability):
+        return f" The probability of {place} is unknown."
+    percent = f"{span.probability:.0%}".replace("100%", "over 99%")
+    percent = "under 1%" if span.probability < 0.01 else percent
+    return f" The model was least sure of {place}, to which it gave a probability of {percent}."
+
+
+def verdict(trace: "Trace") -> str:
+    """What the numbers come to, as far as that can be said with nothing fitted."""
+    if departures.is_compared(trace):
+        step = marked_step(trace)[0] or 0
+        if np.isnan(kl := trace.steps[departures.KL][step]):
+            return f"The models could not be compared in step {step}."
+        return f"The models differ most in step {step}." if kl > 0 else "The models do not differ."
+    if trace.broken:
+        return "Some of its logits were broken, so it cannot be judged."
+    if trace.cut_off:
+        return "It was cut off, so it cannot be judged."
+    grade = {True: ", which is right", False: ", which is wrong", None: ""}[trace.label]
+    if trace.answer is None:
+        return f"It states no answer.{_weakest_point(trace)}"
+    return f"It answers {shortened(str(trace.answer), 40)}{grade}.{_weakest_point(trace)}"
+
+
 def one_line(trace: "Trace") -> str:
     return f'<Trace: {facts(trace)}, "{shortened(trace.text, 40)}">'
 
@@ -168,6 +230,8 @@ def step_table(trace: "Trace") -> str:
         if departures.is_compared(trace):
             rows.append(["", f"  {departures.highest_tokens(trace, i)}"])
     lines = [f"{row[0]:>4}{''.join(f'{x:>10}' for x in row[1:-1])}  {row[-1]}" for row in rows]
+    lines += ["", *textwrap.wrap(f"Verdict: {verdict(trace)}", 100), ""]
+    lines += [f"{shortened(heading, 9):>9}: {heading.meaning}" for heading in columns]
     if departures.is_compared(trace):
         lines.append("Under each step: tokens of high KL -> the other model's likeliest token.")
-    return "\n".join([f"Trace: {facts(trace)}", *lines])
+    return "\n".join([f"Trace: {facts(trace)}", *lines]).rstrip()

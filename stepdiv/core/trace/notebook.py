@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from stepdiv.core.trace.palette import DARKEST_AT, MOST_OPAQUE, PENS, SHADE
 from stepdiv.core.trace.pieces import Pieces, pieces_of
 
 if TYPE_CHECKING:
-    from stepdiv.core.trace.trace import Columns, Trace
+    from stepdiv.core.trace.trace import Trace
 
 MOST_PIECES = 4000
 """A notebook stores its outputs, so only the start of a longer trace is shown."""
@@ -62,7 +63,9 @@ def _number_cell(heading: str, values: np.ndarray, step: int) -> str:
     return f'<td style="{_NUMBER};{bar}">{display.number_under(heading, values[step])}</td>'
 
 
-def _row(step: int, text: str, columns: "Columns", why_marked: str | None) -> str:
+def _row(
+    step: int, text: str, columns: Mapping[display.Heading, np.ndarray], why_marked: str | None
+) -> str:
     mark = f'<b title="{why_marked}">▶</b> ' if why_marked else ""
     numbers = "".join(_number_cell(*column, step) for column in columns.items())
     return (
@@ -91,7 +94,12 @@ def as_html(trace: "Trace") -> str:
         footer += f' <sup style="{_OTHER}">Raised</sup> is what the other model would have written.'
     if left_out:
         footer += f" {left_out} more tokens are not shown; print(trace) lists every step."
-    table = f"<table><tr>{headings}<th></th></tr>{rows}</table><small>{footer}</small>"
+    legend = "".join(f" <b>{escape(display.printable(x))}</b>: {x.meaning}." for x in columns)
+    table = (
+        f"<table><tr>{headings}<th></th></tr>{rows}</table>"
+        f"<div><b>Verdict</b>: {escape(display.verdict(trace))}</div>"
+        f"<small>{footer}{legend}</small>"
+    )
     # The classes keep MathJax from typesetting what stands between a model's dollar signs.
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'

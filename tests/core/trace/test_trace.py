@@ -1,9 +1,12 @@
+import dataclasses
+import json
 from xml.etree import ElementTree
 
 import awkward
 import numpy as np
 import pytest
 import toy
+from servers import chat_reply
 
 import stepdiv
 from stepdiv.core.trace import notebook
@@ -16,7 +19,7 @@ def test_printing():
         repr(trace)
         == "<Trace: 12 tokens, 2 steps, finish_reason='stop', answer='2', \"one\\x1b[2J two\">"
     )
-    first, last = str(trace).splitlines()[2:]
+    first, last = str(trace).splitlines()[2:4]
     numbers = [
         trace.steps["entropy"],
         trace.steps["self_certainty"],
@@ -26,6 +29,50 @@ def test_printing():
     assert first.split() == ["0", *(f"{values[0]:.3f}" for values in numbers), "one\\x1b[2J"]
     assert last.split()[-3:] == ["-", "-", "two"]
     assert str(stepdiv.Trace()).startswith("Trace: 0 tokens, 0 steps")
+
+
+def replied(*pairs, **fields):
+    tokens, probabilities = zip(*pairs, strict=True)
+    reply = {"tokens": tokens, "logprobs": np.log(probabilities).tolist()}
+    return dataclasses.replace(stepdiv.from_completion(json.dumps(reply))[0], **fields)
+
+
+@pytest.mark.parametrize(
+    ("chance", "fields", "verdict"),
+    [
+        (0.3, {}, "It answers 12. The model was least sure of '7' in step 1, to which it gave a"),
+        (0.3, {}, "probability of 30%."),
+        (0.001, {}, "probability of under 1%."),
+        (0.999, {}, "probability of over 99%."),
+        (0.3, {"label": False}, "It answers 12, which is wrong."),
+        (0.3, {"answer": None}, "It states no answer."),
+        (0.3, {"finish_reason": "length"}, "It was cut off, so it cannot be judged."),
+    ],
+)
+def test_a_trace_gives_its_verdict(chance, fields, verdict):
+    trace = replied(("Well\n", 0.0001), ("7", chance), (" more is", 1), (" 12", 1), **fields)
+    assert verdict in " ".join(str(trace).split())
+    assert verdict in "".join(shown(trace).itertext())
+
+
+def test_every_printed_column_is_in_the_legend():
+    own = {"extra_stats": {"peak": lambda x: x.amax(-1)}}
+    own["extra_divergences"] = {"tv": lambda p, q: (p - q).abs().sum(-1)}
+    exact = awkward.track("a\nb", **own)
+    exact.steps["confidence/judge"] = np.array([0.5, 0.5])
+    (served,) = stepdiv.from_completion(chat_reply(["a\n", "b"]))
+    for trace, count in ((exact, 7), (served, 3)):
+        lines = str(trace).splitlines()
+        legend = dict(line.strip().split(": ") for line in lines[-count:])
+        assert lines[1].split() == ["step", *" ".join(legend).split(), "text"]
+        assert all(f"{x}: {legend[x]}." in "".join(shown(trace).itertext()) for x in legend)
+
+
+def test_odd_traces_print():
+    verdicts = {name: str(trace).split("Verdict: ")[1] for name, trace in awkward.awkward().items()}
+    assert verdicts["bare"] == "It states no answer."
+    assert verdicts["broken"].startswith("Some of its logits were broken")
+    assert not set(str(awkward.hostile())) & set("\x1b\x9b\u202e")
 
 
 def test_tables():
