@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -21,34 +22,50 @@ from stepdiv.cli import (
     study_commands,
     trace_commands,
 )
+from stepdiv.cli.help_pages import Command, Group
 from stepdiv.cli.terminal import fail, note
 
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Start": [demo.demo, doctor.doctor],
+    "Make traces": [
+        run_commands.generate,
+        run_commands.score,
+        import_command.import_log,
+        serve.serve,
+    ],
+    "Read them": [
+        trace_commands.show,
+        trace_commands.report,
+        trace_commands.review,
+        trace_commands.export,
+    ],
+    "Compare models": [compare_command.compare],
+    "Predict right and wrong": [
+        classifier_commands.evaluate,
+        classifier_commands.fit,
+        classifier_commands.predict,
+    ],
+    "Try other methods": [estimate.estimate],
+}
+"""Under their headings in `--help`, in the order of use."""
+
 app = typer.Typer(
+    cls=Group,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
-for command in (
-    demo.demo,
-    run_commands.generate,
-    run_commands.score,
-    compare_command.compare,
-    trace_commands.show,
-    trace_commands.export,
-    trace_commands.review,
-    trace_commands.report,
-    estimate.estimate,
-    classifier_commands.fit,
-    classifier_commands.predict,
-    classifier_commands.evaluate,
-    doctor.doctor,
-):
-    app.command()(command)
-app.command("import")(import_command.import_log)
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
-    serve.serve
-)
-app.add_typer(study_commands.app, name="study")
+_FOR_VLLM = {"allow_extra_args": True, "ignore_unknown_options": True}
+for heading, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(
+            "import" if command is import_command.import_log else None,
+            cls=Command,
+            context_settings=_FOR_VLLM if command is serve.serve else None,
+            rich_help_panel=heading,
+        )(command)
+app.add_typer(study_commands.app, name="study", rich_help_panel="Try other methods")
 
 
 def _print_version(asked: bool) -> None:
@@ -66,7 +83,12 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Watch a language model reason, and see step by step how far to trust it."""
+    """
+    Watch a language model reason, and see step by step how far to trust it.
+
+    A trace is one response, cut into steps, with the model's uncertainty in each. A run is a
+    folder of traces.
+    """
 
 
 def main() -> None:

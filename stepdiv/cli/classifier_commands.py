@@ -65,21 +65,21 @@ def fit(
     verdicts = calibrate if by_agreement else labels
     reviewed: Any = traces_in(run, verdicts)
     traces = Learnable(reviewed, need_labels=not by_agreement)
-    estimator: Any = score or make_classifier(
+    fitted: Any = score or make_classifier(
         classifier, features, "agreement" if by_agreement else None, check_settings
     )
     sample: list[Trace] = []
     with working("fitting"):
         if risk is None:
-            estimator.fit(traces)
+            fitted.fit(traces)
         else:
-            estimator = stepdiv.Gate(estimator, risk, confidence, check_settings=check_settings)
-            estimator.fit(traces)
+            fitted = stepdiv.Gate(fitted, risk, confidence, check_settings=check_settings)
+            fitted.fit(traces)
         if calibrate and risk is None:
             sample = reviewed.labelled()
-            estimator.calibrate(sample)
-    stepdiv.save_estimator(estimator, output)
-    used = getattr(estimator, "n_traces_", traces.count)
+            fitted.calibrate(sample)
+    stepdiv.save_estimator(fitted, output)
+    used = getattr(fitted, "n_traces_", traces.count)
     result: dict[str, Any] = {"model": str(output), "traces": used}
     line = f"{output}: fitted on {used} traces"
     if sample:
@@ -87,11 +87,11 @@ def fit(
         line += f", and calibrated on {len(sample)} labels"
     if (count := len(sample) or used) < FEWEST_ANSWERS:
         note(f"warning: {count} answers are too few to trust; use {FEWEST_ANSWERS} or more")
-    if score_name(estimator) == "agreement":
+    if score_name(fitted) == "agreement":
         line += "; it predicts agreement, so it misses a mistake that the model makes every time"
     if risk is not None:
-        result |= {x: getattr(estimator, f"{x}_") for x in ("threshold", "bound", "coverage")}
-        line += f"; the gate accepts {estimator.coverage_:.0%} of the held-out problems"
+        result |= {x: getattr(fitted, f"{x}_") for x in ("threshold", "bound", "coverage")}
+        line += f"; the gate accepts {fitted.coverage_:.0%} of the held-out problems"
     if json:
         print_json(result)
     else:
@@ -177,7 +177,7 @@ def evaluate(
     check_settings: CheckSettings = True,
     json: Json = False,
 ) -> None:
-    """Cross-validate classifiers, beside length and the other single signals."""
+    """Cross-validate classifiers, beside length and other signals."""
     traces = list(traces_in(run, labels))
     with progress() as bar:
         task = bar.add_task("cross-validating", total=None)

@@ -107,7 +107,7 @@ def compare(
     exclude: shared.Exclude = None,
     thinking: shared.Thinking = None,
 ) -> None:
-    """Measure how far other models depart from one, token by token, and rank them."""
+    """Rank other models by how far they depart from one, and say where."""
     from stepdiv.hosts.loading import load_tokenizer
     from stepdiv.toolkit.files.compared_texts import read_compared_texts
     from stepdiv.toolkit.runs.comparing import fill_runs, ranked, run_names
@@ -143,7 +143,7 @@ def compare(
 
     with connected() as ranks, ExitStack() as shown:
         if ranks.rank == 0 and any(name.lower().endswith(".gguf") for name in (model, *other)):
-            note("a GGUF file's weights are dequantised, and then run in transformers")
+            note("a GGUF file's weights are dequantised, and then used in transformers")
 
         def advance(done: int, total: int) -> None:
             bar.update(bar.task_ids[-1], completed=done, total=total, visible=True)

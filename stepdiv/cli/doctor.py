@@ -82,7 +82,7 @@ def _check(backend: str, device: str) -> dict[str, Any]:
 
 
 def doctor(json: Json = False) -> None:
-    """Print versions and devices, and check each backend and its gradients against float64."""
+    """Print versions and devices, and check the kernels against float64."""
     devices = _devices()
     gpus = [device for device in devices if device.startswith("cuda")] or ["cpu"]
     places = {"cpu": ["cpu"], "triton": gpus, "cuda": gpus, "torch": list(devices)}

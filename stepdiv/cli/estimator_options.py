@@ -51,13 +51,13 @@ class EstimatorOptions:
     max_new_tokens: Annotated[int, Option(min=1, help="The longest that a model may reason.")] = 256
     url: Annotated[
         str | None,
-        _option("--base-url", help="A server that runs --model. Its key: OPENAI_API_KEY."),
+        _option("--base-url", help="The server of --model. Its key: OPENAI_API_KEY."),
     ] = None
     judge: Annotated[
         str | None, _option("--judge-model", help="The judge, if it is not --model.")
     ] = None
     judge_url: Annotated[
-        str | None, _option(help="A server that runs the judge. A key of its own: JUDGE_API_KEY.")
+        str | None, _option(help="The judge's server. A key of its own: JUDGE_API_KEY.")
     ] = None
     reward_model: Annotated[str | None, _option(help="A trained sequence classifier.")] = None
     batch_size: Annotated[int, _option(help="How many replies are written at once.", min=1)] = 16

@@ -245,7 +245,7 @@ def generate(
     seed: Annotated[int, _sampling(help="The same seed and batches give the same samples.")] = 0,
     until_settled: Annotated[
         float | None,
-        _sampling(help="Stop drawing a problem's --samples at this confidence, such as 0.9."),
+        _sampling(help="Stop sampling once an answer is this probable, such as 0.9."),
     ] = None,
     classifier_file: Annotated[
         Path | None, _sampling(help="What `stepdiv fit` wrote, to weigh the samples with.")
@@ -298,7 +298,7 @@ def score(
     response_column: Column = None,
     correct_column: Column = None,
 ) -> None:
-    """Make and save traces of responses that already exist, by teacher forcing."""
+    """Read existing responses with a model, grade them, and save the traces."""
     # On a CPU one text already fills the cores, so padding is all that a batch adds.
     config = options.config()
     size = batch_size or (1 if computes_on_cpu(config.device, config.device_map) else 8)

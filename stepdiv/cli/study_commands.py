@@ -14,6 +14,7 @@ import typer
 from typer import Argument, Option
 
 from stepdiv.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
+from stepdiv.cli.help_pages import Command, Group
 from stepdiv.cli.option_groups import with_option_groups
 from stepdiv.cli.outputs import check_output
 from stepdiv.cli.run_commands import Column, Limit, OwnGrader, Split, imported
@@ -22,7 +23,12 @@ from stepdiv.cli.trace_commands import RunPath
 from stepdiv.core.trace import load, replacing
 from stepdiv.toolkit.predict.evaluation.result_tables import Table
 
-app = typer.Typer(help="Compare ways of asking how sure a model is.", no_args_is_help=True)
+app = typer.Typer(
+    cls=Group,
+    help="Measure estimators, or ways of voting, on labelled responses.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
 Folder = Annotated[
     Path,
@@ -108,7 +114,7 @@ def _study(
     _show(tables, json, path, command=command, estimators=loader.names)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_option_groups
 def steps(
     file: Responses,
@@ -128,7 +134,7 @@ def steps(
         tables += study(examples, loader.estimators())
 
 
-@app.command()
+@app.command(cls=Command)
 @with_option_groups
 def dialogues(
     file: Annotated[str, Argument(help="Answers with their clues, or secrets to play games on.")],
@@ -168,7 +174,7 @@ def dialogues(
         tables += _counts("Games that were dropped", dropped)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_option_groups
 def robustness(
     file: Responses,
@@ -193,7 +199,7 @@ def robustness(
         from stepdiv.estimators.studies.robustness_study import choose_kinds, perturb, study
 
         loader.refuse(
-            ["self_certainty", "reward_model"], "gives no probability, which these scores need"
+            ["self_certainty", "reward_model"], "gives no probability, which this study needs"
         )
         examples, faults = read_examples(file, given.limit, lambda: loader.model, **given.reading())
         _skipped(faults)
@@ -204,7 +210,7 @@ def robustness(
         tables += _counts("Rewrites that were rejected", rejected)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_option_groups
 def tags(
     file: Annotated[str, Argument(help="Problems with their answers.")],
@@ -246,7 +252,7 @@ def tags(
         tables += tag_study.study(tagged, untagged, loader.model, vocabulary, loader.estimators())
 
 
-@app.command()
+@app.command(cls=Command)
 def votes(
     run: RunPath,
     window: Annotated[int, Option(min=1, help="DeepConf's, in tokens.")] = 2048,
