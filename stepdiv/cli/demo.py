@@ -2,15 +2,17 @@
 
 import math
 import random
+from pathlib import Path
 from typing import Annotated
 
 import torch
 from typer import Option
 
 import stepdiv
+from stepdiv.cli.outputs import check_traces_output
 from stepdiv.cli.run_commands import Device, DeviceMap, Model, json_or_text
 from stepdiv.cli.terminal import note, out, print_table, progress
-from stepdiv.cli.trace_commands import print_trace
+from stepdiv.cli.trace_commands import print_traces
 from stepdiv.core.answers.grading import Grader
 from stepdiv.core.ops import choose
 from stepdiv.core.scoring import input_device
@@ -82,12 +84,16 @@ def _judge(traces: list[Trace]) -> None:
 def demo(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct",
     problems: Annotated[int, Option(min=1, help="How many to solve.")] = 100,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .safetensors file to keep the traces in.")
+    ] = None,
     device: Device = None,
     device_map: DeviceMap = None,
 ) -> None:
     """Watch a small model solve problems, then fit a classifier on its traces."""
     from stepdiv.toolkit.runs.engine_transformers import load
 
+    check_traces_output(output)
     note(f"loading {model}")
     places = device_map and json_or_text(device_map)
     config = RunConfig(model, device=device, device_map=places, sampling=Sampling(_TOKENS))
@@ -108,11 +114,12 @@ def demo(
         return traces
 
     traces = solve(listed[:_KINDS], "solving the first problems")
-    for trace in traces:
-        print_trace(trace)
-    out.print(
-        "Entropy is high, and certainty (self-certainty) low, where the model was unsure. JS is "
-        "the Jensen–Shannon divergence from a step to the next one, and to the last.\n"
-    )
+    print_traces(dict(enumerate(traces)))
+    out.print()
     if rest := listed[len(traces) :]:
-        _judge(traces + solve(rest, f"solving {len(rest)} more"))
+        traces += solve(rest, f"solving {len(rest)} more")
+    if output:
+        stepdiv.save(traces, output)
+        note(f"wrote {len(traces)} traces to {output}")
+    if rest:
+        _judge(traces)

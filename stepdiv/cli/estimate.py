@@ -8,7 +8,7 @@ from typer import Option
 import stepdiv
 from stepdiv.cli.estimator_options import TRAINED, EstimatorLoader, EstimatorOptions
 from stepdiv.cli.option_groups import with_option_groups
-from stepdiv.cli.outputs import check_output
+from stepdiv.cli.outputs import check_traces_output
 from stepdiv.cli.terminal import Json, note, print_json
 from stepdiv.cli.trace_commands import RunPath
 
@@ -24,15 +24,13 @@ def estimate(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Add a judge's or another estimator's confidences to traces, for fit and evaluate."""
-    check_output(output, run, train)
+    """Add an estimator's confidences to traces, such as a judge's."""
+    check_traces_output(output, run, train)
     defaults = [] if options.judge or options.reward_model else ["p_true"]
     loader = EstimatorLoader(options, defaults, output.with_suffix(".cache.sqlite"))
     from stepdiv.estimators.studies import head_training
     from stepdiv.estimators.studies.example_files import read_examples
 
-    if output.suffix != ".safetensors" or not output.parent.is_dir():
-        raise ValueError(f"-o must name a .safetensors file in a folder that exists, got {output}")
     traces = stepdiv.load(run)
     if not train:
         loader.refuse(TRAINED, "has to be trained; give labelled responses with --train")

@@ -19,3 +19,12 @@ def check_output(output: Path | None, *inputs: str | Path | None) -> None:
             raise ValueError(f"-o names a part of the run {path.parent}; choose another file")
     if output.is_file() and is_review_list(output):
         raise ValueError(f"{output} is a review list, and may hold verdicts; choose another name")
+
+
+def check_traces_output(output: Path | None, *inputs: str | Path | None) -> None:
+    """For a command that saves its traces only after long work."""
+    check_output(output, *inputs)
+    if output and (
+        output.suffix != ".safetensors" or output.is_dir() or not output.parent.is_dir()
+    ):
+        raise ValueError(f"-o must name a .safetensors file in a folder that exists, got {output}")

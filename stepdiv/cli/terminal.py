@@ -120,6 +120,14 @@ def _shaded_steps(trace: Trace, darkest: float) -> dict[int, Text]:
     return steps
 
 
+def print_legend(traces: Iterable[Trace], *more: str) -> None:
+    """What the columns of `print_steps` mean."""
+    for heading in dict.fromkeys(x for trace in traces for x in shown_columns(trace)):
+        out.print(printable(f"{heading}: {heading.meaning}"))
+    for line in more:
+        out.print(line)
+
+
 def print_steps(trace: Trace, darkest_kl: float | None = None) -> None:
     """The steps beside their numbers, with the one of the highest entropy or KL marked."""
     columns, (marked, _) = shown_columns(trace), marked_step(trace)

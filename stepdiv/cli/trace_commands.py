@@ -4,16 +4,38 @@ import enum
 import heapq
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import stepdiv
 from stepdiv.cli.classifier_file import CheckSettings, load_classifier
 from stepdiv.cli.outputs import check_output
-from stepdiv.cli.terminal import Json, note, out, print_json, print_shade_key, print_steps, working
-from stepdiv.core.trace import Trace, departures, in_batches, marked_step, number, printable, scan
+from stepdiv.cli.terminal import (
+    Json,
+    note,
+    out,
+    print_json,
+    print_legend,
+    print_shade_key,
+    print_steps,
+    working,
+)
+from stepdiv.core.trace import (
+    Trace,
+    departures,
+    in_batches,
+    marked_step,
+    number,
+    printable,
+    request_settings,
+    scan,
+    shortened,
+)
 from stepdiv.toolkit.files.table_files import as_part, write_table
+
+if TYPE_CHECKING:
+    from stepdiv.toolkit.predict.review import Doubt
 
 RunPath = Annotated[Path, Argument(help="A run folder, or a file of traces.")]
 ClassifierFile = Annotated[
@@ -41,17 +63,44 @@ class Level(enum.StrEnum):
 
 
 def _outcome(trace: Trace) -> list[str]:
-    verdict = {True: "right", False: "wrong", None: "not graded"}[trace.label]
-    notes = [f"answer {trace.answer}", verdict]
-    notes += [f"expected {x}" for x in [trace.meta.get("reference")] if x and not trace.label]
+    notes = ["no answer" if trace.answer is None else f"answer {trace.answer}"]
+    notes.append({True: "right", False: "wrong", None: "not graded"}[trace.label])
+    if not trace.label and (reference := trace.meta.get("reference")) not in (None, ""):
+        notes.append(f"expected {reference}")
     return notes + ["cut off"] * trace.cut_off + ["broken"] * trace.broken
 
 
-def print_trace(trace: Trace) -> None:
-    heading = f"Problem {trace.group}" + f", sample {trace.sample}" * (trace.sample > 0)
-    out.print(printable(f"{heading}: {trace.meta.get('question', '')}"), style="bold")
-    out.print(printable(", ".join(_outcome(trace))))
-    print_steps(trace)
+def _print_heading(names: list[str], trace: Trace) -> None:
+    if trace.sample:
+        names = [*names, f"sample {trace.sample}"]
+    asked = trace.prompt[trace.settings.get(request_settings.QUESTION_START) or 0 :]
+    question = trace.meta.get("question") or shortened(asked, 300)
+    out.print(printable(", ".join(names) + (f": {question}" if question else "")), style="bold")
+
+
+def _verdict(doubt: "Doubt") -> str:
+    from stepdiv.toolkit.predict.confidence import why_unjudged
+
+    why = why_unjudged(doubt.trace)
+    line = f"cannot be judged: {why}" if why else f"confidence {number(doubt.confidence)}"
+    return line + (f"; least sure of {doubt.span.text!r}" if doubt.span else "")
+
+
+def print_traces(traces: dict[int, Trace]) -> None:
+    """They are given by their positions in the run, which name those that have no problem."""
+    doubts = stepdiv.review([*traces.values()], budget=1.0)
+    for position, doubt in zip(traces, sorted(doubts, key=lambda x: x.index), strict=True):
+        trace = doubt.trace
+        name = f"Trace {position}" if trace.group is None else f"Problem {trace.group}"
+        _print_heading([name], trace)
+        out.print(printable(", ".join(_outcome(trace))))
+        print_steps(trace)
+        out.print(printable(_verdict(doubt)), end="\n\n")
+    print_legend(
+        traces.values(),
+        "shakiest: the step that the model was least sure of",
+        "confidence: the default one, which is no probability; nearer 0 is surer",
+    )
 
 
 def _print_compared(traces: dict[int, Trace]) -> None:
@@ -63,10 +112,7 @@ def _print_compared(traces: dict[int, Trace]) -> None:
         names = [f"Trace {position}"]
         if trace.group is not None:
             names.append(f"{'id' if trace.label is None else 'problem'} {trace.group}")
-        if trace.sample:
-            names.append(f"sample {trace.sample}")
-        question = trace.meta.get("question")
-        out.print(printable(", ".join(names) + (f": {question}" if question else "")), style="bold")
+        _print_heading(names, trace)
         compared = departures.is_compared(trace)
         notes = [departures.figures_in_words(trace) if compared else "nothing was compared"]
         out.print(printable(", ".join(notes if trace.label is None else notes + _outcome(trace))))
@@ -74,6 +120,7 @@ def _print_compared(traces: dict[int, Trace]) -> None:
         if compared:
             step = marked_step(trace)[0] or 0
             out.print(f"in step {step}: {departures.highest_tokens(trace, step)}", end="\n\n")
+    print_legend(traces.values())
 
 
 def _as_json(position: int, trace: Trace) -> dict[str, Any]:
@@ -93,10 +140,18 @@ def show(
     doubtful: Annotated[bool, Option("--doubtful", help="Show the most doubtful first.")] = False,
     json: Json = False,
 ) -> None:
-    """Print traces step by step. Those of a comparison come by their KL, the highest first."""
+    """
+    Print traces step by step.
+
+    Those of a comparison come by their KL, the highest first.
+    """
     kept, seen, total = list[tuple[int, Trace]](), 0, 0
     for batch in in_batches(scan(run)):
-        wanted = [(i, t) for i, t in enumerate(batch, seen) if problem in (None, str(t.group))]
+        wanted = [
+            (position, trace)
+            for position, trace in enumerate(batch, seen)
+            if problem is None or (trace.group is not None and str(trace.group) == problem)
+        ]
         kept, seen, total = kept + wanted, seen + len(batch), total + len(wanted)
         if doubtful:
             kept = [kept[x.index] for x in stepdiv.review([t for _, t in kept], budget=limit)]
@@ -109,13 +164,8 @@ def show(
         print_json([_as_json(*pair) for pair in kept])
     elif any(map(departures.is_compared, traces)):
         _print_compared(dict(kept))
-    else:
-        for doubt in sorted(stepdiv.review(traces, budget=limit), key=lambda each: each.index):
-            print_trace(doubt.trace)
-            where = f"; least sure of {doubt.span.text!r}" if doubt.span else ""
-            out.print(
-                printable(f"score {number(doubt.confidence)} (no probability){where}"), end="\n\n"
-            )
+    elif traces:
+        print_traces(dict(kept))
     if total > limit:
         note(f"{total - limit} more traces; see them with --limit or --problem")
 
@@ -126,7 +176,11 @@ def export(
     by: Annotated[Level, Option(help="What each row is.")] = Level.STEP,
     labels: Verdicts = None,
 ) -> None:
-    """Write a run as a table."""
+    """
+    Write a run as a table.
+
+    In a CSV, text that a spreadsheet would take for a formula gets a leading '.
+    """
     from stepdiv.toolkit.files.export import parts_of
 
     check_output(output, run, *labels or ())
@@ -160,9 +214,9 @@ def review(
     check_output(output, run, file)
     if output.exists():
         raise ValueError(f"{output} exists, and may hold verdicts; choose another name with -o")
-    estimator = load_classifier(file, check_settings)
-    found = doubts(scan(run), estimator, _budget(budget), seed if random else None)
-    rows = {rank: review_row(doubt, score_name(estimator)) for rank, doubt in found}
+    classifier = load_classifier(file, check_settings)
+    found = doubts(scan(run), classifier, _budget(budget), seed if random else None)
+    rows = {rank: review_row(doubt, score_name(classifier)) for rank, doubt in found}
     write_table([as_part([rows[rank] for rank in sorted(rows)])], output)
     use = "as --calibrate or --labels" if random else "to `export` or `report` as --labels"
     note(f'wrote {len(rows)} answers to {output}; fill in "verdict", and give the file {use}')

@@ -145,8 +145,11 @@ def test_evaluate():
 
 
 def test_the_demo():
-    text = run("demo", "--problems", 4, "--model", "tiny")
+    text = run("demo", "--problems", 4, "--model", "tiny", "-o", "demo.safetensors")
     assert "backend" in text and "entropy" in text and "Problem 4" in text
+    assert [trace.group for trace in stepdiv.load("demo.safetensors")] == [1, 2, 3, 4]
+    with pytest.raises(ValueError, match="a folder that exists"):
+        run("demo", "--model", "never-loaded", "-o", "absent/demo.safetensors")
 
 
 def test_doctor_passes_and_can_fail(monkeypatch):

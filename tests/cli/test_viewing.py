@@ -78,6 +78,23 @@ def test_odd_traces_show_export_and_report(tmp_path):
     assert '<h1 dir="auto">run</h1>' in (tmp_path / "report.html").read_text("utf-8")
 
 
+def test_show_names_what_a_trace_lacks_in_words():
+    unnamed = [awkward.track(text) for text in ("So 4.", "No idea.", "So 5")]
+    unnamed[0].prompt, unnamed[0].settings["question_start"] = "Be brief. 2 + 2?", 10
+    unnamed[1].answer, unnamed[1].meta = None, {"reference": 0}
+    unnamed[2].end("length")
+    stepdiv.save(unnamed, "run")
+    text = run("show run")
+    assert "None" not in text
+    assert "Trace 0: 2 + 2?\nanswer 4, not graded\n" in text
+    assert "Trace 1\nno answer, not graded, expected 0\n" in text
+    assert f"confidence {stepdiv.confidence(unnamed)[0]:.3f}; least sure of '4'" in text
+    assert text.count("cannot be judged: cut off") == text.count("JS next: divergence") == 1
+    assert run("show run --doubtful --limit 1").startswith("Trace 2\n")
+    with pytest.raises(ValueError, match="no problem 'None'"):
+        run("show run --problem None")
+
+
 def test_report_takes_a_model(tmp_path):
     stepdiv.save(solutions()[:30], "run")
     run("fit run -o model --feature length")
