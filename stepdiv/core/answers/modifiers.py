@@ -11,14 +11,16 @@ _MEASURE = (
     r"|ounce|oz|dollar|cent|meter|metre|[ck]?m|k?g)s?\b"
 )
 _DENIAL = r"(?:\b(?:not|cannot|never|rather than|instead of)|n['’]t)\**(?: be| equal(?: to)?)?"
+_MORE_OR_LESS = "(?:more|less|fewer|greater|higher|lower)"
 _BOUND = (
-    r"\b(?:more|less|fewer|greater|higher|lower) than"
+    rf"\b{_MORE_OR_LESS} than|\bat (?:the )?(?:very )?(?:least|most)"
     r"|(?:^|(?<=\bis )|(?<=\bwas ))(?:over|under|above|below|up to)"
     r"|\b(?:half|square root) of"
 )
 _AFTER = (
     rf"(?: and (?:a|{_NUMBER}))?[- ](?!(?<=\d )quarters){_PART}"  # 3 quarters are coins
     rf"| and a {_PART}| point {_NUMBER}| (?:dozens?|squared|cubed|factorial|to the power)\b"
+    rf"|(?: [a-z]+)?(?: or {_MORE_OR_LESS}\b(?! than)| at (?:the )?(?:least|most)\b(?! \w))"
     rf"|(?<=\d{{3}}0)['’]?s\b|{_MEASURE}(?: and a {_PART}|(?:,?(?: and)? \d+(?:{_MEASURE}| in\b))+)"
 )
 _PHRASE = re.compile(

@@ -58,7 +58,7 @@ def test_a_changed_number_is_not_called_wrong(said, reference):
         ("1980's", "1980s"),
         ("18 dollars", "$18"),
         ("3 quarters", "3"),
-        ("at least 13", "13"),
+        ("about 13", "13"),
         ("6 half-hour slots", "6"),
         ("20 fifth graders", "20"),
         ("2 hours 30 minutes", "2 hours 30 minutes"),
@@ -67,6 +67,24 @@ def test_a_changed_number_is_not_called_wrong(said, reference):
 def test_another_spelling_is_right(said, reference):
     for form in FORMS:
         assert grade(form.format(said), reference).correct, form
+
+
+@pytest.mark.parametrize(
+    "said",
+    ["at least 10", "at most ten", "at the very least 10", "10 or more", "10 cats at most"],
+)
+def test_a_bound_is_undecided(said):
+    """It is the answer where the question asks for a minimum, and else a hedge."""
+    for form in FORMS:
+        assert grade(form.format(said), "10").correct is None, form
+        assert grade(form.format(said), said).correct, form
+    assert not same_answer(said, "10")
+
+
+def test_a_bound_in_the_working_leaves_the_answer_alone():
+    assert grade("She needs at least 9.5 buses, so the answer is 10.", "10") == Grade("10", True)
+    assert grade("She needs at least $\\boxed{10}$ buses.", "10") == Grade("10", True)
+    assert grade("It sells for $10 at most shops.", "10") == Grade("10", True)
 
 
 def test_a_denied_number_is_wrong():
