@@ -13,6 +13,7 @@ from solutions import logged, solutions
 
 import stepdiv
 from stepdiv.core.trace import storage
+from stepdiv.report import write_report
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +123,15 @@ def test_labels_of_the_doubtful_alone_are_not_taken_for_a_sample(command, recwar
         assert warned == (name == "doubtful.csv")
         if command[0] == "report":
             assert ("no random sample" in Path("report.html").read_text()) == warned
+
+
+def test_a_report_warns_its_caller_once_of_labels_that_are_no_sample():
+    traces = [replace(trace(("7", -i / 10)), label=i % 2 == 0) for i in range(60)]
+    traces[:30] = [replace(sure, label=None) for sure in traces[:30]]
+    with pytest.warns(UserWarning, match="no random sample") as caught:
+        write_report(traces, "report.html")
+    assert [each.filename for each in caught] == [__file__]
+    assert "Warning: The labelled answers are no random sample" in Path("report.html").read_text()
 
 
 def test_several_lists_add_up():

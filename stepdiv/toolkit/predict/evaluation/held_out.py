@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,25 +29,23 @@ def _of_numbers(traces: Sequence[Trace], given: Any) -> Confidence:
             f"got shape {list(values.shape)}"
         )
     values[[not can_be_judged(trace) for trace in traces]] = np.nan
-    return Confidence("confidence", "Confidence is a score that was given for each trace.", values)
+    return Confidence("confidence", "Confidence is a number that was given for each trace.", values)
 
 
-@contextlib.contextmanager
-def _noting_warnings() -> Iterator[list[str]]:
-    """Gives a list that then holds them, since whoever reads the page has not seen the terminal."""
-    notes: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield notes
-    for message in dict.fromkeys(str(each.message) for each in caught):
-        notes.append(f" Warning: {message.removesuffix('.')}.")
-        warnings.warn(message, UserWarning, stacklevel=5)
+def _with_warning(confidence: Confidence, message: str) -> Confidence:
+    """It goes into the account too, since whoever reads the page has not seen the terminal."""
+    warnings.warn(message, UserWarning, stacklevel=4)
+    note = f" Warning: {message.removesuffix('.')}."
+    return replace(confidence, account=confidence.account + note)
 
 
 def _assessed(traces: list[Trace], source: Any) -> Confidence:
-    with _noting_warnings() as notes:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
         result = assess(traces, source)
-    return replace(result, account=result.account + "".join(notes))
+    for message in dict.fromkeys(str(each.message) for each in caught):
+        result = _with_warning(result, message)
+    return result
 
 
 def _labels_are_biased(traces: Sequence[Trace]) -> bool:
@@ -56,10 +54,7 @@ def _labels_are_biased(traces: Sequence[Trace]) -> bool:
 
 def with_caveat_on_labels(traces: Sequence[Trace], confidence: Confidence) -> Confidence:
     """For a run that is labelled only in part."""
-    with _noting_warnings() as notes:
-        if _labels_are_biased(traces):
-            warnings.warn(NO_RANDOM_SAMPLE, UserWarning, stacklevel=1)
-    return replace(confidence, account=confidence.account + "".join(notes))
+    return _with_warning(confidence, NO_RANDOM_SAMPLE) if _labels_are_biased(traces) else confidence
 
 
 def _unfitted(traces: list[Trace], why: str) -> Confidence:
@@ -101,7 +96,7 @@ def confidence_of(traces: Iterable[Trace], source: Any = None) -> Confidence:
     Args:
         traces: The traces to judge.
         source: A fitted classifier or gate; the name of a signal, such as "mean entropy", of a
-            confidence that the traces hold, such as "p_true", or of a meta column; or a score for
+            confidence that the traces hold, such as "p_true", or of a meta column; or a number for
             each trace. By default a classifier is cross-validated by problem, and where the labels
             are too few the default of `stepdiv.confidence` is used.
     """
