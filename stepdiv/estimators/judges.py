@@ -78,6 +78,9 @@ class Verbalized(Estimator):
     """
     Asks the model to state its confidence as a number.
 
+    The number is on a scale of 100, unless it is a decimal up to 1.0 or names its scale. A bare 1,
+    a range, or a reply that an endpoint cut off before it had answered gives a missing value.
+
     Args:
         model: A `LocalModel` or an `Endpoint`.
         reasoning: Whether it checks its work first, in at most `max_new_tokens`.

@@ -63,7 +63,8 @@ def _accepted(step: str, reply: str | Missing, in_order: bool) -> str | Missing:
 def rewrite(model: LanguageModel, steps: Sequence[str], kind: str) -> list[str | Missing]:
     """
     Each step rewritten by the model, with "synonyms" or another "syntax". A rewrite is rejected,
-    and is `Missing`, if a number or a formula changed, or if nothing did.
+    and is `Missing`, if a number, a number word or a formula changed, if "synonyms" changed the
+    order of the numbers, if nothing changed, or if it is under half or over twice as long.
     """
     if kind not in REWRITES:
         raise ValueError(f"kind must be one of {list(REWRITES)}, got {kind!r}")

@@ -90,7 +90,13 @@ class Tags:
         return count > 0 and not _WORDS.search(rest)
 
     def parse(self, text: str) -> list[TaggedStep]:
-        """A step ends at a tag or a line break. A tag on its own line is the last step's."""
+        """
+        A step ends at a tag or a line break. A tag on its own line is the last step's.
+
+        A tag may have any letter case, spaces for hyphens, any brackets, Markdown, or a label such
+        as "Confidence:", and may come before its step. Prose such as "it is likely that" is no
+        tag, and a step with two different tags has none.
+        """
         steps: list[tuple[str, set[str | None]]] = []
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         if len(lines) > 1 and self.is_tag(lines[0]):  # then such lines lead their steps

@@ -133,7 +133,7 @@ def coverage_at_risk(correct: ArrayLike, confidence: ArrayLike, risk: float = 0.
 def flawed_reasoning_recall(
     correct: ArrayLike, confidence: ArrayLike, flawed: ArrayLike, threshold: float = 0.5
 ) -> float:
-    """Of the right answers that have a wrong step, the share that score under `threshold`."""
+    """Of the right answers that have a wrong step, the share that are under `threshold`."""
     right, values = _checked(correct, confidence, both_classes=False)
     lucky = right & as_labels(flawed, len(right), "flawed", both_classes=False)
     if not lucky.any():

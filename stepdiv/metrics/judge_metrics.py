@@ -1,5 +1,5 @@
 """
-ConfProBench's scores of a judge of steps. `probability` is the judged chance that a step is right,
+ConfProBench's metrics of a judge of steps. `probability` is the judged chance that a step is right,
 and the judge's confidence in its verdict is max(p, 1 − p).
 """
 
@@ -64,7 +64,12 @@ def crs(
     scale: float = 5.0,
     weights: Sequence[float] = (0.4, 0.4, 0.2),
 ) -> Robustness:
-    """Robustness: the weighted sum of 1 − CCR, 1 − scale·ACCM and 1 − scale·SCCR. 1 is best."""
+    """
+    Robustness: the weighted sum of 1 − CCR, 1 − scale·ACCM and 1 − scale·SCCR. 1 is best.
+
+    The judge's confidence in a step is max(p, 1 − p). CCR is the share of steps where it moves by
+    more than `changed`, ACCM their mean move, and SCCR the share where it moves more than `much`.
+    """
     before = _confidence(as_probabilities(probability, "probability"))
     after = _confidence(as_probabilities(perturbed, "perturbed"))
     if len(before) != len(after):

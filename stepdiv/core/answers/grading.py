@@ -265,6 +265,11 @@ def grade(
     """
     The answer that a response commits to after its thinking, and whether it is right.
 
+    Mixed numbers, decimal commas, number words and "minus" are read, and a fraction may be rounded
+    to six digits. 03/04/2024 is read month first, and 03.04.2024 day first. "3rd" is "third", "BCE"
+    is "BC", and "1939–45" is "1939-1945". A reference of symbols alone, such as "] )", must be
+    matched but for spaces.
+
     Args:
         response: Its text. Of a trace, pass `trace.answer_text`.
         reference: The right answer, or a list of those that are accepted.

@@ -111,7 +111,11 @@ class Endpoint(LanguageModel):
 
     A request that fails after its retries, or whose prompt is refused, gives `Missing`. A refused
     key, an unknown model or a spent quota raises. Finished replies are kept, and only the others
-    are asked again.
+    are asked again. The reason of a `Missing` has the server's words, less any key that they quote.
+
+    Reasoning models often refuse `temperature`, `max_tokens` or 20 log-probabilities. After a
+    refusal it finds out which with a few short requests, and adapts its later ones, with a warning
+    if the sampling changes.
 
     Args:
         model: Its name on the server.

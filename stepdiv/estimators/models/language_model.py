@@ -63,6 +63,10 @@ class LanguageModel:
         """
         For each prompt, a question or chat messages: the probability of each choice being the
         reply's first words, given that one of them is; or `Missing`.
+
+        A local model counts a choice of any number of tokens, with and without a leading space,
+        and does not credit it with a longer choice that it begins. An endpoint reads the 20
+        likeliest first tokens after the thinking, where the choices must hold half the probability.
         """
         listed = [] if isinstance(choices, str) else [choice.strip() for choice in choices]
         if len(listed) < 2 or not all(listed) or len(set(listed)) < len(listed):

@@ -51,6 +51,9 @@ class LocalModel(LanguageModel):
     """
     A transformers model, for estimators to ask.
 
+    What the prompts of a batch share, such as a response's earlier steps, is read once. Models with
+    sliding windows, recurrent layers or images read each prompt whole.
+
     Args:
         model: A language model, or one that also takes images.
         tokenizer: Its tokenizer, or for images its processor.

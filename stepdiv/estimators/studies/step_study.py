@@ -28,7 +28,7 @@ def study(examples: Sequence[Example], estimators: Iterable[Estimator]) -> list[
     flags = Table(
         f"At a threshold ({(right & flawed).sum()} right answers have a wrong step)",
         note="FPR is the share of right answers flagged when 90% of wrong ones are. flawed is the "
-        "share of right answers with a wrong step that score under the median.",
+        "share of right answers with a wrong step that are under the median.",
     )
 
     def add(name: str, steps: list[Floats], whole: Floats, probability: bool) -> None:

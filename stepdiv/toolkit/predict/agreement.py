@@ -7,7 +7,7 @@ import numpy as np
 
 from stepdiv.core.answers import final_answer
 from stepdiv.core.answers.equivalence import same_answer
-from stepdiv.core.trace import Floats, Trace
+from stepdiv.core.trace import Floats, Trace, usable
 from stepdiv.metrics.arguments import Indices
 from stepdiv.toolkit.predict.confidence import UNKNOWN_ANSWER, why_unjudged
 
@@ -26,7 +26,7 @@ class NoAgreement(ValueError):
 def answer_of(trace: Trace, same: Same | None = None) -> str | None:
     """What a sample votes with, if it has a vote. `same` is given the whole texts."""
     reason = why_unjudged(trace)
-    if reason == "cut off":
+    if reason == "cut off" and usable(trace):
         # Release 0.1.0 stored any number for an answer, so the text is asked and not `answer`.
         if trace.finish_reason in _GIVEN_UP or not final_answer(trace.answer_text, cut_off=True):
             return None

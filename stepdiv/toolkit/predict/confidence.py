@@ -81,7 +81,7 @@ def _answer_is_unknown(trace: Trace) -> bool:
 def why_unjudged(trace: Trace, signals: Iterable[str] = ()) -> str | None:
     """What keeps a trace from having a confidence that rests on these signals, if anything."""
     if not usable(trace):
-        return "broken" if trace.broken else "empty"
+        return "broken" if trace.broken else "cut off" if trace.cut_off else "empty"
     if trace.unscored_tool_calls:
         return "with an unscored tool call"
     if "logprob" in trace.tokens:
@@ -110,7 +110,7 @@ def can_be_judged(trace: Trace) -> bool:
 
 
 def is_plain(source: Any) -> bool:
-    """Whether it is a score with nothing fitted: a signal's name, or a function of a trace."""
+    """Whether it is a signal, with nothing fitted: a name, or a function of a trace."""
     return isinstance(source, str) or (callable(source) and not hasattr(source, "fit"))
 
 
@@ -269,11 +269,17 @@ def confidence(traces: Iterable[Trace], classifier: Any = None) -> Floats:
     of another kind than the classifier's raise a ValueError, and traces that have drifted from
     those of its fit give a warning.
 
+    The answer's log-probability is unknown if a server withheld that of a token of the stated
+    answer, of the last number or of a value of JSON; or, with none of those, of any word. A trace
+    is also broken if most of its log-probabilities are unknown.
+
     Args:
         traces: With or without labels.
         classifier: A fitted classifier or gate; the name of a signal, such as "mean entropy", of a
             confidence that the traces hold, or of a meta column; or a function of a trace. By
-            default it is a score that needs no fitting, and is no probability.
+            default it is "numbers and worst token", which needs no fitting and is no probability.
+            "numbers and answer", which older gates rest on, sums the same tokens and those of an
+            answer that is stated in words, and adds a tenth of the mean log-probability.
     """
     return assess(traces, classifier).values
 

@@ -78,7 +78,8 @@ class CorrectnessClassifier(TraceClassifier):
             X: Traces. They are read once, a batch at a time, unless hidden states are probed. Those
                 that cannot be judged are left out.
             y: True where the answer is right; by default the traces' labels. Agreement ignores it.
-            sample_weight: The number of traces that each counts for.
+            sample_weight: The number of traces that each counts for. 0 leaves one out, and weights
+                far under 1 act as stronger regularisation.
             same: For agreement: whether two responses' texts give one answer, not `same_answer`.
         """
         if self.labels not in (None, "agreement"):
@@ -120,10 +121,10 @@ class CorrectnessClassifier(TraceClassifier):
 
     def calibrate(self, X: Iterable[Trace], y: Any = None) -> Self:
         """
-        Turn the scores into probabilities of being right, from some 50 labelled traces or more.
+        Make its confidences probabilities of being right, from some 50 labelled traces or more.
 
         They must be a random sample of the traces to come, and not the most doubtful. The order of
-        the scores is kept.
+        the confidences is kept.
         """
         check_is_fitted(self)
         traces = as_traces(X, "X")

@@ -60,7 +60,7 @@ class Reservoir:
 
 
 def drift_of(fitted: Profile, sample: Reservoir) -> str | None:
-    """A mean has drifted if it has moved by half a standard deviation, and by more than chance."""
+    """A mean has drifted if it has moved by half a standard deviation more than chance allows."""
     statistics, problems = sample.statistics() if fitted else ({}, 0)
     for name, values in statistics.items():
         (mean, spread, seen), now = fitted[name], np.nanmean(values)

@@ -97,11 +97,15 @@ class Gate(TakesTraces, BaseEstimator):
     The bound needs real labels, on a random sample of problems. With a classifier of agreement,
     the unlabelled problems train it and the labelled ones set the threshold.
 
+    It also rests on how the answers were asked for. A system prompt, the earlier turns or an option
+    of the request may be a part of each problem, as retrieved text is. `fit` takes it for that, and
+    it is not checked, if over a fifth of the traces have none of its ten commonest values.
+
     Args:
         estimator: A classifier with `fit` and `predict_proba` on traces; by default a
-            `CorrectnessClassifier`. Or a plain score, higher where surer: a function of a trace, or
-            the name of a signal, a stored confidence or a meta column. Nothing is then trained,
-            and every problem sets the threshold.
+            `CorrectnessClassifier`. Or a signal, higher where surer: a function of a trace, or the
+            name of a built-in signal, a stored confidence or a meta column. Nothing is then
+            trained, and every labelled problem sets the threshold. A function cannot be saved.
         risk: The largest share of accepted answers that may be wrong.
         confidence: How sure that bound is.
         held_out: The share of the problems that set the threshold. Use 1 with a
@@ -112,7 +116,7 @@ class Gate(TakesTraces, BaseEstimator):
 
     Attributes:
         estimator_: The fitted classifier.
-        threshold_: The least probability or score that is accepted; inf if nothing is.
+        threshold_: The least confidence that is accepted; inf if nothing is.
         bound_: The certified error rate, at most `risk`; NaN if nothing is accepted.
         coverage_: The share of the held-out problems that were accepted.
     """
@@ -235,5 +239,5 @@ class Gate(TakesTraces, BaseEstimator):
 
     @available_if(lambda gate: not gate._is_plain)
     def predict_proba(self, X: Iterable[Trace]) -> NDArray[np.float64]:
-        """The classifier's probabilities of wrong and right. A plain score gives none."""
+        """The classifier's probabilities of wrong and right. A signal gives none."""
         return probabilities(X, self)

@@ -155,7 +155,7 @@ def _of_each(signal: Signal, traces: Sequence[Trace]) -> Floats:
 
 def plain_scores(source: str | Signal, traces: Sequence[Trace]) -> tuple[str, Floats, bool]:
     """
-    An account of some whole traces' scores, those scores, and whether they are probabilities.
+    An account of some whole traces' confidences, their values, and whether they are probabilities.
 
     `source` is a function of a trace, or names a signal, a stored confidence or a meta column.
     """
@@ -191,5 +191,5 @@ def plain_scores(source: str | Signal, traces: Sequence[Trace]) -> tuple[str, Fl
             f"the confidence must be one of {signal_names(traces)} or a meta column of numbers, "
             f"got {source!r}"
         )
-    account = f"Confidence is the meta column “{source}”, taken as a score: higher is surer."
+    account = f"Confidence is the meta column “{source}”, with higher as surer."
     return account, np.array([as_number(trace.meta.get(source)) for trace in traces]), False

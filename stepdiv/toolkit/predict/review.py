@@ -24,7 +24,7 @@ class Doubt:
     Attributes:
         trace: An answer to look at.
         index: Its place among the traces that were given.
-        confidence: A classifier's probability, or a plain score; NaN if it cannot be judged.
+        confidence: A classifier's probability, or a signal; NaN if it cannot be judged.
         span: Its most doubtful part, if it has any text.
         field: That part's path, if it is a value of JSON.
     """
@@ -71,7 +71,7 @@ def how_many(budget: float, size: int) -> int:
 
 
 def least_confident(scores: Floats, budget: float) -> Indices:
-    """Those with no score come first."""
+    """Those with no confidence come first."""
     return np.argsort(np.nan_to_num(scores, nan=-np.inf), kind="stable")[
         : how_many(budget, len(scores))
     ]

@@ -47,7 +47,7 @@ def _differ(scores: Floats, chosen: NDArray[np.bool_], problems: Indices) -> boo
 
 
 def is_biased(traces: Iterable[Trace], chosen: Sequence[bool] | NDArray[np.bool_]) -> bool:
-    """Whether the chosen traces differ from the others in the default score."""
+    """Whether the chosen traces differ from the others in the default confidence."""
     if not any(chosen) or np.mean(chosen) > _NEARLY_ALL:
         return False
     scores, grouping = [], Grouping()

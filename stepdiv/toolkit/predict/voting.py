@@ -96,7 +96,7 @@ def _check_estimator(estimator: Any) -> None:
 def _voters(
     traces: Iterable[Trace], estimator: Any, same: Same | None
 ) -> tuple[list[Trace], list[str], Floats]:
-    """The samples that have a vote, their answers, and the estimator's probabilities or ones."""
+    """The samples that have a vote, their answers, and the classifier's probabilities or ones."""
     listed = as_traces(traces)
     if not are_samples(listed):
         raise ValueError(
@@ -166,17 +166,20 @@ def vote(
     """
     The answer that one problem's samples choose. "1,000" and "1000.0" are one answer, and a tie
     goes to the answer that came first. A sample has no vote if it is broken or has no answer, or
-    if the estimator cannot judge it. One that was cut off has only an answer that it states.
+    if the classifier cannot judge it. One that reached the token limit has only an answer that it
+    states, and one that was interrupted or cut for low confidence has none.
 
     Args:
         traces: The samples.
         method: "majority"; "self_certainty" takes the sample of the highest mean; "borda" gives
             the one ranked r of N by that mean (N − r + 1)^`power` votes; "deepconf" weights each
-            by its `top_k_confidence`; "classifier" by p, from `estimator.predict_proba`;
-            "log_odds" by ln(8p / (1 − p)), so that one sure sample can outvote several unsure ones.
-        keep: The share of the samples that vote, the highest scored first. Not for the first two.
+            by its `top_k_confidence`, which needs `confidence_k=20`; "classifier" by p, its
+            probability of being right; "log_odds" by ln(8p / (1 − p)), so that one sure sample can
+            outvote several unsure ones.
+        keep: The share of the samples that vote, the weightiest first. Not for the first two.
         window: For "deepconf", the tokens in each sliding mean.
         score: For "deepconf": the "lowest" window, the mean of the "bottom" tenth, or the "tail".
+        estimator: The fitted classifier of "classifier" and "log_odds".
         same: Whether two samples give the same answer, from their whole `answer_text`. Without it,
             `same_answer` compares their `answer`.
     """

@@ -22,6 +22,12 @@ def quickly_in_a_scratch_folder(monkeypatch, tmp_path):
     monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
+def test_a_response_that_is_cut_off_before_its_first_token_is_not_called_empty():
+    nothing = [stepdiv.Trace(label=False, finish_reason=x) for x in ("length", "length", "eos")]
+    with pytest.warns(UserWarning, match="left out 3 traces: 2 cut off, 1 empty"):
+        stepdiv.evaluate([*solutions()[:40], *nothing], features=["numbers"])
+
+
 def test_evaluate_gives_what_the_command_prints():
     traces = solutions()[:40]
     stepdiv.save(traces, "run")

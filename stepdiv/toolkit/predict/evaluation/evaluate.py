@@ -29,7 +29,11 @@ class Evaluation:
 
     Attributes:
         traces, problems, right: How many traces, problems and right answers were used.
-        scores: The metrics of each baseline, signal and classifier, by name.
+        scores: The metrics of each baseline, signal and classifier, by name: `auroc`, with a 95%
+            bootstrap interval over problems in `auroc_interval`; `pr_auc` and `f1`, for finding
+            right answers; `ece`, the expected calibration error; `fpr_at_90_recall`, the share of
+            right answers that are flagged when 90% of wrong ones are; `coverage_at_risk`, the most
+            that can be accepted at `risk`; and `missing`, the traces that had no confidence.
         risk: The risk that `coverage_at_risk` is for.
         first_error: The metrics of each guess at the first wrong step, where that is labelled.
         by: For each column of `by`, and each of its values, the evaluation of those traces.
@@ -48,7 +52,7 @@ class Evaluation:
     def _table(self, title: str = "", note: str = "") -> Table:
         title += f"{self.traces} traces of {self.problems} problems, {self.right} right"
         rows = [
-            {"score": name + f" ({x.missing} missing)" * bool(x.missing)}
+            {"confidence": f"{name} ({x.missing} missing)" if x.missing else name}
             | {"AUROC (95%)": (x.auroc, *x.auroc_interval), "PR": x.pr_auc, "F1": x.f1}
             | {"ECE": x.ece, "FPR": x.fpr_at_90_recall, "cover": x.coverage_at_risk}
             for name, x in self.scores.items()
@@ -60,7 +64,7 @@ class Evaluation:
             "PR (its area) and F1 are for finding right answers. FPR is the share of right answers"
             "\nflagged when 90% of wrong ones are. cover is the most that can be accepted at "
             f"{self.risk:.0%} risk."
-            "\nFor F1 and ECE, a score that is no probability is calibrated on the other folds."
+            "\nFor F1 and ECE, a signal that is no probability is calibrated on the other folds."
         )
         tables = [self._table(note=note)]
         for column, parts in self.by.items():
