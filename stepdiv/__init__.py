@@ -13,7 +13,7 @@ from stepdiv.core.trace.joining import join
 from stepdiv.core.trace.spans import Span
 from stepdiv.core.trace.storage import load, save, scan
 from stepdiv.core.trace.trace import Trace
-from stepdiv.core.tracking.callbacks import Step
+from stepdiv.core.tracking.callbacks import STOP, Step
 from stepdiv.core.tracking.tracker import Tracker
 from stepdiv.hosts.completions import from_completion
 
@@ -83,6 +83,7 @@ else:
 
 
 __all__ = [
+    "STOP",
     "Comparison",
     "ConfidenceCut",
     "CorrectnessClassifier",

@@ -16,5 +16,8 @@ def assert_steps(steps, traces):
             "top_k_confidence": [None] * len(own),
         }
         known |= {"last": [i == indices[-1] for i in indices], **trace.steps}
+        for step in own:
+            csd = {name: [np.nan, *values][step["index"]] for name, values in trace.csd.items()}
+            np.testing.assert_equal(step.pop("csd"), csd)
         for name in own[0]:
             np.testing.assert_equal([step[name] for step in own], list(known[name]), name)

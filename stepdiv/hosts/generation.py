@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
+from stepdiv.core.tracking.pool import upload
 from stepdiv.core.tracking.thinking import thinking_of
 from stepdiv.core.tracking.tracker import Tracker
 
@@ -33,6 +34,10 @@ class Generation:
         """Whether the newest logits still lack their tokens."""
         self._rows: Tensor | None = None
         self._reasons: Tensor | None = None
+        self.obeys_on_step = False
+        """Whether the loop has asked which rows `on_step` ends."""
+        self._asked: dict[int, int] = {}
+        self._stopped: Tensor | None = None
 
     def continues(self, input_ids: Tensor) -> bool:
         return input_ids.shape == (self.size, self.start + self.length)
@@ -44,6 +49,16 @@ class Generation:
         self._reasons = self._reasons.masked_fill(
             done & (self._reasons == 0), _REASONS.index(reason)
         )
+
+    def stopped_by_on_step(self, input_ids: Tensor) -> Tensor | None:
+        """The rows that `on_step` has asked to end, if any. `generate` must end them."""
+        self.obeys_on_step = True
+        if (asked := self.tracker.stopped()).keys() - self._asked:
+            self._asked |= asked
+            rows = [row in self._asked for row in range(self.size)]
+            self._stopped = upload(rows, input_ids.device).bool()
+            self.stop(self._stopped, "criterion")
+        return self._stopped
 
     def observe(self, input_ids: Tensor, scores: Tensor) -> None:
         tokens = input_ids[:, -1] if self._waiting else None
@@ -69,6 +84,7 @@ class Generation:
         traces = self.tracker.finish(prompts=prompts)
         reasons = [0] * self.size if self._reasons is None else self._reasons.tolist()
         for trace, reason in zip(traces, reasons, strict=True):
-            if reason and trace.finish_reason == "length":
+            if reason and trace.finish_reason not in ("stop", _REASONS[reason]):
+                trace.meta.pop("stopped_at_step", None)  # it had ended before on_step asked
                 trace.end(_REASONS[reason])
         return traces

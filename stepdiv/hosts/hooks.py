@@ -135,7 +135,8 @@ class Call:
             if self._generation and reason:
                 self._generation.stop((torch.zeros_like(stopped) | done).bool(), reason)
             stopped = stopped | done
-        return stopped
+        asked = self._generation.stopped_by_on_step(input_ids) if self._generation else None
+        return stopped if asked is None else stopped | asked
 
     def finish(self) -> list[Trace]:
         if self._generation is None or self._sequences is None:

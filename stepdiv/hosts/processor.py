@@ -10,7 +10,14 @@ from transformers import LogitsProcessor, StopStringCriteria
 
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking import check_options
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.callbacks import (
+    CallbackThread,
+    OnStep,
+    OnStop,
+    SharedCallback,
+    Step,
+    refuse_stop,
+)
 from stepdiv.core.tracking.config import EndIds, parse_end_ids
 from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import TrackerOptions
@@ -42,7 +49,8 @@ class StepDivProcessor(LogitsProcessor):
         eos_token_id: The id or ids that end a sequence, if not the tokenizer's.
         stop_strings: The `stop_strings` that `generate` is given.
         on_step: Called with each finished `Step`, in order, on another thread. `finish` waits for
-            it and raises its exception, and then keeps the traces for the next `finish`.
+            it and raises its exception, and then keeps the traces for the next `finish`. To end a
+            sequence by returning `stepdiv.STOP`, it needs `stopping_criterion`.
         **options: Those of `Tracker`.
     """
 
@@ -73,6 +81,14 @@ class StepDivProcessor(LogitsProcessor):
             self._begin(input_ids)
         self._generations[-1].observe(input_ids, scores)
         return scores
+
+    def stopping_criterion(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+        """Ends the sequences whose `on_step` returned STOP. Put it in `stopping_criteria`."""
+        done = None
+        if self._generations and self._generations[-1].continues(input_ids):
+            self._check_stop_strings(self._generations[-1], input_ids)
+            done = self._generations[-1].stopped_by_on_step(input_ids)
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool) if done is None else done
 
     def finish(self, output: Any) -> list[Trace]:
         """
@@ -117,12 +133,17 @@ class StepDivProcessor(LogitsProcessor):
                 f"the processor holds {calls} unfinished generate calls, and over 4 GB. Call "
                 f"finish() after each, or use stepdiv.record. {_NOT_PLAIN}"
             )
+
+        def send(step: Step, on_stop: OnStop) -> None:
+            if self._callback is not None:
+                self._callback.send(step, on_stop if generation.obeys_on_step else _refuse_stop)
+
         first_row = sum(each.size for each in self._generations)
-        on_step = None if self._callback is None else SharedCallback(self._callback.send, first_row)
+        on_step = None if self._callback is None else SharedCallback(send, first_row)
         tracker = tracker_for(
             self._tokenizer, input_ids, eos_token_id=self._end_ids, on_step=on_step, **self._options
         )
-        self._generations.append(Generation(tracker, input_ids))
+        self._generations.append(generation := Generation(tracker, input_ids))
 
     def _check_stop_strings(self, generation: Generation, input_ids: Any) -> None:
         if self._stop_strings is not None:
@@ -149,6 +170,13 @@ class StepDivProcessor(LogitsProcessor):
         special = vocabulary_of(self._tokenizer).names.values()
         _check_ends(traces, returned[:, start:], pad, special)
         return traces
+
+
+def _refuse_stop() -> None:
+    refuse_stop(
+        "a logits processor cannot end a sequence. Also give generate "
+        "stopping_criteria=[processor.stopping_criterion], or use stepdiv.record"
+    )
 
 
 def _mismatch(detail: str) -> ValueError:

@@ -10,7 +10,15 @@ from torch import Tensor
 
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking import check_options
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback, Step, steps_of
+from stepdiv.core.tracking.callbacks import (
+    CallbackThread,
+    OnStep,
+    OnStop,
+    SharedCallback,
+    Step,
+    refuse_stop,
+    steps_of,
+)
 from stepdiv.core.tracking.rules import parse_rule
 from stepdiv.core.tracking.tracker import TrackerOptions
 from stepdiv.hosts.generation import Generation, tracker_for
@@ -24,6 +32,20 @@ def _caller() -> object:
     with suppress(RuntimeError):
         return asyncio.current_task()
     return threading.current_thread()
+
+
+def _refuse_stop_after_rescoring() -> None:
+    refuse_stop(
+        "under beam search, assisted decoding, prompt lookup and continuous batching the steps "
+        "come only when the sequence has ended. Use greedy search or sampling"
+    )
+
+
+def _refuse_stop_of_guest() -> None:
+    refuse_stop(
+        "the steps of a generate on another thread come only when the block ends. Call "
+        "recording.generate on that thread"
+    )
 
 
 class Claim:
@@ -77,7 +99,7 @@ class Claim:
             if on_step := self._on_step(len(traces)):
                 for row, trace in enumerate(traces):
                     for step in steps_of(trace, row):
-                        on_step(step)
+                        on_step(step, _refuse_stop_after_rescoring)
             self._add(traces)
 
     def release(self) -> None:
@@ -104,10 +126,12 @@ class Claim:
         if (callback := recording._callback) is None:
             return None
 
-        def send(step: Step) -> None:
+        def send(step: Step, on_stop: OnStop) -> None:
             with recording._state:
-                if self._wanted():
-                    (recording._held_steps.append if self._waits else callback.send)(step)
+                if self._wanted() and self._waits:
+                    recording._held_steps.append(step)
+                elif self._wanted():
+                    callback.send(step, lambda: on_stop() if self._wanted() else None)
 
         return SharedCallback(send, first_row)
 
@@ -180,7 +204,7 @@ class Recording:
             if self._callback is not None and (kind is None or issubclass(kind, Exception)):
                 held, self._held_steps = self._held_steps, []
                 for step in held:
-                    self._callback.send(step)
+                    self._callback.send(step, _refuse_stop_of_guest)
                 self._callback.wait()
         if self._callback is not None and kind is None:
             self._callback.raise_error("they are in the recording's traces")
@@ -245,7 +269,8 @@ def record(
         model: A transformers model.
         tokenizer: Its tokenizer.
         on_step: Called with each finished `Step`, in order, on another thread. The end of the
-            `with` block waits for it, and raises its exception.
+            `with` block waits for it, and raises its exception. It ends the step's sequence by
+            returning `stepdiv.STOP`.
         **options: Those of `Tracker`. The end tokens come from the generation config.
     """
     if "eos_token_id" in options:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -153,3 +154,61 @@ def test_steps_that_generation_cannot_follow_are_refused(steps, message):
     for host in (functools.partial(stepdiv.record, model()), stepdiv.StepDivProcessor):
         with pytest.raises(ValueError, match=message):
             host(toy.tokenizer(), steps=steps)
+
+
+def stop_row_1(step):
+    return stepdiv.STOP if (step.row, step.index) == (1, 1) else True
+
+
+def waiting_for(host):
+    """A processor that lets the callback catch up, so that the stop falls on a known token."""
+    return lambda ids, scores: (host._callback.wait(), scores)[1]
+
+
+@pytest.mark.parametrize("end", [END, None])
+@pytest.mark.parametrize("recorded_by", ["record", "processor"])
+def test_on_step_ends_its_own_sequence_and_no_other(recorded_by, end):
+    steps, whole = [], generate(3)[:, 1:].tolist()
+    options = {"steps": 3, "on_step": lambda step: steps.append(step) or stop_row_1(step)}
+    if recorded_by == "record":
+        with stepdiv.record(model(), toy.tokenizer(), **options) as recording:
+            output = generate(3, logits_processor=[waiting_for(recording)], eos_token_id=end)
+        traces = recording.traces
+    else:
+        processor = stepdiv.StepDivProcessor(toy.tokenizer(), **options)
+        hooks = {"logits_processor": [processor, waiting_for(processor)], "eos_token_id": end}
+        output = generate(3, stopping_criteria=[processor.stopping_criterion], **hooks)
+        traces = processor.finish(output)
+    size = traces[1].n_tokens
+    assert 8 <= size <= 12  # the step is final once one of the next three tokens has a letter
+    assert [x.token_ids.tolist() for x in traces] == [whole[0], whole[1][:size], whole[2]]
+    assert [x.finish_reason for x in traces] == ["length", "criterion", "length"]
+    assert [x.meta for x in traces] == [{}, {"stopped_at_step": 1}, {}]
+    assert end is None or set(output[1, 1 + size :].tolist()) == {END}
+    assert_steps(steps, traces)
+
+
+def test_generate_returns_once_on_step_has_ended_every_sequence():
+    with stepdiv.record(model(), toy.tokenizer(), steps=3, on_step=lambda _: stepdiv.STOP) as own:
+        output = generate(2, logits_processor=[waiting_for(own)])
+    assert output.shape[1] - 1 == max(trace.n_tokens for trace in own.traces) < 12
+
+
+def test_a_stop_is_refused_where_it_cannot_work():
+    processor = stepdiv.StepDivProcessor(toy.tokenizer(), steps=3, on_step=stop_row_1)
+    output = generate(2, logits_processor=[processor])
+    with pytest.raises(RuntimeError, match=r"processor\.stopping_criterion"):
+        processor.finish(output)
+    assert [trace.finish_reason for trace in processor.finish(output)] == ["length"] * 2
+
+    recording = stepdiv.record(model(), toy.tokenizer(), steps=3, on_step=stop_row_1)
+    with pytest.raises(RuntimeError, match="beam search"), recording:
+        generate(2, num_beams=2)
+    with (
+        pytest.raises(RuntimeError, match=r"Call recording\.generate"),
+        ThreadPoolExecutor() as pool,
+    ):
+        guests = stepdiv.record(model(), toy.tokenizer(), steps=3, on_step=stop_row_1)
+        with guests:
+            pool.submit(generate, 2).result()
+    assert [x.n_tokens for x in recording.traces + guests.traces] == [24] * 4

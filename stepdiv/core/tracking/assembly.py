@@ -51,13 +51,19 @@ def stat_columns(records: Records, config: TrackerConfig) -> Columns:
     return {name: np.where(broken, np.float32("nan"), records[name]) for name in config.stats}
 
 
-def last_step_joins(records: Records, config: TrackerConfig) -> bool:
+def last_step_joins(records: Records, config: TrackerConfig, goes_on: bool = False) -> bool:
     """Whether the last step has no letter or digit, follows another, and was not given."""
     start = int(np.searchsorted(records["step"], records["step"][-1]))
     if start == 0 or records["new_step"][start]:
         return False
     last = records["token"][start:][included_of(records[start:])]
-    return not says_something("".join(map(config.vocabulary.piece, last)), config.thinking.forms)
+    said = "".join(map(config.vocabulary.piece, last))
+    return not says_something(said, config.thinking.forms, goes_on)
+
+
+def final_steps(records: Records, config: TrackerConfig) -> int:
+    """How many of an open sequence's steps no later token can join."""
+    return int(records["step"][-1]) - last_step_joins(records, config, goes_on=True)
 
 
 def step_means(values: NDArray[Any], weights: NDArray[Any], step: NDArray[Any]) -> NDArray[Any]:
@@ -81,14 +87,9 @@ def text_columns(
     )
 
 
-def _divergence_columns(
-    values: NDArray[Any], prefixes: Sequence[str], measures: Sequence[str]
-) -> Columns:
-    return {
-        prefix + measure: values[:, c, m].copy()
-        for c, prefix in enumerate(prefixes)
-        for m, measure in enumerate(measures)
-    }
+def _divergence_columns(values: Table, config: TrackerConfig) -> Columns:
+    names = config.divergence_names
+    return {name: x.copy() for name, x in zip(names, values.reshape(-1, len(names)).T, strict=True)}
 
 
 def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
@@ -101,9 +102,8 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
     tokens, steps = text_columns(texts, step, included)
     tokens |= stat_columns(records, config)
     steps |= {name: step_means(tokens[name], included, step) for name in names}
-    prefixes = [""]
     for label, _, table in config.classes:
-        prefixes.append(prefix := f"{label}/")
+        prefix = f"{label}/"
         weights = table.take(ids, mode="clip") * (included & (ids < len(table)))
         tokens[prefix + "weight"] = weights
         steps[prefix + "weight"] = np.bincount(step, weights).astype(np.float32)
@@ -118,8 +118,8 @@ def assemble(config: TrackerConfig, raw: RawTrace, prompt: Any) -> Trace:
         prompt_ids=prompt_ids,
         tokens=tokens,
         steps=steps,
-        csd=_divergence_columns(csd, prefixes, config.measures),
-        sfc=_divergence_columns(whole_sfc, prefixes, config.measures) if config.sfc else {},
+        csd=_divergence_columns(csd, config),
+        sfc=_divergence_columns(whole_sfc, config) if config.sfc else {},
         sfc_missing=config.sfc and sfc is None,
         settings=copy.deepcopy(config.settings)
         | framing_of(config.tokenizer, vocabulary, prompt_ids.tolist()),

@@ -1,4 +1,4 @@
-"""Checks the calls that a tracker gets: their rows, flags and prompts, and when they come."""
+"""Checks the calls that a tracker gets: their logits, rows, flags and prompts, and their timing."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from stepdiv.core.ops import checks
-from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP
+from stepdiv.core.ops.layout import CHOSEN, OPENS_STEP, PADDING
 from stepdiv.core.tracking.device import DeviceTracker
+from stepdiv.core.tracking.log import Records
 
 PerRow = Tensor | Sequence[int] | np.ndarray
 Slots = Iterable[int] | int | None
@@ -24,6 +25,43 @@ def check_not_capturing() -> None:
             "a Tracker cannot be used while a CUDA graph is being captured: it keeps its counts on "
             "the host, so a replay would lose its tokens. Capture the model alone, and call the "
             "tracker after each replay"
+        )
+
+
+def usable_logits(logits: Tensor, width: int | None, device: DeviceTracker | None) -> Tensor:
+    # A trace is numpy, so there is no gradient to lose.
+    logits = logits.detach() if getattr(logits, "requires_grad", False) else logits
+    checks.check_logits(logits)
+    if logits.ndim != 2:
+        raise ValueError(
+            f"logits must have shape [B, V], got {list(logits.shape)}; "
+            "of a model's [B, T, V] output, pass logits[:, -1]"
+        )
+    if width is not None:
+        if width > logits.shape[1]:
+            raise ValueError(f"width is {width}, but the logits have {logits.shape[1]}")
+        logits = logits[:, :width]
+    if device and (logits.shape[1] != device.width or logits.device != device.device):
+        raise ValueError(
+            f"logits have width {logits.shape[1]} on {logits.device}, and the earlier ones had "
+            f"width {device.width} on {device.device}; call finish() before changing either"
+        )
+    return logits
+
+
+def check_observed(
+    observed: set[int], slots: Sequence[int], rows: Tensor | None, tokens: Tensor
+) -> None:
+    """The kernel ignores a token that has no logits, and the trace would silently lack it."""
+    if -1 in observed or observed.issuperset(slots):
+        return
+    if tokens.is_cpu:
+        by_row = zip(slots if rows is None else rows.tolist(), tokens.tolist(), strict=True)
+        slots = [slot for slot, token in by_row if slot >= 0 and token != PADDING]
+    if missing := sorted(set(slots) - observed):
+        raise RuntimeError(
+            f"slot {missing[0]} has no logits that wait for a token; call observe before each "
+            "commit, or skip the row with the slot -1"
         )
 
 
@@ -57,6 +95,15 @@ def check_slots(device: DeviceTracker) -> None:
             f"rows held {min(strays)}, and the slots are 0 to {device.capacity - 1}, or -1 to "
             "skip; raise max_rows. Those tokens were dropped: finish() again gives the rest"
         )
+
+
+def check_records(records: Records, width: int) -> None:
+    """The checks of a sequence that had to wait because its tensors were on a GPU."""
+    ids = records["token"].astype(np.int64)
+    if len(outside := ids[(ids < 0) | (ids >= width)]):
+        checks.check_token_ids(torch.from_numpy(outside), width)
+    if (np.diff(records["stamp"] // 2) == 0).any():
+        raise ValueError("it was named twice in the rows of one update")
 
 
 def host_slots(rows: Any, skip: int | None = None) -> list[int]:

@@ -1,10 +1,12 @@
 """Hands finished steps to a user's callback, on a thread of its own."""
 
+import enum
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, make_dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from stepdiv.core.ops.layout import STATS
 from stepdiv.core.trace.trace import Trace
@@ -31,8 +33,12 @@ class Step(_Fields):
         length: How many tokens it has.
         entropy: The mean over its tokens, as for each other field of `TokenStats`.
             `top_k_confidence` is None if `confidence_k` is 0.
+        csd: The divergences from the step before, by their names in the trace's `csd`: so
+            `step.csd["js"]` is `trace.csd["js"][step.index - 1]`. They are NaN for the first step.
         extra_stats: Only with that option: the mean of each of your statistics, by name.
     """
+
+    csd: dict[str, float] = field(default_factory=dict, compare=False)
 
     if TYPE_CHECKING:
 
@@ -48,7 +54,32 @@ class StepWithExtraStats(Step):
         def __init__(self, **fields: Any) -> None: ...
 
 
+class Stop(enum.Enum):
+    """What `on_step` returns to end the step's sequence. Any other value is ignored."""
+
+    STOP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "stepdiv.STOP"
+
+
+STOP = Stop.STOP
+
 OnStep = Callable[[Step], object]
+OnStop = Callable[[], None]
+"""Called when `on_step` returns STOP. It raises if the step's sequence cannot be ended."""
+Send = Callable[[Step, OnStop], None]
+
+
+def refuse_stop(why: str) -> NoReturn:
+    raise RuntimeError(f"on_step returned stepdiv.STOP, but {why}")
+
+
+def end_as_stopped(trace: Trace, index: int) -> None:
+    """Say that `on_step` ended this sequence at that step, unless it came to its end first."""
+    if trace.finish_reason != "stop":
+        trace.end("criterion")
+        trace.meta["stopped_at_step"] = index
 
 
 def make_step(means: dict[str, Any], extra_stats: Collection[str], **place: Any) -> Step:
@@ -65,9 +96,9 @@ def steps_of(trace: Trace, row: int) -> Iterator[Step]:
     for i, text in enumerate(trace.steps["text"]):
         means = {name: trace.steps[name][i].item() for name in names}
         place = {name: trace.steps[name][i].item() for name in ("start", "length")}
-        yield make_step(
-            means, extra_stats, row=row, index=i, last=i == trace.n_steps - 1, text=text, **place
-        )
+        place |= {"row": row, "index": i, "last": i == trace.n_steps - 1, "text": text}
+        csd = {name: values[i - 1].item() if i else math.nan for name, values in trace.csd.items()}
+        yield make_step(means, extra_stats, csd=csd, **place)
 
 
 class CallbackThread:
@@ -80,8 +111,8 @@ class CallbackThread:
         self._thread = ThreadPoolExecutor(1, "stepdiv on_step")
         self._error: BaseException | None = None
 
-    def send(self, step: Step) -> None:
-        self._thread.submit(self._call, step)
+    def send(self, step: Step, on_stop: OnStop) -> None:
+        self._thread.submit(self._call, step, on_stop)
 
     def wait(self) -> None:
         """Return once every step that was sent has been handled."""
@@ -95,9 +126,10 @@ class CallbackThread:
             error.add_note(f"This was raised by on_step. No trace is lost: {advice}.")
             raise error
 
-    def _call(self, step: Step) -> None:
+    def _call(self, step: Any, on_stop: OnStop) -> None:
         try:
-            self._on_step(step)
+            if self._on_step(step) is STOP and not step.last:
+                on_stop()
         except BaseException as error:
             if self._error is None:
                 self._error = error
@@ -107,8 +139,8 @@ class CallbackThread:
 class SharedCallback:
     """An `on_step` for one of several trackers that share a thread, which their host waits for."""
 
-    send: OnStep
+    send: Send
     first_row: int
 
-    def __call__(self, step: Any) -> None:
-        self.send(replace(step, row=self.first_row + step.row))
+    def __call__(self, step: Any, on_stop: OnStop) -> None:
+        self.send(replace(step, row=self.first_row + step.row), on_stop)

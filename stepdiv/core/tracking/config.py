@@ -45,6 +45,8 @@ class TrackerConfig:
         measures: The same for the divergences between steps.
         record: The numpy type of a token's record.
         sums: How many distributions a step has: that of all its tokens, and one for each class.
+        divergence_names: The columns of CSD and SFC: each measure, for each of those distributions.
+        pair_bytes: What their values take for one pair of steps.
         settings: What each trace gets a copy of.
     """
 
@@ -89,6 +91,9 @@ class TrackerConfig:
         self._automaton = automaton_of(self.rule, span, self.thinking, self.vocabulary)
         self.classes = parse_classes(token_classes, self.vocabulary)
         self.sums = 1 + len(self.classes)
+        prefixes = ["", *(f"{each.name}/" for each in self.classes)]
+        self.divergence_names = [prefix + name for prefix in prefixes for name in self.measures]
+        self.pair_bytes = 4 * len(self.divergence_names)
         self.end_ids = parse_end_ids(eos_token_id, tokenizer)
         self.settings: dict[str, Any] = {
             "model": None,

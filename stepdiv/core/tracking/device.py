@@ -1,6 +1,6 @@
 """A tracker's work on the device: launching its kernel, and collecting the steps that closed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,8 +10,9 @@ from stepdiv.core.ops import dispatch, layout
 from stepdiv.core.ops.state import Batch, TrackerState
 from stepdiv.core.tracking import counts
 from stepdiv.core.tracking.config import TrackerConfig
+from stepdiv.core.tracking.copies import Copies
 from stepdiv.core.tracking.distributions import Position, StepDistributions, Table
-from stepdiv.core.tracking.live import LiveSteps
+from stepdiv.core.tracking.live import End, LiveSteps
 from stepdiv.core.tracking.log import TokenLog
 from stepdiv.core.tracking.pool import upload
 
@@ -21,6 +22,8 @@ class DeviceTracker:
     Each slot adds up its steps in a small ring. A step stays there until two more have opened,
     since a last step of symbols joins the one before. A row opens at most one step a launch, so a
     ring two deeper than the lag of the counts is always emptied before it wraps around.
+
+    For `on_step`, a step is taken sooner, as soon as the tokens' records show that it is final.
     """
 
     def __init__(self, config: TrackerConfig, logits: Tensor, live: LiveSteps | None) -> None:
@@ -34,7 +37,12 @@ class DeviceTracker:
         self.log, self._live = TokenLog(config.record, self.device), live
         self.capacity = self._launches = 0
         self._collected = np.zeros(0, np.int32)
-        """For each slot, how many steps have left the ring."""
+        """For each slot, how many steps have left the ring with two more open after them."""
+        self._early: set[int] = set()
+        """The slots whose next step has left it too."""
+        self._closed: set[int] = set()
+        """The slots whose last step has."""
+        self._records, self._record = Copies[int](), config.record
         self._pending_extras: Tensor | None = None
         """The extras that go with `state.pending`. None until there have been any."""
 
@@ -87,7 +95,8 @@ class DeviceTracker:
         log.used += size
         self._counts.launched()
         if self._live is not None:
-            self._live.follow(log.newest(size), self.capacity)
+            self._records.start(log.newest(size), self.capacity)
+            self._report(self._live, wait=False)
         if opened is not None:
             self._distributions.warn_once()
 
@@ -98,34 +107,45 @@ class DeviceTracker:
         self._collect(self._step_counts().cpu().numpy())
         self._distributions.flush()
         self.log.download()
+        if self._live is not None:
+            self._report(self._live, wait=True)
         self._distributions.warn_once()
 
     def end_live_steps(self, slots: Sequence[int]) -> None:
+        """Report what is left of settled slots, which then take no more tokens."""
         if self._live is not None:
             self._live.end(slots)
+            self._report(self._live, wait=True)
+            if closed := [slot for slot in slots if slot in self._closed]:
+                states = self._state.fields[layout.RULE_STATE]
+                states.index_fill_(1, upload(closed, self.device), layout.ENDED)
 
-    def divergences(
-        self, slots: Sequence[int], last_steps: Sequence[int], joins: Sequence[bool]
-    ) -> list[tuple[Table, Table | None]]:
-        """The CSD and SFC of settled slots. Where `joins`, the last step ends the one before."""
-        ends = list(zip(slots, last_steps, joins, strict=True))
-        joining = [(slot, last) for slot, last, joins in ends if joins]
-        if joining:
-            before = [(slot, last - 1) for slot, last in joining]
-            to, source = (upload(self._entries(x), self.device) for x in (before, joining))
-            self._ring.index_add_(0, to, self._ring[source])
-        before = [(slot, last - 1) for slot, last, joins in ends if last and not joins]
-        self._add(before, Position.NEXT_TO_LAST)
-        self._add([(slot, last - joins) for slot, last, joins in ends], Position.LAST)
-        return self._distributions.finish(slots)
+    def compare_final(self, final: Mapping[int, int]) -> None:
+        """Compare now each slot's first so many steps, which no token can join."""
+        final = {slot: steps for slot, steps in final.items() if slot not in self._closed}
+        self._collect_slots(final)
+        early = {x for x, steps in final.items() if self._collected[x] < steps} - self._early
+        self._add([(slot, final[slot] - 1) for slot in sorted(early)], Position.NEXT_TO_LAST)
+        self._early |= early
+        self._distributions.flush()
+
+    def csd_so_far(self, slot: int) -> bytearray:
+        """Of the steps that have been compared. This waits for the device."""
+        self._distributions.download()
+        return self._distributions.csd(slot)
+
+    def divergences(self, ends: Mapping[int, End]) -> list[tuple[Table, Table | None]]:
+        """The CSD and SFC of settled slots."""
+        self._close(ends)
+        return self._distributions.finish(list(ends))
 
     def clear(self, slots: Sequence[int]) -> None:
         """Free settled slots."""
         for slot in slots:
             self.log.forget(slot)
         self._distributions.forget(slots)
-        if self._live is not None:
-            self._live.forget(slots)
+        self._early.difference_update(slots)
+        self._closed.difference_update(slots)
         self._state.fields.index_fill_(2, upload(slots, self.device), 0)
         self._collected[list(slots)] = 0
         self._counts.reset()
@@ -144,13 +164,51 @@ class DeviceTracker:
             self._distributions.add(self._ring, self._entries(steps), slots, position)
 
     def _collect(self, newest: np.ndarray) -> None:
-        """Take from the ring all but the two newest steps, given each slot's newest."""
+        slots = (newest - self._collected[: len(newest)] > 1).nonzero()[0].tolist()
+        self._collect_slots({slot: newest.item(slot) for slot in slots if slot not in self._closed})
+
+    def _collect_slots(self, newest: Mapping[int, int]) -> None:
+        """Take from the ring all but the two newest steps, given these slots' newest."""
         steps: list[tuple[int, int]] = []
-        for slot in (newest - self._collected[: len(newest)] > 1).nonzero()[0].tolist():
-            start, stop = self._collected.item(slot), newest.item(slot) - 1
-            steps += [(slot, step) for step in range(start, stop)]
-            self._collected[slot] = stop
+        for slot, step in newest.items():
+            if (start := self._collected.item(slot)) < (stop := step - 1):
+                if slot in self._early:
+                    self._early.remove(slot)
+                    self._distributions.count(slot)
+                    start += 1
+                steps += [(slot, step) for step in range(start, stop)]
+                self._collected[slot] = stop
         self._add(steps, Position.EARLIER)
+
+    def _close(self, ends: Mapping[int, End]) -> None:
+        """Take the last steps from the ring. Nothing joins a step that has left it."""
+        ends = {slot: end for slot, end in ends.items() if slot not in self._closed}
+        self._collect_slots({slot: end.last_step for slot, end in ends.items()})
+        joining = {slot for slot, end in ends.items() if end.joins} - self._early
+        last = {slot: end.last_step - (slot in joining) for slot, end in ends.items()}
+        if joining:
+            to = upload(self._entries([(slot, last[slot]) for slot in joining]), self.device)
+            source = self._entries([(slot, last[slot] + 1) for slot in joining])
+            self._ring.index_add_(0, to, self._ring[upload(source, self.device)])
+        taken = joining | self._early
+        before = [(slot, step - 1) for slot, step in last.items() if step and slot not in taken]
+        self._add(before, Position.NEXT_TO_LAST)
+        self._add(list(last.items()), Position.LAST)
+        self._closed.update(ends)
+
+    def _report(self, live: LiveSteps, wait: bool) -> None:
+        """Read the records that have come, compare the steps that are final, and deliver."""
+        for words, slots in self._records.arrived(wait):
+            live.read(words.view(self._record)[:, 0], slots)
+        final, ends = live.take_progress()
+        if final or ends:
+            self._close(ends)
+            self.compare_final(final)
+        if wait:
+            self._distributions.download()
+        else:
+            self._distributions.fetch()
+        live.deliver(self._distributions.csd)
 
     def _log_extras(self, batch: Batch, stats: Sequence[Tensor]) -> None:
         """Fill in the rest of the batch's records. Values wait for as long as their logits do."""

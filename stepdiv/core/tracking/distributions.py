@@ -20,6 +20,7 @@ from torch import Tensor
 from stepdiv.core.ops.dispatch import Backend
 from stepdiv.core.tracking import extra_divergences
 from stepdiv.core.tracking.config import TrackerConfig
+from stepdiv.core.tracking.copies import Copies
 from stepdiv.core.tracking.pool import CpuPool, Pool, rows_at
 
 Table = NDArray[np.float32]
@@ -34,6 +35,7 @@ class Position(enum.Enum):
 
     EARLIER = enum.auto()
     NEXT_TO_LAST = enum.auto()
+    """For all that is known. If more steps come, `count` makes it an earlier one."""
     LAST = enum.auto()
 
 
@@ -76,6 +78,7 @@ class StepDistributions:
         self._queue: list[tuple[_Sequence, int, Position]] = []
         self._results: list[tuple[Tensor, list[bytearray]]] = []
         """Divergences that are still on the device, and the table that each pair belongs to."""
+        self._copies = Copies[list[bytearray]]()
         self._queue_size = self._most_places = self._counted = 0
         self._limit_passed = self._warned = False
 
@@ -131,12 +134,35 @@ class StepDistributions:
             p, q, tables = zip(*pairs, strict=True)
             self._results.append((self._compare(p, q), list(tables)))
         if self._on_host:  # where small tensors that live long fragment the heap
-            self._download()
+            self.download()
+
+    def count(self, slot: int) -> None:
+        """The slot's newest step, which was flushed as its next to last, is not that."""
+        self._count(self._sequences[slot])
+
+    def csd(self, slot: int) -> bytearray:
+        """As much of it as has reached the host."""
+        return self._sequences[slot].csd if slot in self._sequences else bytearray()
+
+    def fetch(self) -> None:
+        """Start copying the divergences that have been computed, and read what has arrived."""
+        if self._results:
+            self._copies.start(*self._take_results())
+        for values, tables in self._copies.arrived():
+            self._store(values, tables)
+
+    def download(self) -> None:
+        """Bring all that have been computed to the host. This waits for the device."""
+        for values, tables in self._copies.arrived(wait=True):
+            self._store(values, tables)
+        if self._results:
+            results, tables = self._take_results()
+            self._store(results.cpu().numpy(), tables)
 
     def finish(self, slots: Sequence[int]) -> list[tuple[Table, Table | None]]:
         """The CSD and SFC of slots whose last steps have been added. This waits for the device."""
         self.flush()
-        self._download()
+        self.download()
         found: list[tuple[Table, Table | None]] = []
         for sequence in (self._sequences.pop(slot, _Sequence()) for slot in slots):
             csd, sfc = (
@@ -163,7 +189,11 @@ class StepDistributions:
         sequence.places.append(place)
         if not self._sfc or sequence.over_limit:
             self._release(sequence, keep=1)
-        elif position is Position.EARLIER and len(sequence.places) > 1:
+        elif position is Position.EARLIER:
+            self._count(sequence)
+
+    def _count(self, sequence: _Sequence) -> None:
+        if len(sequence.places) > 1:  # so it keeps them for SFC, and this is not its first
             sequence.counted += 1
             self._counted += 1
             if self._counted > self._limit:
@@ -187,13 +217,12 @@ class StepDistributions:
             return torch.cat([values, extra_divergences.compute(self._extra, *sides)])
         return values
 
-    def _download(self) -> None:
-        if not self._results:
-            return
+    def _take_results(self) -> tuple[Tensor, list[bytearray]]:
         results, self._results = self._results, []
-        values = torch.cat([values for values, _ in results], 1).cpu().numpy()
-        tables = (table for _, own in results for table in own)
-        for table, pair in zip(
-            tables, values.T.reshape(-1, self._classes * self._measures), strict=True
-        ):
+        tables = [table for _, own in results for table in own]
+        return torch.cat([values for values, _ in results], 1), tables
+
+    def _store(self, values: NDArray[np.float32], tables: list[bytearray]) -> None:
+        pairs = values.T.reshape(-1, self._classes * self._measures)
+        for table, pair in zip(tables, pairs, strict=True):
             table += pair.tobytes()

@@ -1,21 +1,30 @@
 """Follows the tokens' records as they reach the host, and reports each step once it is final."""
 
+import functools
+import math
 from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from stepdiv.core.ops.layout import RECORD_WORDS
 from stepdiv.core.tracking.assembly import included_of, stat_columns, step_means
-from stepdiv.core.tracking.callbacks import OnStep, make_step
+from stepdiv.core.tracking.callbacks import Send, make_step
 from stepdiv.core.tracking.config import TrackerConfig
+from stepdiv.core.tracking.log import Records
 from stepdiv.core.tracking.rules import starts_character
 from stepdiv.core.tracking.thinking import says_something
 from stepdiv.core.tracking.vocabulary import text_of, token_texts
+
+
+class End(NamedTuple):
+    """How a slot's sequence ends."""
+
+    last_step: int
+    joins: bool
+    """Whether that step ends the one before."""
 
 
 @dataclass
@@ -31,46 +40,90 @@ class _Sequence:
     """Its included tokens' text, until it stands."""
     reported: int = 0
     ended: bool = False
+    stop_at: int | None = None
+    """The first step for which the callback, on its own thread, returned STOP."""
+    heard_stop: int | None = None
+    """The same, once the host has been told."""
+
+    def ask_to_stop(self, index: int) -> None:
+        if self.stop_at is None:
+            self.stop_at = index
 
 
 class LiveSteps:
-    def __init__(self, config: TrackerConfig, send: OnStep) -> None:
-        self._config, self._send = config, send
-        self._copies: deque[tuple[Tensor, torch.Event | None, int]] = deque()
-        self._sequences: dict[int, _Sequence] = {}
+    """
+    A final step waits here until its divergences from the step before have reached the host.
 
-    def follow(self, records: Tensor, slots: int) -> None:
-        """Start copying a launch's records, and read the copies that have arrived."""
-        copy, arrived = records.to("cpu", non_blocking=True), None
-        if not records.is_cpu:
-            arrived = torch.accelerator.current_stream(records.device).record_event()
-        self._copies.append((copy, arrived, slots))
-        while self._copies and ((event := self._copies[0][1]) is None or event.query()):
-            self._read_oldest()
+    So whoever gives it records then has the steps of `take_progress` compared, and calls `deliver`.
+    """
+
+    def __init__(self, config: TrackerConfig, send: Send) -> None:
+        self._config, self._send = config, send
+        self._sequences: dict[int, _Sequence] = {}
+        self._waiting: dict[int, deque[Any]] = {}
+        self._final: dict[int, int] = {}
+        self._ends: dict[int, End] = {}
+        self._host_listens = False
+
+    def read(self, records: Records, slots: int) -> None:
+        for record in records.tolist():
+            if 0 <= record[0] < slots:
+                self._add(record)
 
     def end(self, slots: Iterable[int]) -> None:
-        """Report what is left of these sequences. This waits for the device."""
-        self._catch_up()
+        """These sequences get no more records."""
         for slot in slots:
             if slot in self._sequences:
                 self._end(slot, self._sequences[slot])
 
+    def take_progress(self) -> tuple[dict[int, int], dict[int, End]]:
+        """What is new by slot: how many steps of an open sequence are final, and the ends."""
+        progress, self._final, self._ends = (self._final, self._ends), {}, {}
+        return progress
+
+    def deliver(self, csd_of: Callable[[int], bytearray | None]) -> None:
+        """Send the steps that a slot's CSD so far reaches. Where that is None, they have none."""
+        for slot, steps in list(self._waiting.items()):
+            while steps and (csd := self._csd(csd_of(slot), steps[0].index)) is not None:
+                step = replace(steps.popleft(), csd=csd)
+                self._send(step, functools.partial(self._sequences[slot].ask_to_stop, step.index))
+            if not steps:
+                del self._waiting[slot]
+
+    def stopped(self) -> dict[int, int]:
+        """As `Tracker.stopped`."""
+        self._host_listens, stops = True, {}
+        for slot, sequence in self._sequences.items():
+            if sequence.stop_at is not None and not sequence.ended:
+                stops[slot] = sequence.heard_stop = sequence.stop_at
+        return stops
+
+    def heard_stops(self, slots: Iterable[int]) -> dict[int, int]:
+        """By their place among these slots, the stops of which the host has been told."""
+        sequences = enumerate(map(self._sequences.get, slots))
+        return {at: x.heard_stop for at, x in sequences if x and x.heard_stop is not None}
+
+    def ignored_a_stop(self) -> bool:
+        """Whether a stop was asked of a host that never looks for one. This says so only once."""
+        asked = any(sequence.stop_at is not None for sequence in self._sequences.values())
+        ignored, self._host_listens = asked and not self._host_listens, asked or self._host_listens
+        return ignored
+
     def forget(self, slots: Iterable[int]) -> None:
-        self._catch_up()
         for slot in slots:
             self._sequences.pop(slot, None)
+            self._waiting.pop(slot, None)
 
-    def _catch_up(self) -> None:
-        while self._copies:
-            self._read_oldest()
-
-    def _read_oldest(self) -> None:
-        copy, arrived, slots = self._copies.popleft()
-        if arrived is not None:
-            arrived.synchronize()
-        for record in copy.numpy().view(self._config.record)[:, 0].tolist():
-            if 0 <= record[0] < slots:
-                self._add(record)
+    def _csd(self, table: bytearray | None, index: int) -> dict[str, float] | None:
+        names, size = self._config.divergence_names, self._config.pair_bytes
+        if table is None:
+            return {}
+        if index == 0:
+            return dict.fromkeys(names, math.nan)
+        if len(table) < index * size:
+            return None
+        values = np.frombuffer(table[(index - 1) * size : index * size], np.float32)
+        return dict(zip(names, values.tolist(), strict=True))
 
     def _add(self, record: Any) -> None:
         slot, token, step, stamp = record[:4]
@@ -84,19 +137,21 @@ class LiveSteps:
         sequence.records.append(record)
         if stamp % 2 and not sequence.stands:
             sequence.said += self._config.vocabulary.piece(token)
-            sequence.stands = says_something(sequence.said, self._config.thinking.forms)
+            sequence.stands = says_something(sequence.said, self._config.thinking.forms, True)
         final = len(sequence.starts) - (1 if sequence.stands else 2)
         if stamp % 2 and token in self._config.end_ids:
             self._end(slot, sequence)
         elif final > sequence.reported and self._spells_whole_characters(sequence):
             self._report(slot, sequence, sequence.starts[sequence.reported + 1 : final + 1])
+            self._final[slot] = final
 
     def _end(self, slot: int, sequence: _Sequence) -> None:
         if not sequence.ended:
             sequence.ended = True
             ends = sequence.starts[sequence.reported + 1 :]
-            ends = ends if sequence.stands else ends[:-1]
-            self._report(slot, sequence, [*ends, len(sequence.ids)])
+            stands = sequence.stands or says_something(sequence.said, self._config.thinking.forms)
+            self._report(slot, sequence, [*(ends if stands else ends[:-1]), len(sequence.ids)])
+            self._ends[slot] = End(len(sequence.starts) - 1, bool(ends) and not stands)
 
     def _context(self, sequence: _Sequence) -> int:
         """Where decoding must begin for the unreported tokens to read as they do in the whole."""
@@ -133,4 +188,4 @@ class LiveSteps:
                 length=end - start,
             )
             sequence.reported += 1
-            self._send(step)
+            self._waiting.setdefault(slot, deque()).append(step)

@@ -172,11 +172,16 @@ def _in_text(at: int, spelled: Sequence[str], texts: Sequence[str]) -> int:
     return max(0, len("".join(texts[:tokens])) - (int(ends[tokens]) - at))
 
 
-def says_something(text: str, forms: Sequence[Markers]) -> bool:
-    """Whether it has a letter or digit that is no part of a marker, whole or begun."""
-    for marker in (marker for form in forms for marker in form[:2]):
+def says_something(text: str, forms: Sequence[Markers], goes_on: bool = False) -> bool:
+    """
+    Whether it has a letter or digit that is no part of a marker, or of an opening one begun.
+
+    If it `goes_on`, what may yet become a closing marker does not count either.
+    """
+    markers = tuple(marker for form in forms for marker in form[:2])
+    for marker in markers:
         text = text.replace(marker, "")
-    begun = unfinished(text[-100:], tuple(form.opening for form in forms))
+    begun = unfinished(text[-100:], markers if goes_on else markers[::2])
     return has_letter(text.removesuffix(begun or ""))
 
 

@@ -5,33 +5,37 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from stepdiv.core.ops import checks
 from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.trace.trace import Columns, Trace
-from stepdiv.core.tracking import extra_stats
 from stepdiv.core.tracking.assembly import RawTrace, assemble, last_step_joins, stat_columns
 from stepdiv.core.tracking.call_checks import (
-    PerRow,
     Prompts,
     Slots,
-    as_flags,
     check_not_capturing,
     check_prompts,
+    check_records,
     check_slots,
     host_slots,
+    usable_logits,
 )
-from stepdiv.core.tracking.callbacks import CallbackThread, OnStep, SharedCallback
+from stepdiv.core.tracking.callbacks import (
+    CallbackThread,
+    OnStep,
+    SharedCallback,
+    end_as_stopped,
+    refuse_stop,
+)
 from stepdiv.core.tracking.classes import TokenClasses
 from stepdiv.core.tracking.config import SFC_MEMORY_MB, EndIds, TrackerConfig
 from stepdiv.core.tracking.device import DeviceTracker
 from stepdiv.core.tracking.extra_divergences import ExtraDivergences
 from stepdiv.core.tracking.extra_stats import ExtraStats
-from stepdiv.core.tracking.live import LiveSteps
+from stepdiv.core.tracking.feeding import Feed
+from stepdiv.core.tracking.live import End, LiveSteps
 from stepdiv.core.tracking.log import Records
+from stepdiv.core.tracking.remote import Packed, RemoteSequences, peek_with_csd
 from stepdiv.core.tracking.rules import Steps, pattern_like_delimiters
 
 
@@ -52,7 +56,7 @@ class TrackerOptions(TypedDict, total=False):
     backend: str
 
 
-class Tracker:
+class Tracker(Feed):
     """
     Turns the logits and tokens of a decoding loop into traces, on the logits' device.
 
@@ -91,7 +95,7 @@ class Tracker:
         backend: As for `token_stats`.
         on_step: Called with each finished `Step`, in order, on another thread. The `finish` that
             leaves no sequence open waits for it. Its exception is raised by a `finish`, which
-            then keeps the traces for the next.
+            then keeps the traces for the next. If it returns `stepdiv.STOP`, see `stopped`.
     """
 
     def __init__(
@@ -112,9 +116,9 @@ class Tracker:
         sfc_memory_mb: float = SFC_MEMORY_MB,
         max_rows: int = 0,
         backend: str = "auto",
-        on_step: OnStep | None = None,
+        on_step: OnStep | SharedCallback | None = None,
     ) -> None:
-        self._config = TrackerConfig(
+        config = TrackerConfig(
             tokenizer,
             steps=steps,
             sfc=sfc,
@@ -131,18 +135,12 @@ class Tracker:
             max_rows=max_rows,
             backend=backend,
         )
-        own_thread = not isinstance(on_step, SharedCallback)
-        self._callback = CallbackThread(on_step) if on_step is not None and own_thread else None
-        self._send = on_step if self._callback is None else self._callback.send
-        self._device: DeviceTracker | None = None
-        self._remote: LiveSteps | None = None
-        self._open: set[int] = set()
-        self._observed: set[int] = set()
-        """The slots whose logits wait for `commit`. −1 stands for any that a GPU's `rows` named."""
-        self._committed = 0
-        """The size of the last launch, if it committed the tokens that it was given."""
-        self._checked: tuple[Any, ...] | None = None
-        """The form of the last call's tensors, if it needed only a launch."""
+        self._callback: CallbackThread | None = None
+        if not isinstance(on_step, SharedCallback | None):
+            self._callback = CallbackThread(on_step)
+            on_step = SharedCallback(self._callback.send, 0)
+        super().__init__(config, None if on_step is None else LiveSteps(config, on_step))
+        self._remote = RemoteSequences(self._config, self._live)
         self._unmatched = pattern_like_delimiters(self._config.rule)
 
     @property
@@ -155,77 +153,14 @@ class Tracker:
         """The device memory that the open sequences' logits and distributions take."""
         return 0 if self._device is None else self._device.nbytes
 
-    def update(
-        self,
-        logits: Tensor,
-        tokens: PerRow,
-        rows: PerRow | None = None,
-        include: PerRow | None = None,
-        *,
-        new_step: PerRow | None = None,
-    ) -> None:
+    def stopped(self) -> dict[int, int]:
         """
-        Add one token to each sequence. The tensors may be reused as soon as this returns.
+        The open slots whose `on_step` has returned `stepdiv.STOP`, each with that step's index.
 
-        Args:
-            logits: [B, V].
-            tokens: The [B] ids that were drawn from them. A row with the id −100 is skipped.
-            rows: The slot of each row's sequence, or −1 to skip the row. By default, 0 to B − 1.
-            include: False for a token that the model did not choose. It stays in the text, but
-                enters no mean and starts no step.
-            new_step: True for a token that starts a step, whatever `steps` says.
+        A loop calls this after each token, which waits for nothing, and ends those sequences.
+        Their traces then have the `finish_reason` "criterion".
         """
-        if logits is None or tokens is None:
-            raise TypeError("update needs both the logits and the tokens drawn from them, got None")
-        if rows is include is new_step is None:
-            self._advance_all(logits, tokens, late=False)
-        else:
-            self._advance(logits, tokens, rows, include, new_step, late=False)
-
-    def observe(
-        self, logits: Tensor, rows: PerRow | None = None, *, previous_tokens: PerRow | None = None
-    ) -> None:
-        """
-        Hold a copy of each sequence's logits until `commit` gives its token. Logits that were
-        still waiting for theirs are dropped.
-
-        Args:
-            logits: As for `update`, and so is `rows`.
-            previous_tokens: The tokens of the logits that these rows observed before. They are
-                committed first, in the same kernel launch. A row that has observed none ignores
-                its token.
-        """
-        if logits is None:
-            raise TypeError("observe needs the logits, got None")
-        if rows is None:
-            self._advance_all(logits, previous_tokens, late=True)
-        else:
-            self._advance(logits, previous_tokens, rows, None, None, late=True)
-
-    def commit(
-        self,
-        tokens: PerRow,
-        rows: PerRow | None = None,
-        include: PerRow | None = None,
-        *,
-        new_step: PerRow | None = None,
-    ) -> None:
-        """Add the tokens drawn from the logits that were observed. The rest is as for `update`."""
-        if tokens is None:
-            raise TypeError("commit needs the tokens, got None")
-        self._advance(None, tokens, rows, include, new_step, late=True)
-
-    def committed(self, name: str) -> Tensor:
-        """
-        One statistic of the tokens that were just committed, as a [B] tensor on the device.
-
-        It is NaN for a row that was skipped or has ended. Nothing is computed again or waited for.
-        """
-        if name not in self._config.stats:
-            raise ValueError(f"name must be one of {self._config.stats}, got {name!r}")
-        if self._device is None or not self._committed:
-            raise RuntimeError("committed() must follow commit, or observe with previous_tokens")
-        return self._device.log.column(name, self._committed)
+        return {} if self._live is None else self._live.stopped()
 
     def finish(self, rows: Slots = None, *, prompts: Prompts = None) -> list[Trace]:
         """
@@ -233,35 +168,40 @@ class Tracker:
 
         This waits for the device. `prompts` has the ids of each one's prompt, without padding.
         """
-        return self._assemble(self._drain(rows, prompts), prompts)
+        raw, stops = self._drain(rows, prompts)
+        traces = self._assemble(raw, prompts)
+        for place, index in stops.items():
+            end_as_stopped(traces[place], index)
+        return traces
 
     def finish_packed(self, rows: Slots = None) -> list[list[bytes | None]]:
         """The part of `finish` that needs the device, for a host whose model is in a worker."""
-        return [raw.packed() for raw in self._drain(rows, None)]
+        return [raw.packed() for raw in self._drain(rows, None)[0]]
 
     def unpack(self, packed: Sequence[Any], *, prompts: Prompts = None) -> list[Trace]:
         """The rest of `finish`, on what a tracker with the same options has packed."""
         check_prompts(prompts, len(packed))
         return self._assemble([RawTrace.unpacked(each, self._config) for each in packed], prompts)
 
-    def peek_packed(self, known: Mapping[int, int]) -> list[bytes]:
-        """Open slots' records, after as many as are known of each. This waits for the device."""
+    def peek_packed(self, known: Mapping[int, int], *, csd: bool = False) -> list[Any]:
+        """
+        Open slots' records, after as many as are known of each. This waits for the device.
+
+        With `csd`, each comes in a list beside the divergences that its steps need for `Step.csd`.
+        """
         if self._device is None:
-            return [b""] * len(known)
+            return [[b"", b""] if csd else b"" for _ in known]
         self._settle(self._device, host_slots(known))
+        if csd:
+            return peek_with_csd(self._device, self._config, known)
         return [self._device.log.peek(slot)[n:].tobytes() for slot, n in known.items()]
 
-    def follow_packed(self, row: int, packed: bytes, *, last: bool = False) -> Columns:
-        """Give `on_step` the steps in what another tracker peeked at, and return its statistics."""
-        records = np.frombuffer(packed, self._config.record).copy()
-        records["slot"] = row
-        if self._send is not None:
-            self._remote = self._remote or LiveSteps(self._config, self._send)
-            words = records.view(np.int32).reshape(len(records), records.itemsize // 4)
-            self._remote.follow(torch.from_numpy(words), row + 1)
-            self._remote.end([row] * last)
-            self._remote.forget([row] * last)
-        return stat_columns(records, self._config)
+    def follow_packed(self, row: int, packed: bytes | Packed, *, last: bool = False) -> Columns:
+        """
+        Give `on_step` the steps in what another tracker has packed, and return the statistics of
+        the new tokens. It takes each peek in turn, and `last` what `finish_packed` gave.
+        """
+        return stat_columns(self._remote.follow(row, packed, last), self._config)
 
     def discard(self, rows: Slots = None) -> None:
         """Free these slots, or all, and make no traces. This waits for the device."""
@@ -281,135 +221,12 @@ class Tracker:
             raise RuntimeError("reserve must come before the first update or observe")
         if self._config.sfc and not self._config.sfc_memory_mb < float("inf"):
             raise ValueError("sfc_memory_mb must be finite to be reserved")
-        self.observe(self._usable(logits)[:1], [0], previous_tokens=[PADDING])
+        row = usable_logits(logits, self._config.width, None)[:1]
+        self.observe(row, [0], previous_tokens=[PADDING])
         self.commit([PADDING], [0])
         self.discard([0])
         assert self._device is not None
         self._device.reserve_steps()
-
-    def _advance_all(self, logits: Tensor, tokens: Any, late: bool) -> None:
-        """The usual call is like the one before it, and its checks would be most of its time."""
-        form = None
-        if type(logits) is type(tokens) is Tensor and not (
-            logits.is_nested or logits.requires_grad
-        ):
-            shape = logits.shape
-            form = (
-                (shape, logits.dtype, logits.device, logits.layout),
-                (tokens.shape, tokens.dtype, tokens.device, late),
-            )
-            if form == self._checked and (device := self._device) is not None:
-                check_not_capturing()
-                for token in tokens.tolist() if device.on_host else ():
-                    if not 0 <= token < device.width and token != PADDING:
-                        checks.check_token_ids(tokens, device.width)
-                device.launch(shape[0], logits, tokens, late=late)
-                return
-        self._advance(logits, tokens, None, None, None, late)
-        if form is not None and self._needs_only_a_launch(logits, tokens):
-            self._checked = form
-
-    def _advance(
-        self,
-        logits: Tensor | None,
-        tokens: Any,
-        rows: Any,
-        include: PerRow | None,
-        new_step: PerRow | None,
-        late: bool,
-    ) -> None:
-        """With `late`, the tokens belong to the logits that were observed before."""
-        check_not_capturing()
-        device = self._device
-        if logits is not None:
-            logits = self._usable(logits)
-            size, device = logits.shape[0], device or self._start(logits)
-        elif device is not None:
-            tokens = checks.as_tensor(tokens, "tokens", torch.int64)
-            size = tokens.numel()
-        else:
-            raise RuntimeError("commit needs logits that were observed; call observe first")
-        shape = (size,)
-        slots: Sequence[int] | None = range(size)
-        needed = size
-        if rows is not None:
-            rows = checks.one_per_row(rows, "rows", shape, torch.int64).contiguous()
-            slots = host_slots(rows, skip=-1) if rows.is_cpu or device.on_host else None
-            needed = size if slots is None else max(slots, default=0) + 1
-        if tokens is not None:
-            tokens = checks.one_per_row(tokens, "tokens", shape, torch.int64)
-            tokens = tokens.cpu() if device.on_host and not tokens.is_cpu else tokens
-            if slots is not None and len(slots) == size:
-                checks.check_token_ids(tokens, device.width)
-            elif rows.is_cpu and tokens.is_cpu:
-                checks.check_token_ids(tokens.where(rows >= 0, 0), device.width)
-            if logits is None and slots is not None:
-                self._check_observed(slots, rows, tokens)
-            tokens = checks.moved(tokens, device.device)
-        flags = as_flags(include, new_step, shape, device.device)
-        if not size:
-            return
-        functions = self._config.extra_stats
-        extras = extra_stats.compute(functions, logits) if functions and logits is not None else ()
-        if (needed := max(needed, self._config.max_rows)) > device.capacity:
-            device.grow(needed)
-        self._device, self._checked = device, None
-        self._committed = size if late and tokens is not None else 0
-        self._open.update(slots or ())
-        if late and logits is not None:
-            self._observed.update([-1] if slots is None else slots)
-        elif self._observed:
-            self._observed.difference_update(slots or ())
-        rows = None if rows is None else checks.moved(rows, device.device)
-        device.launch(size, logits, tokens, rows, flags, late, extras)
-
-    def _needs_only_a_launch(self, logits: Tensor, tokens: Any) -> bool:
-        """Whether the call that these just made had to convert or compute nothing."""
-        return (
-            self._config.width in (None, logits.shape[1])
-            and not self._config.extra_stats
-            and (tokens.dtype, tokens.device) == (torch.int64, logits.device)
-            and len(logits) > 0
-        )
-
-    def _check_observed(self, slots: Sequence[int], rows: Tensor | None, tokens: Tensor) -> None:
-        """The kernel ignores a token that has no logits, and the trace would silently lack it."""
-        if -1 in self._observed or self._observed.issuperset(slots):
-            return
-        if tokens.is_cpu:
-            by_row = zip(slots if rows is None else rows.tolist(), tokens.tolist(), strict=True)
-            slots = [slot for slot, token in by_row if slot >= 0 and token != PADDING]
-        if missing := sorted(set(slots) - self._observed):
-            raise RuntimeError(
-                f"slot {missing[0]} has no logits that wait for a token; call observe before each "
-                "commit, or skip the row with the slot -1"
-            )
-
-    def _usable(self, logits: Tensor) -> Tensor:
-        # A trace is numpy, so there is no gradient to lose.
-        logits = logits.detach() if getattr(logits, "requires_grad", False) else logits
-        checks.check_logits(logits)
-        if logits.ndim != 2:
-            raise ValueError(
-                f"logits must have shape [B, V], got {list(logits.shape)}; "
-                "of a model's [B, T, V] output, pass logits[:, -1]"
-            )
-        if (width := self._config.width) is not None:
-            if width > logits.shape[1]:
-                raise ValueError(f"width is {width}, but the logits have {logits.shape[1]}")
-            logits = logits[:, :width]
-        device = self._device
-        if device and (logits.shape[1] != device.width or logits.device != device.device):
-            raise ValueError(
-                f"logits have width {logits.shape[1]} on {logits.device}, and the earlier ones had "
-                f"width {device.width} on {device.device}; call finish() before changing either"
-            )
-        return logits
-
-    def _start(self, logits: Tensor) -> DeviceTracker:
-        self._config.settings["width"] = logits.shape[1]
-        live = None if self._send is None else LiveSteps(self._config, self._send)
-        return DeviceTracker(self._config, logits, live)
 
     def _settle(self, device: DeviceTracker, wanted: list[int] | None) -> list[int]:
         """Bring these slots' records to the host, and return those of the slots that exist."""
@@ -422,14 +239,17 @@ class Tracker:
 
     def _clear(self, device: DeviceTracker, slots: list[int]) -> None:
         device.clear(slots)
+        if self._live is not None:
+            self._live.forget(slots)
         self._open.difference_update(slots)
         self._observed.difference_update(slots)
 
-    def _drain(self, rows: Slots, prompts: Prompts) -> list[RawTrace]:
+    def _drain(self, rows: Slots, prompts: Prompts) -> tuple[list[RawTrace], dict[int, int]]:
+        """The sequences, and by their place the step at which `on_step` ended some of them."""
         wanted, device = None if rows is None else host_slots(rows), self._device
         if device is None:
             check_prompts(prompts, len(wanted or ()))
-            return [RawTrace.empty(self._config) for _ in wanted or ()]
+            return [RawTrace.empty(self._config) for _ in wanted or ()], {}
         settled = self._settle(device, wanted)
         check_slots(device)
         slots = sorted(self._open | device.log.slots()) if wanted is None else wanted
@@ -438,33 +258,40 @@ class Tracker:
         for slot, own in records.items():
             self._check_records(device, slot, own)
         self._report_last_steps(device, slots)
-        last_steps = [int(own["step"][-1]) for own in records.values()]
-        joins = [last_step_joins(own, self._config) for own in records.values()]
-        tables = device.divergences(list(records), last_steps, joins)
+        tables = device.divergences(
+            {
+                slot: End(int(own["step"][-1]), last_step_joins(own, self._config))
+                for slot, own in records.items()
+            }
+        )
         raw = {
             slot: RawTrace(records[slot], *own) for slot, own in zip(records, tables, strict=True)
         }
+        stops = {}
+        if self._live is not None:
+            stops = self._live.heard_stops(slots)
+            self._live.forget(slots)
         if wanted is None:
             self._device, self._open, self._observed = None, set(), set()
         else:
             self._clear(device, settled)
-        return [raw.get(slot) or RawTrace.empty(self._config) for slot in slots]
+        return [raw.get(slot) or RawTrace.empty(self._config) for slot in slots], stops
 
     def _report_last_steps(self, device: DeviceTracker, slots: list[int]) -> None:
         device.end_live_steps(slots)
-        if self._callback is not None:
+        if self._callback is not None and self._live is not None:
             if (self._open | device.log.slots()).issubset(slots):
                 self._callback.wait()
             self._callback.raise_error("finish() again gives them")
+            if self._live.ignored_a_stop():
+                refuse_stop(
+                    "only your loop can end a sequence, and it never called tracker.stopped(). "
+                    "No trace is lost: finish() again gives them"
+                )
 
     def _check_records(self, device: DeviceTracker, slot: int, records: Records) -> None:
-        """The checks that had to wait because the tensors were on a GPU."""
         try:
-            ids = records["token"].astype(np.int64)
-            if len(outside := ids[(ids < 0) | (ids >= device.width)]):
-                checks.check_token_ids(torch.from_numpy(outside), device.width)
-            if (np.diff(records["stamp"] // 2) == 0).any():
-                raise ValueError("it was named twice in the rows of one update")
+            check_records(records, device.width)
         except ValueError as error:
             self._clear(device, [slot])
             raise ValueError(
