@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from stepdiv import Trace, record
-from stepdiv.core.scoring import check_fits, context_length
+from stepdiv.core.scoring import check_fits, context_length, input_device
 from stepdiv.core.tracking import check_options
 from stepdiv.hosts import loading
+from stepdiv.hosts.finished_rows import skipping_finished_rows
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 
 
@@ -34,7 +35,10 @@ class TransformersEngine:
         options = {name: value for name, value in asdict(sampling).items() if value is not None}
         if on_token := self.on_token:
             options["logits_processor"] = [lambda ids, scores: on_token() or scores]
-        with record(self.model, self.tokenizer, **self._tracking) as recording:
+        with (
+            record(self.model, self.tokenizer, **self._tracking) as recording,
+            skipping_finished_rows(self.model, input_device(self.model)),
+        ):
             loading.generate(self.model, self.tokenizer, prompts, seeds[0], **options)
         return recording.traces
 
