@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the table of step distributions in docs/prediction.md. It goes on where it stopped.
+# Measures the other step distributions for docs/results.md. It goes on where it stopped.
 #
 #     bench/distributions.sh FOLDER_FOR_WORK SVAMP_SOLUTIONS SVAMP_PROBLEMS MEDQA PROCESSBENCH
 #

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the runs behind docs/prediction.md, and writes their figures to bench/results/.
+# Makes the runs behind docs/results.md, and writes their figures to bench/results/.
 #
 #     bench/prediction.sh FOLDER_FOR_RUNS svamp SOLUTIONS OTHER_PROBLEMS
 #     bench/prediction.sh FOLDER_FOR_RUNS gsm8k example_model_solutions.jsonl

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs what docs/studies.md and the best-of-N table in docs/prediction.md report, and copies the
-# figures to bench/results/. It goes on where it stopped.
+# Runs the studies that docs/results.md reports, and copies the figures to bench/results/. It goes
+# on where it stopped.
 #
 #     bench/studies.sh FOLDER_FOR_WORK PROCESSBENCH_GSM8K.json SVAMP_PROBLEMS
 #

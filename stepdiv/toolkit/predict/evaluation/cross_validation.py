@@ -65,7 +65,7 @@ class CrossValidation:
         known = all("first_error" in trace.meta for trace in traces)
         self.first_errors = np.array([t.meta["first_error"] for t in traces]) if known else None
 
-    def of_signal(self, name: str) -> list[Confidence]:
+    def of_signal(self, name: str | None) -> list[Confidence]:
         return [assess(list(self.traces), name)] * len(self.splits)
 
     def of_classifier(self, classifier: Any) -> list[Confidence]:
