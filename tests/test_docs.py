@@ -1,4 +1,9 @@
-"""Runs the manual's Python examples, page by page, and checks what they make."""
+"""
+Runs the manual's examples, page by page, and checks what they make.
+
+Those marked `py` need a server or a larger model, and run in the slow tests. vllm.md's need vLLM,
+and tests/hosts/test_vllm_engine.py runs them.
+"""
 
 import functools
 import json
@@ -10,12 +15,15 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import example_server
 import numpy as np
 import pandas
 import pytest
+import real
 import tiny
 import torch
 import toy
+import typer
 from commands import run
 from servers import stand_in
 from sklearn.metrics import roc_auc_score
@@ -23,10 +31,26 @@ from solutions import labels, logged, solutions
 from transformers import AutoModelForCausalLM
 
 import stepdiv
+from stepdiv.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+BLOCKS = {page.name: re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+SERVER = "http://localhost:8000/v1"
+
+
+def blocks_of(page, *kinds):
+    return [(kind, block) for kind, block in BLOCKS[page] if kind in kinds]
+
+
+def examples_of(page, whole):
+    return blocks_of(page, "python", *["py"] * (whole and page != "vllm.md"))
+
+
+def commands_in(block):
+    """The arguments of each `stepdiv` command."""
+    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
+    return [words[words.index("stepdiv") + 1 :] for words in lines if "stepdiv" in words[:-1]]
 
 
 def labelled_trace(line):
@@ -60,11 +84,20 @@ def check_classifier(classifier, traces):
     assert roc_auc_score(labels(traces), classifier.predict_proba(traces)[:, 1]) > 0.85
 
 
+def check_reply(trace):
+    if len(trace.prompt_ids):
+        check_trace(trace, real.load()[0])
+    else:
+        np.testing.assert_allclose(trace.tokens["logprob"], example_server.LOGPROBS, rtol=1e-6)
+
+
 def checks_of(value, names):
-    """A check for each trace of the page's model, and each classifier, that a variable holds."""
-    value = value.traces if isinstance(value, stepdiv.Recording) else value
+    """A check for each trace of a model or of the server, and each classifier, in a variable."""
+    value = value if isinstance(value, type) else getattr(value, "traces", value)
     for each in value if isinstance(value, list) else [value]:
-        if isinstance(each, stepdiv.Trace) and len(each.prompt_ids):
+        if isinstance(each, stepdiv.Trace) and each.text == example_server.TEXT:
+            yield each, functools.partial(check_reply, each)
+        elif isinstance(each, stepdiv.Trace) and len(each.prompt_ids):
             yield each, functools.partial(check_trace, each, names["model"])
         elif hasattr(each, "predict_proba") and not isinstance(each, type):
             yield each, functools.partial(check_classifier, each, names["traces"][-40:])
@@ -82,13 +115,37 @@ def check_report(page, printed):
     assert "mean entropy" in Path("report.html").read_text("utf-8")
 
 
-# For results that are neither traces nor classifiers.
+def check_semantic_entropy(page):
+    texts = ["The sky looks blue.", "Blue is the colour of the sky.", "The sky looks green."]
+    samples = [stepdiv.from_completion({"tokens": [x], "logprobs": [-1]})[0] for x in texts]
+    shares = stepdiv.vote(samples, same=page.same).shares
+    assert [*shares.values()] == pytest.approx([2 / 3, 1 / 3])
+
+
+# For results that are neither traces nor classifiers: of a page, and of its example marked `py`.
 CHECKS = {"definitions.md": check_definitions, "report.md": check_report}
+SLOW_CHECKS = {"no-labels.md": check_semantic_entropy}
 
 
-@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("page", [page for page, blocks in EXAMPLES.items() if blocks])
-def test_examples_give_the_right_results(page, whole, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def url(monkeypatch):
+    """An example that names no address gets the server on loopback too."""
+    with example_server.serving() as (address, _):
+        monkeypatch.setenv("OPENAI_BASE_URL", address)
+        monkeypatch.setenv("OPENAI_API_KEY", "made-up-for-this-test")
+        yield address
+
+
+@pytest.mark.parametrize(
+    ("page", "whole"),
+    [
+        pytest.param(page, whole, marks=[pytest.mark.slow] * whole)
+        for whole in (False, True)
+        for page in BLOCKS
+        if examples_of(page, whole)
+    ],
+)
+def test_examples_give_the_right_results(page, whole, url, tmp_path, monkeypatch, capsys):
     options = {"dtype": torch.float32}
     if not whole and page != "README.md":  # a model's first layers take the same calls
         options["num_hidden_layers"] = 2
@@ -99,18 +156,34 @@ def test_examples_give_the_right_results(page, whole, tmp_path, monkeypatch, cap
     stepdiv.save(map(labelled_trace, logged(100, 4)), "samples")
     torch.manual_seed(0)
     names, checked = {}, {}
-    for block in EXAMPLES[page]:
-        exec(block, names)
+    for kind, block in examples_of(page, whole):
+        assert "://" not in block.replace(SERVER, ""), f"an example's server must be {SERVER}"
+        exec(block.replace(SERVER, url), names)
+        before = len(checked)
         for value in list(names.values()):
             for result, check in checks_of(value, names):
                 if id(result) not in checked:
                     checked[id(result)] = result
                     check()
+        if kind == "py" and page in SLOW_CHECKS:
+            SLOW_CHECKS[page](SimpleNamespace(**names))
+        elif kind == "py":
+            assert len(checked) > before or "assert" in block, f"nothing checks {block}"
     printed = capsys.readouterr().out
     if page in CHECKS:
         CHECKS[page](SimpleNamespace(**names), printed)
-    asserts = any("assert" in block for block in EXAMPLES[page])
+    asserts = any("assert" in block for _, block in examples_of(page, whole))
     assert checked or asserts or page in CHECKS, "nothing checks this page's results"
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_commands_and_their_options_exist(page):
+    for _, block in blocks_of(page, "sh"):
+        for words in commands_in(block):
+            command = typer.main.get_command(app)
+            while hasattr(command, "commands") and not words[0].startswith("-"):
+                command = command.commands[words.pop(0)]
+            command.make_context("stepdiv", words)
 
 
 def test_a_wrong_number_would_be_noticed():
@@ -156,14 +229,9 @@ def test_the_commands_from_a_log_to_fewer_samples(tmp_path, monkeypatch):
         ]
         return 200, {"choices": [{"logprobs": {"content": content}, "finish_reason": "stop"}]}
 
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "no-labels.md").read_text(), re.S)
+    blocks = "".join(block for _, block in blocks_of("no-labels.md", "sh"))
     with stand_in(answer) as (url, _):
-        for line in (
-            "".join(blocks)
-            .replace("\\\n", "")
-            .replace("http://localhost:8000/v1", url)
-            .splitlines()
-        ):
+        for line in blocks.replace("\\\n", "").replace(SERVER, url).splitlines():
             if line.startswith("# Fill in"):
                 table = pandas.read_csv("sample.csv")
                 table.assign(verdict=right(table)).to_csv("sample.csv")
@@ -176,14 +244,3 @@ def test_the_commands_from_a_log_to_fewer_samples(tmp_path, monkeypatch):
     assert stepdiv.metrics.ece(right(table), table["probability"]) < 0.1
     samples = Counter(trace.group for trace in stepdiv.load("new-run"))
     assert len(samples) == 15 and 15 < samples.total() < 60
-
-
-@pytest.mark.slow
-def test_semantic_entropy():
-    (example,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "no-labels.md").read_text(), re.S)
-    texts = ["The sky looks blue.", "Blue is the colour of the sky.", "The sky looks green."]
-    samples = [stepdiv.from_completion({"tokens": [x], "logprobs": [-1]})[0] for x in texts]
-    exec(example, names := {"stepdiv": stepdiv, "samples": samples})
-    assert [*stepdiv.vote(samples, same=names["same"]).shares.values()] == pytest.approx(
-        [2 / 3, 1 / 3]
-    )
