@@ -98,8 +98,9 @@ def print_traces(traces: dict[int, Trace]) -> None:
         out.print(printable(_verdict(doubt)), end="\n\n")
     print_legend(
         traces.values(),
-        "shakiest: the step that the model was least sure of",
+        "shakiest: the most uncertain step, which is often a matter of wording",
         "confidence: the default one, which is no probability; nearer 0 is surer",
+        "least sure of: the least likely of its numbers and its answer, or else of its words",
     )
 
 
