@@ -6,6 +6,8 @@ import re
 import textwrap
 from pathlib import Path
 
+import torch
+
 MODULES = ("", ".vllm", ".metrics", ".estimators", ".report", ".plot")
 OPENING = """# API reference
 
@@ -50,6 +52,11 @@ def entry(name, value, level):
             yield from entry(f"{name}.{member}", found, level + 1)
 
 
+def is_op(schema):
+    """Whether it is of a public op of stepdiv's."""
+    return re.match(r"stepdiv::[^_]", schema.name)
+
+
 def page():
     parts = [OPENING.strip()]
     for module in (importlib.import_module(f"stepdiv{name}") for name in MODULES):
@@ -57,6 +64,10 @@ def page():
         for name in sorted(module.__all__, key=str.lower):
             if callable(value := getattr(module, name)):
                 parts += entry(name, value, 3)
+    schemas = (
+        str(x).removeprefix("stepdiv::") for x in torch._C._jit_get_all_schemas() if is_op(x)
+    )
+    parts += ["## torch.ops.stepdiv", "\n".join(f"- `{schema}`" for schema in sorted(schemas))]
     return "\n\n".join(parts) + "\n"
 
 

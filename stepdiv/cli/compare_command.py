@@ -107,7 +107,13 @@ def compare(
     exclude: shared.Exclude = None,
     thinking: shared.Thinking = None,
 ) -> None:
-    """Rank other models by how far they depart from one, and say where."""
+    """
+    Rank other models by how far they depart from one, and say where.
+
+    The KL is always split by position, by numbers against the rest, and by thinking against answer.
+    In plain text, a token has at least half a window before it, unless it is in the first window.
+    A text that one model cannot read is left out for all. The first model's run is named `first`.
+    """
     from stepdiv.hosts.loading import load_tokenizer
     from stepdiv.toolkit.files.compared_texts import read_compared_texts
     from stepdiv.toolkit.runs.comparing import fill_runs, ranked, run_names

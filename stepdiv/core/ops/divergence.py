@@ -56,7 +56,8 @@ def divergences(
     Compare softmax(p_logits / temperature) with softmax(q_logits / temperature), row by row.
 
     Both are [..., V], and may differ in dtype and strides. The results are [...], and have
-    gradients by both.
+    gradients by each side that requires one. In the backward pass, a CPU thread may keep 16·V bytes
+    of scratch.
 
     Args:
         measures: The fields of `Divergences` to compute, such as ("kl",). By default, all six.
@@ -92,7 +93,8 @@ def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergence
     """
     Compare every row of [..., S, V] logits with every other.
 
-    The results are [..., S, S], with row i as p and row j as q at [i, j].
+    The results are [..., S, S], with row i as p and row j as q at [i, j]. The backward pass compares
+    the pairs again, and allocates two float32 tensors of the logits' shape.
     """
     checks.check_row_list(logits)
     if watched(logits):

@@ -187,10 +187,15 @@ def linear_token_stats(
 
     `hidden`, `weight` and `bias` get gradients. The other options are those of `token_stats`.
 
+    The logits are computed in the weight's dtype or autocast's, for a third as many positions at a
+    time as the hidden size, or at least 64, and masked positions are not left out of the product.
+    The backward pass repeats it, and sums the gradient of a 16-bit weight in float32.
+
     Args:
         hidden: [..., H], the input of the model's head.
         weight: [V, H], such as `model.lm_head.weight`. A DTensor is gathered, so every rank
-            must make the call; its gradient is the mean of theirs.
+            must make the call; its gradient is the mean of theirs. For another rule, pass
+            `weight.full_tensor(grad_placements=...)`. No other argument but `bias` may be one.
         tokens: [...] ids, for `logprob`.
         bias: [V].
         scale: What the head's output is multiplied by, such as Cohere's `logit_scale`.

@@ -48,13 +48,17 @@ def token_stats(
     Every statistic of each row of logits, from one pass over it.
 
     Entries at or below −65,504 are masked. A row with a NaN, a +inf or no unmasked entry gives NaN.
-    Every result has a gradient.
+    Every result has a gradient. Beside it, the backward pass allocates a few floats a row, and what
+    one `torch.topk` does if `max_logprob`, `margin` or `top_k_confidence` is used. The `torch`
+    backend also makes float32 temporaries for 4 million entries at a time.
 
     Args:
         logits: [..., V] in float32, bfloat16 or float16, with any strides.
         tokens: [...] ids drawn from the rows, for `logprob`. The id −100 gives 0.
-        temperature: What the logits are divided by: a number, or [...] with one for each row.
-        confidence_k: The k of `top_k_confidence`, or 0 to leave it out.
+        temperature: What the logits are divided by: a number from 1e-10 to 1e10, or [...] with one
+            for each row. Its axes of size 1 are broadcast, and it gets no gradient.
+        confidence_k: The k of `top_k_confidence`, or 0 to leave it out. The `triton` and `cuda`
+            backends take at most 256.
         mask: [...] booleans. A row where it is False is not read: its results and gradient are 0.
         backend: "auto", "cpu", "triton", "cuda" or "torch". Only "auto" falls back.
 

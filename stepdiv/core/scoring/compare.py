@@ -62,11 +62,17 @@ def compare(
     """
     How far `other` departs from `model` at each token of the responses, over the whole vocabulary.
 
+    Each model makes one pass, and the logits of only a few hundred tokens exist at a time. They are
+    each model's own, after any soft cap or scale. Heads of two widths are compared on the
+    tokenizer's tokens, and each perplexity is of its whole head. Different vocabularies are
+    refused, as told from the tokenizer among each model's files, or else from the heads' widths.
+
     Args:
         model: A transformers model, whose distribution is p; or the folder of `save_reference`.
         other: The model whose distribution is q. It may be `model` itself, or on another device.
             If one of the two is a PEFT model and the other its base, the base is read with the
-            adapter off. None is `model` with its adapter off.
+            adapter off. None is `model` with its adapter off. Against a reference, a base that
+            PEFT has changed must be inside `with peft_model.disable_adapter():`.
         tokenizer: The one that they share.
         prompts: As for `score`, and so are `responses`. A reference has its own, or takes some
             of those.
@@ -119,6 +125,9 @@ def save_reference(
     """
     Keep all that `compare` needs of a model in a folder: its head, and the head's input at each
     token. After an interruption, or with more texts at the end, the same call goes on.
+
+    A reference is refused with another tokenizer, and is never continued with another model. A
+    head that rounds its input cannot be stored, so give `compare` such a model itself.
 
     The arguments are those of `score`. Its other options are given to `compare`.
     """

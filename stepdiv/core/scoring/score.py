@@ -125,6 +125,10 @@ def score(
     """
     The traces that `record` would have made, had the model generated these responses.
 
+    The logits are the model's own, after any soft cap or scale, and are made about 17 million at a
+    time. Text is tokenized with the checkpoint's own rule for digits, which transformers 5 drops
+    for SmolLM2.
+
     Args:
         model: A transformers model.
         tokenizer: Its tokenizer.
@@ -134,9 +138,11 @@ def score(
             assistant's words count.
         steps: A rule of `Tracker`; a function from a response's text to strings that join to it;
             or a compiled pattern. A match with a letter or digit starts a step, and any other ends
-            one. A token that a boundary cuts goes to the later step.
+            one. A token that a boundary cuts goes to the later step. A piece with no token that
+            the model chose makes no step, nor does a pattern's piece with no letter or digit.
         batch_size: How many texts share a forward pass.
-        exclude: What the model did not choose: a regular expression, or `Tracker`'s two markers.
+        exclude: What the model did not choose: `Tracker`'s two markers, or a regular expression,
+            which leaves out every token that it touches.
         answer_probe: Whether to ask for the answer after each step, or the cue to ask with.
         hidden_states: Whether to keep each step's pooled hidden states, from layer ⌊5L/8⌋ of
             the model's L; or the layer to take them from, counted from 1.
