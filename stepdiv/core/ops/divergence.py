@@ -93,8 +93,8 @@ def pairwise_divergences(logits: Tensor, *, backend: str = "auto") -> Divergence
     """
     Compare every row of [..., S, V] logits with every other.
 
-    The results are [..., S, S], with row i as p and row j as q at [i, j]. The backward pass compares
-    the pairs again, and allocates two float32 tensors of the logits' shape.
+    The results are [..., S, S], with row i as p and row j as q at [i, j]. The backward pass
+    compares the pairs again, and allocates two float32 tensors of the logits' shape.
     """
     checks.check_row_list(logits)
     if watched(logits):
