@@ -31,6 +31,7 @@ from solutions import labels, logged, solutions
 from transformers import AutoModelForCausalLM
 
 import stepdiv
+from stepdiv.cli import terminal
 from stepdiv.cli.app import app
 
 ROOT = Path(__file__).parent.parent
@@ -142,12 +143,12 @@ def url(monkeypatch):
         pytest.param(page, whole, marks=[pytest.mark.slow] * whole)
         for whole in (False, True)
         for page in BLOCKS
-        if examples_of(page, whole)
+        if examples_of(page, whole) and page != "README.md"
     ],
 )
 def test_examples_give_the_right_results(page, whole, url, tmp_path, monkeypatch, capsys):
     options = {"dtype": torch.float32}
-    if not whole and page != "README.md":  # a model's first layers take the same calls
+    if not whole:  # a model's first layers take the same calls
         options["num_hidden_layers"] = 2
     load = functools.partial(AutoModelForCausalLM.from_pretrained, **options)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
@@ -184,6 +185,51 @@ def test_commands_and_their_options_exist(page):
             while hasattr(command, "commands") and not words[0].startswith("-"):
                 command = command.commands[words.pop(0)]
             command.make_context("stepdiv", words)
+
+
+NUMBER = r"\d+(?:\.\d+)?"
+
+
+def assert_shown(shown, printed):
+    """Each line is among the printed ones, in order, with the same numbers but for rounding."""
+
+    def parts(line):
+        numbers = [float(x) for x in re.findall(NUMBER, line)]
+        return re.sub(NUMBER, "#", line).split(), pytest.approx(numbers, rel=0.01, abs=0.011)
+
+    lines = ((words, x.expected) for words, x in map(parts, printed.splitlines()))
+    for line in shown.splitlines():
+        assert line.strip() in ("", "…") or parts(line) in lines, f"{line}\nis not in\n{printed}"
+
+
+def test_output_that_was_not_printed_would_be_noticed():
+    assert_shown("a 0.50\n…\nc", "a  0.501\nb\nc")
+    for shown in ("a 0.55", "c\na 0.50", "d"):
+        with pytest.raises(AssertionError):
+            assert_shown(shown, "a 0.50\nb\nc")
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_readme_works_in_an_empty_folder(whole, tmp_path, monkeypatch, capsys):
+    """Comparing takes a second model and the demo takes minutes, so those are slow."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(terminal.out, "_width", 100)
+    names, printed = {}, ""
+    for kind, block in BLOCKS["README.md"]:
+        if "stepdiv compare" in block and not whole:
+            break
+        if kind == "text":
+            assert_shown(block, printed)
+        elif kind == "sh":
+            printed = "".join(run(*words) for words in commands_in(block))
+        else:
+            exec(block, names)
+            printed = capsys.readouterr().out
+    check_trace(stepdiv.load("rolls.safetensors")[-1], names["model"])
+    assert "17 rolls" in Path("report.html").read_text("utf-8")
+    if whole:
+        assert "SmolLM2-135M-Instruct" in Path("compared.html").read_text("utf-8")
+        assert len(pandas.read_csv("review.csv")) == 5
 
 
 def test_a_wrong_number_would_be_noticed():

@@ -2,6 +2,7 @@
 
 import enum
 import heapq
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -70,11 +71,18 @@ def _outcome(trace: Trace) -> list[str]:
     return notes + ["cut off"] * trace.cut_off + ["broken"] * trace.broken
 
 
+def _question(trace: Trace) -> str:
+    """As its file had it, or else the user's last message without the chat template's roles."""
+    if (question := trace.meta.get("question")) and question != trace.prompt:
+        return str(question)
+    asked = trace.prompt[trace.settings.get(request_settings.QUESTION_START) or 0 :]
+    return shortened(re.sub(r"\n(?:assistant|model)\s*$", "", asked), 1000)
+
+
 def _print_heading(names: list[str], trace: Trace) -> None:
     if trace.sample:
         names = [*names, f"sample {trace.sample}"]
-    asked = trace.prompt[trace.settings.get(request_settings.QUESTION_START) or 0 :]
-    question = trace.meta.get("question") or shortened(asked, 300)
+    question = _question(trace)
     out.print(printable(", ".join(names) + (f": {question}" if question else "")), style="bold")
 
 

@@ -80,7 +80,7 @@ def test_odd_traces_show_export_and_report(tmp_path):
 
 def test_show_names_what_a_trace_lacks_in_words():
     unnamed = [awkward.track(text) for text in ("So 4.", "No idea.", "So 5")]
-    unnamed[0].prompt, unnamed[0].settings["question_start"] = "Be brief. 2 + 2?", 10
+    unnamed[0].prompt, unnamed[0].settings["question_start"] = "Be brief. 2 + 2?\nassistant\n", 10
     unnamed[1].answer, unnamed[1].meta = None, {"reference": 0}
     unnamed[2].end("length")
     stepdiv.save(unnamed, "run")

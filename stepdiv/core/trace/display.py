@@ -170,7 +170,7 @@ def _weakest_point(trace: "Trace") -> str:
         return f" The probability of {place} is unknown."
     percent = f"{span.probability:.0%}".replace("100%", "over 99%")
     percent = "under 1%" if span.probability < 0.01 else percent
-    return f" The model was least sure of {place}, to which it gave a probability of {percent}."
+    return f" The model was least sure of {place}, with a probability of {percent}."
 
 
 def verdict(trace: "Trace") -> str:

@@ -40,7 +40,7 @@ def replied(*pairs, **fields):
 @pytest.mark.parametrize(
     ("chance", "fields", "verdict"),
     [
-        (0.3, {}, "It answers 12. The model was least sure of '7' in step 1, to which it gave a"),
+        (0.3, {}, "It answers 12. The model was least sure of '7' in step 1, with a"),
         (0.3, {}, "probability of 30%."),
         (0.001, {}, "probability of under 1%."),
         (0.999, {}, "probability of over 99%."),
