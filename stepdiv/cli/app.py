@@ -25,27 +25,27 @@ from stepdiv.cli import (
 from stepdiv.cli.help_pages import Command, Group
 from stepdiv.cli.terminal import fail, note
 
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Start": [demo.demo, doctor.doctor],
-    "Make traces": [
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start": (demo.demo, doctor.doctor),
+    "Make traces": (
         run_commands.generate,
         run_commands.score,
         import_command.import_log,
         serve.serve,
-    ],
-    "Read them": [
+    ),
+    "Read them": (
         trace_commands.show,
         trace_commands.report,
         trace_commands.review,
         trace_commands.export,
-    ],
-    "Compare models": [compare_command.compare],
-    "Predict right and wrong": [
+    ),
+    "Compare models": (compare_command.compare,),
+    "Predict right and wrong": (
         classifier_commands.evaluate,
         classifier_commands.fit,
         classifier_commands.predict,
-    ],
-    "Try other methods": [estimate.estimate],
+    ),
+    "Try other methods": (estimate.estimate,),
 }
 """Under their headings in `--help`, in the order of use."""
 
