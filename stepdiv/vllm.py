@@ -54,8 +54,9 @@ def engine_arguments(
 
     Args:
         max_rows: The most requests to follow at once. By default 1.25 × `max_num_seqs`, up to 320.
-        **options: Those of `Tracker`. They travel to vLLM's worker as JSON. By default
-            `sfc_memory_mb` has room for 64 steps a row, up to 2,000 MB.
+        **options: Those of `Tracker`. They travel to vLLM's worker as JSON, so a token class is a
+            name, a pattern as a string, or a list of weights. They are part of the key of vLLM's
+            compile cache. By default `sfc_memory_mb` has room for 64 steps a row, up to 2,000 MB.
     """
     check_version()
     if unknown := sorted(options.keys() - TrackerOptions.__optional_keys__):
@@ -102,50 +103,47 @@ def generate(
         prompts: Each a string, taken as it is; chat messages; or token ids.
         sampling_params: A `SamplingParams`, or one for each prompt. By default, the model's.
         lora_request: The adapter for all of the prompts.
-        on_step: Called with each finished `Step`, on another thread. Its exception is raised at
-            the end, with the traces as its attribute `traces`.
+        on_step: Called with each finished `Step`, on another thread. If it returns
+            `stepdiv.STOP`, that sequence ends within a few tokens. Its exception is raised at the
+            end, with the traces as its attribute `traces`.
         cut: Ends a sequence within a few tokens of where its confidence falls.
     """
     engine = llm.llm_engine
     check_config(engine.vllm_config)
-    if engine.has_unfinished_requests():
+    if engine.get_num_unfinished_requests():
         raise RuntimeError("the engine has unfinished requests; wait for them, or abort them")
+    if engine.is_sleeping():
+        raise RuntimeError("the engine is asleep, and would never answer; call llm.wake_up()")
     requests = list(_requests(llm, prompts, sampling_params, lora_request))
     callback = None if on_step is None else CallbackThread(on_step)
     options = engine.vllm_config.additional_config[KEY]
     shared = SharedCallback(callback.send, 0) if callback else None
-    tracker = Tracker(llm.get_tokenizer(), **options, on_step=shared)
+    tracker = Tracker(llm.get_tokenizer(), **options, eos_token_id=[], on_step=shared)
     rows, width, sfc_memory_mb = first_answer(llm.collective_rpc("stepdiv_begin"), NO_PROCESSOR)
     tracker.settings.update(worker_settings(llm.model_config, width))
     by_key, traces = {request.key: request for request in requests}, dict[str, Trace]()
-    watcher = Watcher(llm, tracker, list(by_key), cut) if on_step or cut else None
+    watcher = Watcher(llm, tracker, list(by_key), callback, cut) if on_step or cut else None
 
-    def finish(keys: list[str], packed: list[Any]) -> None:
-        made = tracker.unpack(packed, prompts=[by_key[x].prompt["prompt_token_ids"] for x in keys])
-        for key, own, trace in zip(keys, packed, made, strict=True):
+    def collect(ended: dict[str, Any]) -> None:
+        lengths = [(key, len(output.token_ids) if output else 0) for key, output in ended.items()]
+        answer = first_answer(llm.collective_rpc("stepdiv_collect", args=(lengths,)), NO_ROW)
+        prompt_ids = [by_key[key].prompt["prompt_token_ids"] for key in ended]
+        made = tracker.unpack([packed for packed, _ in answer], prompts=prompt_ids)
+        for key, (packed, stopped), trace in zip(ended, answer, made, strict=True):
             traces[key], trace.sample = trace, by_key[key].sample
             trace.settings |= request_settings(by_key[key].params, lora_request)
+            if output := ended[key]:
+                complete(trace, stopped, list(output.token_ids), output.finish_reason)
             if watcher:
-                watcher.end(key, own[0])
+                watcher.end(key, packed, trace)
 
     try:
-        for outputs, fallen in _run(engine, requests, rows, lora_request, watcher):
-            if fallen:
-                answers = llm.collective_rpc(
-                    "stepdiv_collect", args=([(x, -1, 0) for x in fallen],)
-                )
-                finish(fallen, first_answer(answers, NO_ROW))
-            if outputs:
-                finish([output.request_id for output in outputs], _collect(llm, outputs))
-            for output in outputs:
-                key, (own,) = output.request_id, output.outputs
-                complete(traces[key], by_key[key].params, [*own.token_ids], own.finish_reason)
+        for ended in _run(engine, requests, rows, lora_request, watcher):
+            collect(ended)
     except BaseException:
-        if engine.has_unfinished_requests():
+        if engine.get_num_unfinished_requests():
             engine.abort_request(list(by_key))
         raise
-    for key in watcher.fallen if watcher else ():
-        traces[key].end("confidence")
     if any(trace.sfc_missing for trace in traces.values()):
         warn_of_limit(sfc_memory_mb, stacklevel=3)
     ordered = [traces[request.key] for request in requests]
@@ -183,34 +181,33 @@ def _requests(llm: Any, prompts: Any, params: Any, lora_request: Any) -> Iterato
 
 def _run(
     engine: Any, requests: list[_Request], rows: int, lora_request: Any, watcher: Watcher | None
-) -> Iterator[tuple[list[Any], list[str]]]:
+) -> Iterator[dict[str, Any]]:
     """
-    Keeps at most `rows` requests in the engine. Yields the outputs of those that have ended, and
-    the keys of those that were cut.
+    Keeps at most `rows` requests in the engine. Yields, by key, the `CompletionOutput` of those
+    that have ended, or None for those that the watcher ended.
 
-    Collecting them waits for the device, so outputs come in groups of a fifth of the rows.
+    Collecting them waits for the device, so they come in groups of a fifth of the rows.
     """
     waiting, running = deque(requests), set[str]()
-    ended: list[Any] = []
-    while waiting or running:
+    ended: dict[str, Any] = {}
+    while True:
         while waiting and len(running) + len(ended) < rows:
             key, prompt, params, _ = waiting.popleft()
             engine.add_request(key, prompt, params, lora_request=lora_request)
             running.add(key)
-        ended += [output for output in engine.step() if output.finished]
-        running.difference_update(output.request_id for output in ended)
+        # Data-parallel ranks ask this together before each step, and step until all are done.
+        if not engine.has_unfinished_requests():
+            return
+        for output in engine.step():
+            if output.finished:
+                if not output.outputs[0].token_ids:
+                    raise RuntimeError("vLLM ended a request with no token; its log says why")
+                (ended[output.request_id],) = output.outputs
+                running.remove(output.request_id)
         if fallen := watcher.poll(running) if watcher else []:
             engine.abort_request(fallen)
             running.difference_update(fallen)
-            yield [], fallen
+            ended |= dict.fromkeys(fallen)
         if ended and (watcher or len(ended) >= rows // 5 or not running):
-            yield ended, []
-            ended = []
-
-
-def _collect(llm: Any, outputs: list[Any]) -> list[Any]:
-    drawn = [(output.request_id, output.outputs[0].token_ids) for output in outputs]
-    if not all(ids for _, ids in drawn):
-        raise RuntimeError("vLLM ended a request with no token; its log says why")
-    ended = [(key, len(ids), ids[-1]) for key, ids in drawn]
-    return first_answer(llm.collective_rpc("stepdiv_collect", args=(ended,)), NO_ROW)
+            yield ended
+            ended = {}

@@ -25,6 +25,8 @@ from stepdiv.hosts.vllm_support import (
 class Exchange:
     """One HTTP request. Its traces are kept nowhere else, so no other client can reach them."""
 
+    one_turn: bool = False
+    """Whether its reply has room for one trace, though the server may generate again for a tool."""
     traced: bool = False
     choices: int = 0
     results: dict[int, Any] = field(default_factory=dict)
@@ -75,6 +77,8 @@ class TracedEngine:
             return self._generate(prompt, params, request_id, **more)
         if exchange.refusal:
             raise ValueError(exchange.refusal[1])
+        if exchange.one_turn and exchange.choices:
+            raise exchange.refuse(400, "stepdiv cannot trace across a tool that the server runs")
         first, exchange.choices = exchange.choices, exchange.choices + params.n
         samples = [
             self._sample(exchange, first, i, prompt, params, request_id, more)
@@ -121,10 +125,10 @@ class TracedEngine:
                 (own,) = output.outputs
                 ids[len(ids) if params.output_kind.name == "DELTA" else 0 :] = own.token_ids
                 own.index, output.request_id = sample, request_id
-                if output.finished:
+                if output.finished and ids:  # a sleep or a pause may abort it before its first
                     try:
-                        ended = [(key, len(ids), ids[-1] if ids else 0)]
-                        packed, collected = await self._ask("stepdiv_collect", NO_ROW, ended), True
+                        (packed,) = await self._ask("stepdiv_collect", NO_ROW, [(key, len(ids))])
+                        collected = True
                         exchange.results[first + sample] = await asyncio.to_thread(
                             self._result, packed, output, params, ids, more.get("lora_request")
                         )
@@ -140,8 +144,9 @@ class TracedEngine:
     def _result(
         self, packed: Any, output: Any, params: Any, ids: list[int], lora_request: Any
     ) -> Any:
-        (trace,) = self._tracker.unpack(packed, prompts=[output.prompt_token_ids or []])
-        complete(trace, params, ids, output.outputs[0].finish_reason)
+        numbers, stopped = packed
+        (trace,) = self._tracker.unpack([numbers], prompts=[output.prompt_token_ids or []])
+        complete(trace, stopped, ids, output.outputs[0].finish_reason)
         trace.settings |= request_settings(params, lora_request)
         trace.sample = output.outputs[0].index
         return self._describe(trace)

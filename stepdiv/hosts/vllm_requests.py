@@ -3,23 +3,29 @@ Follows vLLM's requests through its batches, inside its worker.
 
 vLLM gives a request a slot, takes it away on preemption, and never says that a request has ended.
 So a traced request carries a key, and keeps one row of the tracker until that key is collected.
+
+Not all that is sampled is returned. Drafts are rejected, a request may end in the middle of those
+that were accepted, the scheduler runs some batches ahead of what it has read, and a preemption may
+drop those. A tracker cannot take a token back, so the logits of a request's newest batches are held
+here. The oldest goes to the tracker when its place is needed. By then the scheduler has read that
+batch and let the request go on, so its tokens count, and they have reached the host.
 """
 
-import functools
 import math
-from collections import defaultdict, deque
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from stepdiv.core.ops import checks
-from stepdiv.core.ops.layout import PADDING
 from stepdiv.core.tracking.config import SFC_MEMORY_MB
+from stepdiv.core.tracking.host_tokens import HostTokenTracker
 from stepdiv.core.tracking.pool import upload
-from stepdiv.core.tracking.stops import START, STOPPED, StopStrings
-from stepdiv.core.tracking.tracker import Tracker
+from stepdiv.core.tracking.stops import StopStrings
+from stepdiv.core.tracking.vocabulary import vocabulary_of
 
 KEY = "stepdiv"
 """Names a request's key in `extra_args`, and the options in the engine's `additional_config`."""
@@ -28,13 +34,64 @@ _USUAL_BATCH = 256
 _STEPS_A_ROW = 64
 
 
+class _Drawn:
+    """The tokens of one batch, on their way to the host."""
+
+    def __init__(self, output: Any) -> None:
+        both = torch.cat([output.num_sampled[:, None], output.sampled_token_ids], 1)
+        self._copy, self._arrived = both.to("cpu", non_blocking=True), None
+        if not both.is_cpu:
+            self._arrived = torch.accelerator.current_stream(both.device).record_event()
+        self._rows: list[list[int]] = []
+
+    def of(self, at: int) -> list[int]:
+        """The tokens of the request at this place in the batch: none in the middle of a prompt."""
+        if not self._rows:
+            if self._arrived is not None:
+                self._arrived.synchronize()
+            self._rows = self._copy.tolist()
+        count, *tokens = self._rows[at]
+        return tokens[:count]
+
+
+class _Held(NamedTuple):
+    """A request's part of one batch."""
+
+    drawn: _Drawn
+    at: int
+    place: int
+    """Of the first of its logits."""
+    limit: float = math.inf
+    """The length past which vLLM has dropped its tokens."""
+
+
 @dataclass
 class _Request:
     row: int
     stops: StopStrings | None
     min_tokens: int
-    seen: int = 0
-    """How many of its tokens' logits have been observed. The last still waits for its token."""
+    held: deque[_Held] = field(default_factory=deque)
+    batches: int = 0
+    length: int = 0
+    """How many of its tokens the tracker has."""
+    stopped: bool = False
+    """vLLM looks for stop strings in another process, and decodes on until it is told of one."""
+
+    def keep(self, length: int) -> None:
+        """Of the tokens that are held, count only those within this length."""
+        self.held = deque(held._replace(limit=min(held.limit, length)) for held in self.held)
+
+    def take_oldest(self) -> list[tuple[int, int, int]]:
+        """The place of the logits, the token and the row, for each token that counts."""
+        held, taken = self.held.popleft(), []
+        for place, token in enumerate(held.drawn.of(held.at), held.place):
+            if self.stopped or self.length >= held.limit:
+                break
+            taken.append((place, token, self.row))
+            self.length += 1
+            if self.stops and self.stops.completed_by(token):
+                self.stopped = self.length > self.min_tokens
+        return taken
 
 
 def default_rows(max_num_seqs: int) -> int:
@@ -48,25 +105,32 @@ def default_sfc_memory_mb(rows: int, width: int, options: dict[str, Any]) -> flo
 
 
 class Requests:
-    def __init__(self, tokenizer: Any, options: dict[str, Any], states: Any) -> None:
-        """`states` is vLLM's `LogitsProcRequestState`. All device memory is reserved here."""
-        options = {"max_rows": default_rows(states.max_num_reqs), **options, "eos_token_id": []}
+    def __init__(self, tokenizer: Any, config: Any, states: Any) -> None:
+        """From vLLM's configuration and `LogitsProcRequestState`. It reserves all device memory."""
+        options = {"max_rows": default_rows(states.max_num_reqs), **config.additional_config[KEY]}
         self.rows = checks.whole_number(options["max_rows"], "max_rows", least=1)
         self.width = options["width"] = options.get("width") or states.vocab_size
         usual = default_sfc_memory_mb(self.rows, self.width, options)
         self.sfc_memory_mb = options.setdefault("sfc_memory_mb", usual)
         self._states, self._device = states, states.device
-        self._tracker = Tracker(tokenizer, **options)
-        self._tracker.reserve(torch.zeros(1, states.vocab_size, device=self._device))
-        compile_stops = functools.partial(StopStrings, tokenizer, states.vocab_size, self._device)
-        self._stops = functools.lru_cache(16)(compile_stops)
+        self._in_flight = config.max_concurrent_batches
+        self._most_tokens = 1 + config.num_speculative_tokens
+        self._spare = self.rows * self._in_flight * self._most_tokens
+        """The first of the places that take the logits of untraced requests."""
+        dtype = config.model_config.head_dtype
         with torch.inference_mode(False):
-            self._stop_states = torch.zeros(self.rows, dtype=torch.int32, device=self._device)
+            self._logits, self._gathered = (
+                torch.empty((size, self.width), dtype=dtype, device=self._device)
+                for size in (self._spare + self._most_tokens, self.rows)
+            )
+        self._tracker = HostTokenTracker(tokenizer, **options)
+        self._tracker.reserve(self._logits.new_zeros((1, states.vocab_size)))
+        self._vocabulary = vocabulary_of(tokenizer)
         self._free = list(range(self.rows))
         self._by_key: dict[str, _Request] = {}
         self._key_in_slot: dict[int, str] = {}
         self._refused = deque[str](maxlen=4 * self.rows)
-        """Keys that were given up, or found no row. Following one later would miss its start."""
+        """Keys that were collected, given up, or found no row. vLLM may yet bring them back."""
 
     def add(self, slot: int, params: Any) -> bool:
         """Whether this request, which is new or back from preemption, is traced."""
@@ -78,59 +142,65 @@ class Requests:
             if not self._free:
                 self._refused.append(key)
                 return False
-            strings = tuple(params.stop or ())
-            stops = self._stops(strings, params.skip_special_tokens) if strings else None
+            stops = None
+            if params.stop:
+                stops = StopStrings(self._vocabulary, params.stop, params.skip_special_tokens)
             self._by_key[key] = _Request(self._free.pop(), stops, params.min_tokens)
+        states = self._states
+        self._by_key[key].keep(int(states.prefill_len.np[slot] - states.prompt_len.np[slot]))
         self._key_in_slot[slot] = key
         return True
 
-    def observe(self, logits: Tensor, ctx: Any) -> None:
-        """Which rows count is worked out from vLLM's arrays on the host, so nothing waits."""
-        slots = ctx.idx_mapping_np
-        lengths = ctx.seq_lens_upper_bound_np[: len(slots)]
-        sampled = (lengths >= self._states.prefill_len.np[slots]).tolist()
-        indices = (lengths - self._states.prompt_len.np[slots]).tolist()
-        rows, committing = [-1] * len(slots), {}
-        for at, (slot, index) in enumerate(zip(slots.tolist(), indices, strict=True)):
-            request = self._by_key.get(self._key_in_slot.get(slot, ""))
-            # An index comes twice if vLLM dropped a token that was in flight at a preemption.
-            if request and sampled[at] and request.seen - 1 <= index <= request.seen:
-                if index == request.seen > 0:
-                    committing[at] = request
-                rows[at], request.seen = request.row, index + 1
-        if max(rows, default=-1) >= 0:
-            tokens, on_device = self._drawn(ctx.input_ids, rows, committing, observing=True)
-            self._tracker.observe(logits, on_device, previous_tokens=tokens)
+    def sample(self, logits: Tensor, batch: Any, draw: Callable[[], Any]) -> Any:
+        """Hold the logits of vLLM's `InputBatch`, and return the `SamplerOutput` of `draw`."""
+        slots = batch.idx_mapping_np.tolist()
+        requests = (self._by_key.get(self._key_in_slot.get(slot, "")) for slot in slots)
+        traced = {at: request for at, request in enumerate(requests) if request}
+        if not traced:
+            return draw()
+        self._commit(each for each in traced.values() if len(each.held) == self._in_flight)
+        first_places = [self._spare] * self._states.max_num_reqs
+        for at, request in traced.items():
+            turn = request.row * self._in_flight + request.batches % self._in_flight
+            first_places[slots[at]] = turn * self._most_tokens
+            request.batches += 1
+        # How many rows each request has may be known only on the device.
+        places = upload(first_places, self._device)[batch.expanded_idx_mapping]
+        self._hold(logits[:, : self.width], places + batch.expanded_local_pos)
+        drawn = _Drawn(output := draw())
+        for at, request in traced.items():
+            request.held.append(_Held(drawn, at, first_places[slots[at]]))
+        return output
 
-    def collect(self, ended: list[tuple[str, int, int]]) -> list[list[bytes | None]] | None:
+    def collect(self, ended: list[tuple[str, int]]) -> list[tuple[Any, bool]] | None:
         """
-        Given each request's key, length and last token, its packed numbers. Its row becomes free.
+        Given each request's key and length, its packed numbers, and whether a stop string ended it.
 
-        None on a worker that does not sample. The length of one that was aborted is −1.
+        Its row becomes free. A length of 0 takes only what the tracker already has. The result is
+        None if one of the requests was never seen.
         """
-        if not all(key in self._by_key for key, _, _ in ended):
+        if not all(key in self._by_key for key, _ in ended):
             return None
-        requests = [self._by_key[key] for key, _, _ in ended]
-        # The last token has been shown only if vLLM ran once more after it.
-        unshown = {at: each for at, each in enumerate(requests) if each.seen == ended[at][1]}
-        rows = [each.row for each in requests]
-        last_tokens = self._upload([last for _, _, last in ended])
-        self._tracker.commit(*self._drawn(last_tokens, rows, unshown, observing=False))
-        packed = self._tracker.finish_packed(rows)
-        self._release([key for key, _, _ in ended])
-        return packed
+        requests = [self._by_key[key] for key, _ in ended]
+        for request, (_, length) in zip(requests, ended, strict=True):
+            request.keep(length)
+        for _ in range(self._in_flight):
+            self._commit(request for request in requests if request.held)
+        packed = self._tracker.finish_packed([request.row for request in requests])
+        self._release([key for key, _ in ended])
+        return [(own, request.stopped) for own, request in zip(packed, requests, strict=True)]
 
-    def peek(self, known: list[tuple[str, int]]) -> list[bytes]:
-        """Given each request's key and how many of its records were fetched, those after them."""
+    def peek(self, known: list[tuple[str, int]], csd: bool) -> list[Any]:
+        """As `Tracker.peek_packed`, given each request's key and how many records were fetched."""
         open_ = {key: (self._by_key[key].row, n) for key, n in known if key in self._by_key}
-        found = dict(zip(open_, self._tracker.peek_packed(dict(open_.values())), strict=True))
-        return [found.get(key, b"") for key, _ in known]
+        packed = self._tracker.peek_packed(dict(open_.values()), csd=csd)
+        found = dict(zip(open_, packed, strict=True))
+        return [found.get(key, [b"", b""] if csd else b"") for key, _ in known]
 
     def discard(self, keys: list[str]) -> None:
         """Forget requests that were aborted, which the worker may not have seen yet."""
-        self._refused += keys
-        keys = [key for key in keys if key in self._by_key]
-        self._tracker.discard([self._by_key[key].row for key in keys])
+        if rows := [self._by_key[key].row for key in keys if key in self._by_key]:
+            self._tracker.discard(rows)
         self._release(keys)
 
     def clear(self) -> None:
@@ -142,32 +212,21 @@ class Requests:
         return len(self._by_key)
 
     def _release(self, keys: list[str]) -> None:
-        rows = [self._by_key.pop(key).row for key in keys]
-        self._stop_states.index_fill_(0, self._upload(rows), START)
-        self._free += rows
+        self._refused += keys
+        self._free += [self._by_key.pop(key).row for key in keys if key in self._by_key]
 
-    def _upload(self, values: Any) -> Tensor:
-        return upload(values, self._device)
+    def _hold(self, logits: Tensor, places: Tensor) -> None:
+        if logits.dtype != self._logits.dtype:  # a model may widen what its head gives
+            with torch.inference_mode(False):
+                self._logits, self._gathered = self._logits.float(), self._gathered.float()
+            logits = logits.float()
+        self._logits.index_copy_(0, places, logits)
 
-    def _drawn(
-        self, tokens: Tensor, rows: list[int], committing: dict[int, _Request], observing: bool
-    ) -> tuple[Tensor, Tensor]:
-        """
-        The tokens to commit, with padding for the others, and the rows, both on the device.
-
-        `committing` has the places in the batch whose token answers a row's waiting logits.
-        """
-        on_device, commits = self._upload([rows, [at in committing for at in range(len(rows))]])
-        tokens = tokens.long().masked_fill(commits == 0, PADDING)
-        groups = defaultdict(list)
-        for at, request in committing.items():
-            if request.stops is not None:
-                armed = request.seen - observing > request.min_tokens
-                groups[request.stops].append((at, request.row, armed))
-        # vLLM looks for stop strings in another process, and decodes on until it is told of one.
-        for stops, group in groups.items():
-            places, own, armed_rows = self._upload(group).T
-            before, drawn = self._stop_states[own], tokens[places]
-            self._stop_states[own] = stops.after(before, drawn, armed_rows)
-            tokens[places] = drawn.masked_fill(before == STOPPED, PADDING)
-        return tokens, on_device
+    def _commit(self, requests: Iterable[_Request]) -> None:
+        """Give the tracker the oldest batch of each: all their first tokens, then their second."""
+        taken = [request.take_oldest() for request in requests]
+        for i in range(max(map(len, taken), default=0)):
+            places, tokens, rows = map(list, zip(*(x[i] for x in taken if i < len(x)), strict=True))
+            logits = self._gathered[: len(places)]
+            torch.index_select(self._logits, 0, upload(places, self._device), out=logits)
+            self._tracker.add(logits, tokens, rows)

@@ -19,7 +19,7 @@ HOW_TO_START = "start it as LLM(model, **stepdiv.vllm.engine_arguments())"
 NO_PROCESSOR = f"its sampler lacks stepdiv's processor; {HOW_TO_START}"
 NO_ROW = "a request found no free row in the tracker, or its sampler never showed it"
 
-_RESCORE = "Turn it off, or generate without stepdiv and pass the text to stepdiv.score"
+RESCORE = "generate without stepdiv and pass the text to stepdiv.score"
 
 
 def check_version() -> None:
@@ -35,16 +35,18 @@ def check_version() -> None:
 
 def check_config(config: Any) -> None:
     unsupported = {
-        "speculative decoding, which shows it positions that are then rejected": (
-            config.speculative_config is not None
-        ),
         "batch-sharded sampling, which moves a request between ranks": (
             config.parallel_config.enable_batch_sharded_sampling
+        ),
+        "vLLM's older model runner, which its log says that a setting here needs": (
+            not getattr(config, "use_v2_model_runner", True)
         ),
     }
     for what, present in unsupported.items():
         if present:
-            raise ValueError(f"stepdiv cannot follow {what}. {_RESCORE}")
+            raise ValueError(f"stepdiv cannot follow {what}. Turn it off, or {RESCORE}")
+    if config.model_config.is_diffusion:
+        raise ValueError("stepdiv cannot follow a diffusion model, which has no next token")
     if not isinstance(config.additional_config, dict) or KEY not in config.additional_config:
         raise ValueError(f"the engine's additional_config lacks {KEY!r}; {HOW_TO_START}")
 
@@ -73,7 +75,8 @@ def first_answer(answers: Iterable[Any], otherwise: str) -> Any:
 
 def worker_settings(model_config: Any, width: int) -> dict[str, Any]:
     names = {name: hub_name(getattr(model_config, name)) for name in ("model", "tokenizer")}
-    return names | {"logits": "raw", "width": width}
+    masked = getattr(model_config, "masked_token_ids", None)
+    return names | {"logits": "processed" if masked else "raw", "width": width}
 
 
 def request_settings(params: Any, lora_request: Any) -> dict[str, Any]:
@@ -81,19 +84,20 @@ def request_settings(params: Any, lora_request: Any) -> dict[str, Any]:
     adapter = None if lora_request is None else hub_name(lora_request.lora_path)
     settings: dict[str, Any] = {"sampling": sampling_setting(options), "adapter": adapter}
     if params.structured_outputs is not None:
-        settings["logits"] = "processed"  # a grammar's mask comes before every processor
+        settings["logits"] = "processed"  # a grammar's mask comes before the sampler
     return settings
 
 
-def complete(trace: Trace, params: Any, returned: list[int], reason: str | None) -> None:
+def complete(trace: Trace, stopped: bool, returned: list[int], reason: str | None) -> None:
     """Check the trace against what vLLM returned, and end it as that did."""
     seen = trace.token_ids.tolist()
-    # vLLM notices a stop string late if the token that completes it ends inside a character.
-    if len(seen) < len(returned) and any(s in trace.text for s in params.stop or ()):
+    # vLLM notices a stop string late if the token that completes it ends inside a character, and
+    # older versions also return the drafts that were accepted after it.
+    if stopped and len(seen) < len(returned):
         returned, reason = returned[: len(seen)], "stop"
     if seen != returned:
         raise RuntimeError(
             f"vLLM returned {len(returned)} tokens that differ from the {len(seen)} that it showed "
-            "stepdiv; generate without stepdiv, and pass the text to stepdiv.score"
+            f"stepdiv; {RESCORE}"
         )
     trace.end(finish_reason_of(reason) or "interrupted")

@@ -6,6 +6,7 @@ stepdiv in vLLM's real engine, against transformers. It is run on demand, where 
 STEPDIV_VLLM_ARGUMENTS may hold, as JSON, further arguments that vLLM needs on this machine.
 """
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from servers import free_port
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import stepdiv
@@ -38,13 +40,17 @@ def smol():
 
 
 def python(*arguments, **variables):
-
     command = [sys.executable, "-P", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
 
 
-def traces_of(job, folder, **variables):
-    done = python(SCRIPT, job, folder, **variables)
+def needs(minor):
+    if int(importlib.metadata.version("vllm").split(".")[1]) < minor:
+        pytest.skip(f"needs vLLM 0.{minor}")
+
+
+def traces_of(job, folder, arguments=None, **variables):
+    done = python(SCRIPT, job, folder, json.dumps(arguments or {}), **variables)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return stepdiv.load(folder / "traces")
 
@@ -68,20 +74,71 @@ def assert_as_in_transformers(traces, smol, **options):
     print(f"largest difference from transformers: {worst:.1e}")
 
 
-@pytest.mark.parametrize("multiprocessing", ["1", "0"])
-def test_a_crowded_engine(multiprocessing, smol, tmp_path):
-    traces = traces_of("crowded", tmp_path, VLLM_ENABLE_V1_MULTIPROCESSING=multiprocessing)
-    greedy, _, *samples, stopped, chat, single, again = traces
-    assert greedy.meta["preemptions"] > 0
-    assert [trace.token_ids.tolist() for trace in samples] == greedy.meta["samples"]
-    assert [trace.sample for trace in samples] == [0, 1, 2]
-    assert stopped.text.endswith("\n5") and greedy.text.startswith(stopped.text)
-    assert chat.token_ids[-1] == smol[1].eos_token_id
-    reasons = [trace.finish_reason for trace in (greedy, stopped, chat, single)]
-    assert (reasons, single.n_tokens) == (["length", "stop", "stop", "length"], 1)
-    expected = smol[0].generate(torch.tensor(greedy.prompt_ids)[None], max_new_tokens=18)
-    assert greedy.token_ids.tolist() == again.token_ids.tolist() == expected[0, -18:].tolist()
-    assert greedy.n_steps > 2
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+DRAFT_MODEL = {"method": "draft_model", "num_speculative_tokens": 2, "model": JOBS["SMOL"]}
+ENGINES = {  # the oldest version that has it, its batches in flight, and its arguments
+    "sync": (31, 1, {}),
+    "async": (31, 2, {}),
+    "depth3": (35, 3, {"async_scheduling_depth": 3}),
+    "ngram-sync": (32, 1, {"speculative_config": NGRAM}),
+    "ngram-async": (32, 2, {"speculative_config": NGRAM}),
+    "drafter-async": (31, 2, {"speculative_config": DRAFT_MODEL}),
+}
+
+
+def as_transformers_draws(trace, smol, **options):
+    prompt = torch.tensor(trace.prompt_ids)[None]
+    drawn = smol[0].generate(prompt, max_new_tokens=trace.n_tokens, do_sample=False, **options)
+    return trace.token_ids.tolist() == drawn[0, prompt.shape[1] :].tolist()
+
+
+def assert_reported(steps, trace):
+    assert [step["text"] for step in steps] == trace.steps["text"]
+    np.testing.assert_allclose([step["entropy"] for step in steps], trace.steps["entropy"])
+    for name, values in trace.csd.items():
+        np.testing.assert_equal([step["csd"][name] for step in steps], [np.nan, *values])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_crowded_engine(engine, smol, tmp_path):
+    """This also pins the hook: a version that passed it by would give no tokens, or others."""
+    oldest, in_flight, arguments = ENGINES[engine]
+    needs(oldest)
+    arguments = arguments | {"async_scheduling": in_flight > 1}
+    apart = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(in_flight > 1))}
+    traces = traces_of("crowded", tmp_path, arguments, **apart)
+    facts = json.loads((tmp_path / "facts.json").read_text())
+    print({name: fact for name, fact in facts.items() if name != "steps"})
+    assert facts["in flight"] == in_flight and facts["num_preemptions"] > 0
+    assert "wake_up" in facts["asleep"]
+    if "speculative_config" in arguments:
+        assert 0 < facts["spec_decode_num_accepted_tokens"] < facts["spec_decode_num_draft_tokens"]
+
+    *named, first, second, stopped, cut = traces
+    ends = {trace.meta["name"]: (trace.text, trace.finish_reason) for trace in named}
+    assert ends["stop string"] == (" fox\nblue owl", "stop")
+    assert ends["stop token"] == (" fox\nblue owl\ngreen cat", "stop")
+    assert ends["limit"] == (" fox\nblue owl\ngreen cat", "length")
+    assert named[-2].token_ids[-1] == smol[1].eos_token_id and ends["end token"][1] == "stop"
+    assert named[0].n_steps > 2 and named[-1].n_tokens == 1
+    for trace in [*named, stopped, cut]:
+        penalty = 1.1 if trace.meta.get("name") == "penalised" else 1.0
+        assert as_transformers_draws(trace, smol, repetition_penalty=penalty)
+    assert [trace.token_ids.tolist() for trace in (first, second)] == facts["untraced samples"]
+
+    assert (stopped.finish_reason, stopped.meta["stopped_at_step"]) == ("criterion", 1)
+    assert cut.finish_reason == "confidence" and max(cut.n_tokens, stopped.n_tokens) < 40
+    assert_reported(facts["steps"], stopped)
+    assert_as_in_transformers(traces, smol, **JOBS["OPTIONS"])
+
+
+def test_data_parallel_ranks_with_unequal_work(smol, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    done = python(*torchrun, SCRIPT, "data_parallel", tmp_path)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    traces = [*stepdiv.load(tmp_path / "rank0"), *stepdiv.load(tmp_path / "rank1")]
+    assert [trace.prompt for trace in traces] == [JOBS["LIST"], JOBS["COUNT"], JOBS["COUNT"]]
     assert_as_in_transformers(traces, smol, **JOBS["OPTIONS"])
 
 
@@ -89,12 +146,6 @@ def test_the_manuals_example(smol, tmp_path):
     traces = traces_of("manual", tmp_path)
     assert [trace.sample for trace in traces] == [0, 1, 0, 1]
     assert_as_in_transformers(traces, smol, confidence_k=20)
-
-
-def test_speculative_decoding_is_refused_at_start_up(tmp_path):
-    done = python(SCRIPT, "speculating", tmp_path)
-    assert done.returncode != 0
-    assert "stepdiv cannot follow speculative decoding" in done.stdout + done.stderr
 
 
 def test_the_command(smol, tmp_path):

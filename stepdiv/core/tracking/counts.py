@@ -6,7 +6,7 @@ cannot run ahead of the device without limit: `lag` is the most launches that it
 since the counts that it last read.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from numpy.typing import NDArray
@@ -14,6 +14,15 @@ from torch import Tensor
 
 PERIOD = 3
 """Launches between two readings on an accelerator."""
+
+
+class Reader(Protocol):
+    lag: int
+
+    def watch(self, counts: Tensor) -> None: ...
+    def reset(self) -> None: ...
+    def read(self) -> NDArray[Any] | None: ...
+    def launched(self) -> None: ...
 
 
 class CurrentCounts:

@@ -26,11 +26,17 @@ class DeviceTracker:
     For `on_step`, a step is taken sooner, as soon as the tokens' records show that it is final.
     """
 
-    def __init__(self, config: TrackerConfig, logits: Tensor, live: LiveSteps | None) -> None:
+    def __init__(
+        self,
+        config: TrackerConfig,
+        logits: Tensor,
+        live: LiveSteps | None,
+        reader: counts.Reader | None = None,
+    ) -> None:
         self.width, self.device, self.on_host = logits.shape[1], logits.device, logits.is_cpu
         k = min(config.k, self.width)
         self._backend = dispatch.choose_for_tracker(config.backend, logits, k)
-        self._counts = counts.reader_for(self.device)()
+        self._counts = reader or counts.reader_for(self.device)()
         tables, depth = config.tables(self.width, self.device), self._counts.lag + 2
         self._state = TrackerState(tables, depth, config.scale, k, self._backend.SLICED)
         self._distributions = StepDistributions(self._backend, config, self.width, self.device)
