@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import threading
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,10 +80,10 @@ def check_classifier(classifier: Any, tracker: stepdiv.Tracker, file: Path) -> N
 def _vllm_arguments(model: str, given: list[str], own: dict[str, Any]) -> Any:
     from vllm import envs
     from vllm.entrypoints.cli.serve import ServeSubcommand
-    from vllm.entrypoints.common.startup import cli_env_setup
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    cli_env_setup()
+    # As `vllm serve` does, with a function that moves between versions: CUDA survives no fork.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     parser = FlexibleArgumentParser(prog="stepdiv")
     ServeSubcommand().subparser_init(parser.add_subparsers(dest="subparser"))
     args = parser.parse_args(["serve", model, *given])

@@ -80,7 +80,7 @@ def _of_responses(reply: Chunk, choices: Choices) -> None:
     if repeated.tokens:
         choice = choices[0] = repeated
     choice.parts, choice.calls = repeated.parts or choice.parts, repeated.calls or choice.calls
-    choice.thoughts = repeated.thoughts
+    choice.thoughts, choice.exact = repeated.thoughts, whole.get("stepdiv") or choice.exact
     choice.model, choice.reply_id = whole.get("model") or choice.model, whole.get("id")
     reason = (whole.get("incomplete_details") or {}).get("reason") or whole.get("status")
     if event in ("response.completed", "response.failed"):

@@ -17,7 +17,10 @@ from stepdiv.hosts import Middleware, TracedEngine
 
 class AsyncLLM:
     def __init__(self, **options):
-        self.llm, self.done = LLM(**stepdiv.vllm.engine_arguments(**options)), {}
+        self.llm, self.done = (
+            LLM(num_speculative_tokens=2, **stepdiv.vllm.engine_arguments(**options)),
+            {},
+        )
 
     async def collective_rpc(self, method, args):
         return self.llm.collective_rpc(method, args)
@@ -39,53 +42,70 @@ async def one_after_another(*iterators):
             yield i, item
 
 
+def event(**fields):
+    return f"event: {fields['type']}\ndata: {json.dumps(fields)}\n\n".encode()
+
+
 @pytest.fixture
 def server(monkeypatch):
     vllm_stand_in.install(monkeypatch)
     merging = SimpleNamespace(merge_async_iterators=one_after_another)
     monkeypatch.setitem(sys.modules, "vllm.utils.async_utils", merging)
     engine, routes = AsyncLLM(max_rows=2), {}
-    scope = {"type": "http", "path": "/v1/completions"}
-    scope["app"] = SimpleNamespace(
+    fastapi = SimpleNamespace(
         state=SimpleNamespace(engine_client=engine),
         add_api_route=lambda path, f, **_: routes.update({path: f}),
     )
 
-    async def app(scope, receive, send):
-        body, status = json.loads((await receive())["body"]), 200
+    async def answer(path, body):
         params = SamplingParams(
             n=body.get("n", 1),
             seed=0,
             max_tokens=body.get("max_tokens", 5),
             output_kind=SimpleNamespace(name="FINAL_ONLY"),
         )
+        prompt = body["prompt"]
+        for _ in range(body.get("turns", 1)):
+            (output,) = [x async for x in engine.generate(toy.encode(prompt), params, prompt)]
+        if path == "/v1/responses":
+            return {"object": "response", "status": "incomplete", "output": []}
+        reasons = enumerate(x.finish_reason for x in output.outputs)
+        return {"choices": [{"index": i, "finish_reason": reason} for i, reason in reasons]}
+
+    async def app(scope, receive, send):
+        start, part = {"type": "http.response.start"}, {"type": "http.response.body"}
+        status, sent = 200, (await receive())["body"]
+        if b'"stream"' in sent:
+            await send(
+                start | {"status": 200, "headers": [(b"content-type", b"text/event-stream")]}
+            )
+            created = event(type="response.created", response={"object": "response"})
+            await send(part | {"body": created, "more_body": True})
+            reply = await answer(scope["path"], json.loads(sent))
+            return await send(part | {"body": event(type="response.incomplete", response=reply)})
         try:
-            (output,) = [
-                x async for x in engine.generate(toy.encode(body["prompt"]), params, body["prompt"])
-            ]
-            reply = {
-                "choices": [
-                    {"index": i, "finish_reason": x.finish_reason}
-                    for i, x in enumerate(output.outputs)
-                ]
-            }
+            made.read.append(body := json.loads(sent))
+            reply = await answer(scope["path"], body)
         except ValueError:
             status, reply = 400, {}
-        await send({"type": "http.response.start", "status": status, "headers": []})
-        await send({"type": "http.response.body", "body": json.dumps(reply).encode()})
+        await send(start | {"status": status, "headers": []})
+        await send(part | {"body": json.dumps(reply).encode()})
 
-    async def post(**body):
+    async def post(path="/v1/completions", raw=None, **body):
         sent, received = asyncio.Queue(), asyncio.Queue()
-        received.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-        await middleware(scope, received.get, sent.put)
-        return sent.get_nowait()["status"], json.loads(sent.get_nowait()["body"])
+        received.put_nowait({"type": "http.request", "body": raw or json.dumps(body).encode()})
+        await middleware({"type": "http", "path": path, "app": fastapi}, received.get, sent.put)
+        status = sent.get_nowait()["status"]
+        text = b"".join(sent.get_nowait()["body"] for _ in range(sent.qsize()))
+        return status, text if "stream" in body else json.loads(text)
 
     def make_engine(engine):
         tracker = stepdiv.Tracker(toy.tokenizer(), eos_token_id=[])
         return TracedEngine(engine, tracker, Describer(None), made.wait)
 
     monkeypatch.setattr(Middleware, "make_engine", make_engine, raising=False)
-    middleware, made = Middleware(app), SimpleNamespace(post=post, routes=routes, wait=60)
+    middleware = Middleware(app)
+    made = SimpleNamespace(post=post, routes=routes, wait=60, read=[], engine=engine)
     return made
 
 
@@ -116,3 +136,64 @@ def test_a_full_table_is_an_error(server):
     *served, (status, reply) = asyncio.run(clients())
     assert [x[0] for x in served] == [200, 200]
     assert status == 503 and "--max-rows" in reply["error"]["message"]
+
+
+@pytest.mark.parametrize("more", [{}, {"stream": True}])
+def test_a_response_has_its_trace(server, more):
+    _, reply = asyncio.run(server.post("/v1/responses", prompt="|a\nb", stepdiv=True, **more))
+    (trace,) = stepdiv.from_completion(reply)
+    assert (trace.text, trace.finish_reason) == ("a\nba\n", "length")
+    toy.assert_numbers(trace, logits_of(trace.prompt_ids.tolist(), 0)[:5])
+
+
+def test_a_response_of_several_turns_gets_no_part_of_a_trace(server):
+    async def client(**more):
+        return await server.post("/v1/responses", prompt="|a", stepdiv=True, turns=2, **more)
+
+    async def clients():
+        return await client(), await client(stream=True)
+
+    (status, reply), (_, stream) = asyncio.run(clients())
+    assert status == 400 and "a tool that the server runs" in reply["error"]["message"]
+    with pytest.raises(ValueError, match="a tool that the server runs"):
+        stepdiv.from_completion(stream)
+
+
+@pytest.mark.parametrize(
+    ("path", "more", "message"),
+    [
+        ("/v1/messages", {}, "does not trace this route"),
+        ("/v1/chat/completions/batch", {}, "does not trace this route"),
+        ("/invocations", {}, "does not trace this route"),
+        ("/a/route/of/next/year", {}, "does not trace this route"),
+        ("/v1/responses", {"background": True}, "background"),
+        ("/v1/completions", {"use_beam_search": True}, "beam search"),
+        ("/v1/completions", {"stepdiv": {"steps": 2}}, "true or false"),
+    ],
+)
+def test_what_is_not_traced_is_refused_and_not_carried_out(server, path, more, message):
+    async def clients():
+        refused = await server.post(path, **{"prompt": "|a", "stepdiv": True} | more)
+        assert not server.read
+        return refused, await server.post(path, **more | {"prompt": "|a", "stepdiv": False})
+
+    (status, reply), (plain_status, plain) = asyncio.run(clients())
+    assert status == 400 and message in reply["error"]["message"]
+    assert plain_status == 200 and "stepdiv" not in json.dumps(plain)
+
+
+@pytest.mark.parametrize(("value", "refused"), [(b"true", True), (b"false", False)])
+def test_a_form_cannot_ask_for_a_trace(server, value, refused):
+    form = b'--x\r\nContent-Disposition: form-data; name="stepdiv"\r\n\r\n%b\r\n--x--\r\n' % value
+    _, reply = asyncio.run(server.post("/v1/audio/transcriptions", form))
+    assert ("does not trace this route" in json.dumps(reply)) == refused
+
+
+def test_a_request_that_a_sleep_aborts_before_its_first_token_is_answered_by_vllm(server):
+    def abort(name, prompt, params):
+        ended = SimpleNamespace(token_ids=[], finish_reason="abort")
+        server.engine.done[name] = SimpleNamespace(finished=True, outputs=[ended])
+
+    server.engine.llm.add_request = abort
+    reply = asyncio.run(server.post(prompt="|a", stepdiv=True))
+    assert reply == (200, {"choices": [{"index": 0, "finish_reason": "abort"}]})

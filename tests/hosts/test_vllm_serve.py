@@ -4,13 +4,16 @@
 STEPDIV_VLLM_ARGUMENTS may hold, as JSON, further arguments that vLLM needs on this machine.
 """
 
+import importlib.metadata
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -27,7 +30,8 @@ pytestmark = [
 KEY, TRACED = "made-up-for-this-test", {"extra_body": {"stepdiv": True}, "model": real.SMOL}
 CHAT = [{"role": "user", "content": "List three fruits, one a line."}]
 ARGUMENTS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 96, "max_num_seqs": 8}
-ARGUMENTS |= json.loads(os.environ.get("STEPDIV_VLLM_ARGUMENTS", "{}"))
+ARGUMENTS |= {"async_scheduling": True} | json.loads(os.environ.get("STEPDIV_VLLM_ARGUMENTS", "{}"))
+ECHO = "red fox\nblue owl\ngreen cat\n" * 3 + "red"
 
 
 def command(*options):
@@ -60,10 +64,18 @@ def classifier(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def server(classifier):
-    port, log = free_port(), classifier.with_name("log")
+def drafts():
+    method = {"method": "ngram", "prompt_lookup_max": 3}
+    if importlib.metadata.version("vllm").startswith("0.31"):  # whose n-grams need the older runner
+        method = {"method": "draft_model", "model": real.SMOL}
+    return "--speculative-config", json.dumps(method | {"num_speculative_tokens": 3})
+
+
+@pytest.fixture(scope="module", params=["plain", "drafts"])
+def server(request, classifier):
+    port, log = free_port(), classifier.with_name(f"{request.param}.log")
     arguments = command("--port", port, "--api-key", KEY, "--classifier-file", classifier)
+    arguments += drafts() if request.param == "drafts" else ()
     with log.open("w") as file, subprocess.Popen(arguments, stdout=file, stderr=file) as process:
         try:
             while process.poll() is None and "startup complete" not in log.read_text():
@@ -72,9 +84,13 @@ def server(classifier):
             process.client = openai.OpenAI(
                 base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY, max_retries=0
             )
+            process.kind = request.param
             yield process
         finally:
             process.terminate()
+
+
+plain_only = pytest.mark.parametrize("server", ["plain"], indirect=True)
 
 
 def assert_as_scored(traces):
@@ -120,6 +136,57 @@ def test_several_prompts_and_a_stop_string(server):
     assert_as_scored(traces)
 
 
+def test_each_kind_of_end_among_several_requests(server):
+    def ask(options):
+        options = {"prompt": ECHO, "temperature": 0, "max_tokens": 12} | options
+        more = {"stepdiv": True, "stop_token_ids": options.pop("ids", [])}
+        reply = server.client.completions.create(model=real.SMOL, **options, extra_body=more)
+        return stepdiv.from_completion(reply)[0]
+
+    ends = [{"stop": ["e o", "Here is a whole sentence."]}, {"max_tokens": 6}, {"ids": [2644]}]
+    with ThreadPoolExecutor(3) as pool:
+        traces = list(pool.map(ask, ends))
+    assert [(trace.text, trace.finish_reason) for trace in traces] == [
+        (" fox\nblue owl", "stop"),
+        (" fox\nblue owl\ngreen", "length"),
+        (" fox\nblue owl\ngreen cat", "stop"),
+    ]
+    assert_as_scored(traces)
+    if server.kind == "drafts":
+        metrics = server.client.get(str(server.client.base_url.join("/metrics")), cast_to=str)
+        accepted = r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)"
+        assert float(re.search(accepted, metrics, re.M)[1]) > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_response_gets_its_exact_trace(server, classifier, stream):
+    options = {"input": CHAT, "temperature": 0, "max_output_tokens": 8}
+    reply = server.client.responses.create(**TRACED, **options, stream=stream)
+    (trace,) = stepdiv.from_completion(reply)
+    untraced = server.client.responses.create(model=real.SMOL, **options)
+    assert trace.text == untraced.output_text and "stepdiv" not in untraced.model_dump_json()
+    assert trace.finish_reason == "length" and "probability" in trace.meta
+    assert_as_scored([trace])
+
+
+@plain_only
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", {"messages": CHAT}),
+        ("/v1/chat/completions/batch", {"messages": [CHAT]}),
+        ("/invocations", {"messages": CHAT}),
+        ("/tokenize", {"messages": CHAT}),
+    ],
+)
+def test_a_route_that_is_not_traced_says_so(server, path, body):
+    url, body = str(server.client.base_url.join(path)), body | {"model": real.SMOL, "max_tokens": 1}
+    with pytest.raises(openai.BadRequestError, match="does not trace this route"):
+        server.client.post(url, body=body | {"stepdiv": True}, cast_to=object)
+    assert "error" not in server.client.post(url, body=body, cast_to=object)
+
+
+@plain_only
 @pytest.mark.parametrize("api", ["chat", "completions"])
 def test_vllms_own_log_probabilities(server, api):
     options = {"model": real.SMOL, "max_tokens": 12, "temperature": 1.5, "seed": 2}
@@ -145,6 +212,17 @@ def test_vllms_own_log_probabilities(server, api):
         assert known.any()
 
 
+@plain_only
+def test_the_manuals_example(server):
+    page, names = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text(), {}
+    example = re.findall(r"```py\n(.*?)```", page, re.S)[1].replace("Qwen/Qwen3-8B", real.SMOL)
+    example = example.replace("http://localhost:8000/v1", str(server.client.base_url))
+    exec(example.replace("KEY", KEY), names)
+    assert 0 < names["trace"].meta["probability"] < 1
+    assert_as_scored([names["trace"]])
+
+
+@plain_only
 def test_what_is_refused(server):
     stranger = server.client.with_options(api_key="another")
     with pytest.raises(openai.AuthenticationError):
@@ -161,6 +239,7 @@ def test_what_is_refused(server):
     assert server.client.get("stepdiv", cast_to=object)["rows_in_use"] == 0
 
 
+@plain_only
 def test_generate_takes_exact_traces(server, tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\nWhat is 2 + 2?,4")
     arguments = [
