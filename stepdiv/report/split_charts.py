@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from stepdiv.core.trace import Floats, Trace
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.confidence_charts import RANKING_PENS, Graded
-from stepdiv.report.intervals import mean_interval, share_interval
+from stepdiv.report.intervals import UNIT, UNLIMITED, mean_interval, share_interval
 from stepdiv.toolkit.predict.confidence import Confidence
 from stepdiv.toolkit.predict.evaluation.evaluate import meta_column
 from stepdiv.toolkit.predict.grouping import problem_numbers
@@ -118,7 +118,8 @@ def mean_confidence(traces: Sequence[Trace], confidence: Confidence, split: Spli
     if not known.any():
         raise Undefined("no trace has a confidence")
     parts = [among & known for among in split.parts.values()]
-    rows = [np.ravel(mean_interval(confidence.values[x, None], problems[x])) for x in parts]
+    values, limits = confidence.values[:, None], UNIT if confidence.is_probability else UNLIMITED
+    rows = [np.ravel(mean_interval(values[x], problems[x], limits)) for x in parts]
     series = [_points(confidence.name, "plain", rows, parts)]
     chart = _chart(split, "confidence", series, "The mean, with its 95% interval.")
     chart.y_range = (0, 1) if confidence.is_probability else None

@@ -16,7 +16,7 @@ from stepdiv.core.trace import (
 )
 from stepdiv.core.trace.signals import is_probability, step_column
 from stepdiv.report.chart import Chart, Series, Undefined
-from stepdiv.report.intervals import mean_interval
+from stepdiv.report.intervals import UNIT, UNLIMITED, Limits, mean_interval
 from stepdiv.toolkit.predict.grouping import problem_numbers
 
 PARTS = 10
@@ -34,6 +34,17 @@ TABLE_NAMES = {"csd": "CSD: to the next step", "sfc": "SFC: to the last step"}
 DIVERGENCES = tuple(f"{table}/{name}" for table in TABLE_NAMES for name in MEASURE_NAMES)
 LABELS = {True: ("right", "right"), False: ("wrong", "wrong"), None: ("unlabelled", "plain")}
 """Each label's name and pen."""
+
+_NOT_NEGATIVE = (0.0, np.inf)
+_LIMITS = {
+    "js": (0.0, np.log(2)),
+    "entropy_diff": UNLIMITED,
+    **dict.fromkeys(("hellinger", "cosine", "margin", "top_k_mass", "same_top"), UNIT),
+    **dict.fromkeys(("kl", "reverse_kl", "self_certainty", "top_k_confidence"), _NOT_NEGATIVE),
+    **dict.fromkeys(("entropy", "top_k_entropy", "varentropy"), _NOT_NEGATIVE),
+    **dict.fromkeys(("logprob", "max_logprob"), (-np.inf, 0.0)),
+}
+"""By the last part of a column's name."""
 
 
 def curve(trace: Trace, column: str) -> Floats:
@@ -61,6 +72,14 @@ def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
     return ("Step entropy", "nats") if column == "entropy" else (f"Step {column}", column)
 
 
+def _limits_of(traces: Sequence[Trace], column: str, values: Floats) -> Limits:
+    """A user's own divergence is taken to start at 0, unless its values show otherwise."""
+    if column.startswith(STEP_CONFIDENCE):
+        return UNIT if is_probability(traces, column.removeprefix(STEP_CONFIDENCE)) else UNLIMITED
+    starts_at_0 = column.partition("/")[0] in TABLE_NAMES and not (values < 0).any()
+    return _LIMITS.get(column.rpartition("/")[2], _NOT_NEGATIVE if starts_at_0 else UNLIMITED)
+
+
 def _in_parts(rows: Sequence[Floats]) -> Floats:
     """[rows, PARTS] means, each value weighted by how much of its step lies in the part."""
     by_length, found = defaultdict(list), np.full((len(rows), PARTS), np.nan)
@@ -81,10 +100,11 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
     rows = [curve(trace, column) for trace in whole]
     parts, problems = _in_parts(rows), problem_numbers(whole)
     known, series = np.isfinite(parts).any(1), []
+    limits = _limits_of(whole, column, parts)
     for label, (name, pen) in LABELS.items():
         among = known & np.array([trace.label == label for trace in whole], bool)
         if among.any():
-            band = mean_interval(parts[among], problems[among])
+            band = mean_interval(parts[among], problems[among], limits)
             x = (np.arange(PARTS) + 0.5) / PARTS
             series.append(Series(f"{name} ({among.sum():,})", pen, x, *band))
     if not series:

@@ -141,6 +141,30 @@ def test_trajectories_weigh_steps_by_overlap_and_skip_gaps(ax):
         plot.trajectories(traces, "csd/typo", ax=ax)
 
 
+@pytest.mark.parametrize(
+    ("column", "limits"),
+    [
+        ("csd/js", (0, np.log(2))),
+        ("sfc/kl", (0, None)),
+        ("csd/hellinger", (0, 1)),
+        ("csd/mine", (0, None)),
+        ("entropy", (0, None)),
+        ("confidence/p_true", (0, 1)),
+        ("csd/entropy_diff", (None, None)),
+    ],
+)
+def test_a_band_ends_where_its_values_must(column, limits, ax):
+    traces, values = [awkward.track("a\nb") for _ in range(3)], [0.01, 0.02, 0.65]
+    table, _, name = column.partition("/") if column[:3] in ("csd", "sfc") else ("steps", 0, column)
+    for trace, value in zip(traces, values, strict=True):
+        getattr(trace, table)[name] = np.full(1 + (table == "steps"), value)
+    band = plot.trajectories(traces, column, ax=ax).collections[0].get_paths()[0].vertices[:, 1]
+    students = stats.ttest_1samp(values, 0).confidence_interval()
+    assert students.low < 0 and students.high > 1
+    expected = [x if limit is None else limit for x, limit in zip(students, limits, strict=True)]
+    np.testing.assert_allclose([band.min(), band.max()], expected)
+
+
 @pytest.mark.parametrize("samples", [1, 4])
 def test_repeating_each_problem_narrows_no_interval(samples):
     values, problems = np.random.default_rng(0).normal(size=15), np.arange(15).repeat(samples)
