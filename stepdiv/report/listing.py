@@ -1,5 +1,6 @@
 """What the page knows of each trace: a row of the list, and the detail that a click opens."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 
 from stepdiv.core.trace import (
     STEP_CONFIDENCE,
+    Floats,
     Span,
     Trace,
     departures,
@@ -22,15 +24,18 @@ from stepdiv.core.trace import (
     uncertainty,
 )
 from stepdiv.core.trace.signals import compared_columns, extra_stats, is_probability
+from stepdiv.report.confidence_text import confidence_texts
+from stepdiv.report.questions import question_and_chat
 from stepdiv.report.step_charts import DIVERGENCES, TABLE_NAMES, curve
 from stepdiv.toolkit.files.export import HEADLINE_STATS
-from stepdiv.toolkit.files.verdicts import trace_id
+from stepdiv.toolkit.files.verdicts import trace_id, version_1_id
 from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
 from stepdiv.toolkit.predict.grouping import samples_by_question
 from stepdiv.toolkit.predict.review import doubtful_span, least_confident
 from stepdiv.toolkit.predict.voting import vote
 
-_INTERNAL = ("row_checksum",)
+_NOT_LISTED = ("row_checksum", "question")
+_SHARE_TO_REVIEW = 0.05
 
 
 def _rounded(values: Any, digits: int) -> Any:
@@ -42,6 +47,14 @@ def _rounded(values: Any, digits: int) -> Any:
 def _kls(values: Iterable[float]) -> list[float | str]:
     """JSON has no NaN or infinity, so they go as the text that JavaScript reads as them."""
     return [float(f"{x:.4g}") if math.isfinite(x) else json.dumps(float(x)) for x in values]
+
+
+def _step_cells(name: str, values: Floats) -> Sequence[float | str | None]:
+    if name.startswith(departures.PREFIX):
+        return _kls(values)
+    if name.startswith(STEP_CONFIDENCE):  # where the tiny ones matter most
+        return [float(f"{x:.6g}") if math.isfinite(x) else None for x in values]
+    return _rounded(values, 3)
 
 
 def _cell(value: Any) -> Any:
@@ -92,6 +105,24 @@ def _compared_fields(traces: Sequence[Trace]) -> dict[str, list[float | str | No
     }
 
 
+def _to_review(confidence: Confidence) -> list[int]:
+    if confidence.accepted is not None:
+        return np.flatnonzero(~confidence.accepted).tolist()
+    return least_confident(confidence.values, _SHARE_TO_REVIEW).tolist()
+
+
+def identities(traces: Sequence[Trace], title: str) -> dict[str, Any]:
+    """
+    The names under which a browser keeps verdicts.
+
+    A report is known by its title and its traces, so it is the same one when it is written again
+    with other labels, splits or confidences.
+    """
+    ids = [trace_id(trace) for trace in traces]
+    checksum = hashlib.sha256(json.dumps([title, sorted(ids)]).encode()).hexdigest()[:16]
+    return {"report": checksum, "ids": ids, "version1Ids": [*map(version_1_id, traces)]}
+
+
 def columns(traces: Sequence[Trace], confidence: Confidence | None) -> dict[str, Any]:
     """
     The list, as columns. `fields` and `meta` can be sorted and filtered by.
@@ -117,17 +148,19 @@ def columns(traces: Sequence[Trace], confidence: Confidence | None) -> dict[str,
     }
     if confidence and confidence.accepted is not None:
         fields["gate"] = ["accepted" if each else "rejected" for each in confidence.accepted]
-    names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _INTERNAL)
+    names = dict.fromkeys(key for trace in traces for key in trace.meta if key not in _NOT_LISTED)
     stored = {name.removeprefix(STEP_CONFIDENCE) for t in traces for name in step_confidences(t)}
+    asked = [question_and_chat(trace) for trace in traces]
     return {
         "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
         "fields": list(fields.items()),
-        "ids": [trace_id(trace) for trace in traces],
-        "toReview": least_confident(confidence.values, 0.05).tolist() if confidence else [],
+        "confidenceTexts": confidence_texts(confidence) if confidence else [],
+        "toReview": _to_review(confidence) if confidence else [],
         "votes": _votes(traces) if confidence else [],
         "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
         "texts": [spelled_out(trace.text) for trace in traces],
-        "prompts": ["" if t.meta.get("question") else spelled_out(t.prompt) for t in traces],
+        "questions": [spelled_out(question) for question, _ in asked],
+        "chats": [spelled_out(chat) for _, chat in asked],
     }
 
 
@@ -181,7 +214,7 @@ def detail(trace: Trace, position: int, confidence: Confidence | None) -> dict[s
             [_cell(path), _cell(x.text), _cell(x.probability), among_pieces(x)]
             for path, x in fields.items()
         ],
-        "prompt": spelled_out(trace.prompt) if trace.meta.get("question") else "",
+        "prompt": "" if trace.prompt in question_and_chat(trace) else spelled_out(trace.prompt),
         "pieces": pieces.text,
         "measure": pieces.measure,
         "shade": _kls(pieces.shade) if compared else _rounded(pieces.shade, 2),
@@ -191,10 +224,6 @@ def detail(trace: Trace, position: int, confidence: Confidence | None) -> dict[s
         "excluded": [i for i, included in enumerate(pieces.included) if not included],
         "starts": np.searchsorted(pieces.step, np.arange(trace.n_steps + 1)).tolist(),
         "thinking": np.flatnonzero(trace.steps.get("thinking", ())).tolist(),
-        "curves": {
-            name: _kls(values) if name.startswith(departures.PREFIX) else _rounded(values, 3)
-            for name, values in curves.items()
-            if len(values)
-        },
+        "curves": {name: _step_cells(name, x) for name, x in curves.items() if len(x)},
         "suspect": _suspect(trace, confidence.first_error.get(position) if confidence else None),
     }

@@ -1,12 +1,14 @@
 """The top of the page: headline numbers, and every figure that the traces define."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepdiv.core.trace import Trace
 from stepdiv.report import confidence_charts, split_charts, step_charts
 from stepdiv.report.chart import Chart, Undefined
+from stepdiv.report.confidence_text import threshold_text
 from stepdiv.report.listing import shown_steps
 from stepdiv.toolkit.predict.confidence import Confidence, can_be_judged
 from stepdiv.toolkit.predict.grouping import problem_numbers
@@ -28,10 +30,11 @@ def _headlines(
             remark = confidence_charts.interval_text(area)
             found.append([f"AUROC, {ranking.name}", f"{area.value:.2f}", remark])
     if confidence.gate is not None and confidence.accepted is not None:
-        gate, share = confidence.gate, confidence.accepted.mean() if len(traces) else 0
-        found.append(["accepted", f"{confidence.accepted.sum():,}", f"{share:.0%} of the traces"])
-        threshold = f"{gate.threshold_:.3g}" if abs(gate.threshold_) < 1e300 else "none"
-        found.append(["threshold", threshold, "it accepts nothing" * (gate.threshold_ > 1e300)])
+        gate, accepted = confidence.gate, int(confidence.accepted.sum())
+        for name, count in (("accepted", accepted), ("rejected", len(traces) - accepted)):
+            found.append([name, f"{count:,}", f"{count / max(len(traces), 1):.0%} of the traces"])
+        remark = "it accepts nothing" if gate.threshold_ == math.inf else ""
+        found.append(["threshold", threshold_text(confidence), remark])
         found.append(
             [
                 "risk",

@@ -33,8 +33,9 @@ from stepdiv.toolkit.predict.confidence import Confidence
 from stepdiv.toolkit.predict.evaluation.held_out import confidence_of, with_caveat_on_labels
 
 _SCRIPTS = (
-    *("dom.js", "chart.js", "table.js", "overview.js", "list.js", "address.js", "verdicts.js"),
-    *("steps.js", "place.js", "detail.js", "main.js"),
+    *("dom", "numbers", "data", "state", "search", "query", "storage"),
+    *("tip", "chart", "overview", "list", "controls", "verdicts", "curves", "steps", "detail"),
+    *("place", "cursor", "hits", "history", "navigation", "keys", "main"),
 )
 _BLOCK = 32
 """Traces' details are compressed this many together, and unpacked only when one is opened."""
@@ -114,7 +115,8 @@ def write_report(
         path: An .html file. If writing fails, what was there is still there.
         confidence: As `stepdiv.plot.confidence_of` takes it.
         by: The meta columns to split by. By default "difficulty" or "level", or else the length.
-        title: The page's heading.
+        title: The page's heading. A browser keeps a reviewer's verdicts for this title and these
+            traces, so another title makes another report.
     """
     listed, path = as_traces(traces), Path(path)
     if path.suffix.lower() not in (".html", ".htm"):
@@ -129,7 +131,7 @@ def write_report(
         if not compared or confidence is not None or any(t.label is not None for t in listed):
             judged = with_caveat_on_labels(listed, confidence_of(listed, confidence))
             data = overview(listed, judged, splits)
-        data = data | listing.columns(listed, judged)
+        data = data | listing.columns(listed, judged) | listing.identities(listed, title)
         plain = (trace for trace in listed if not departures.is_compared(trace))
         held = {name.removeprefix("top_k/") for trace in plain for name in trace.csd}
         measures = step_charts.MEASURE_NAMES | {x: x for t in listed for x in extra_measures(t)}
@@ -144,7 +146,7 @@ def write_report(
             "darkestAt": palette.DARKEST_AT,
             "mostOpaque": palette.MOST_OPAQUE,
         }
-        style, script = _style(), "\n".join(map(_asset, _SCRIPTS))
+        style, script = _style(), "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
         parts = jinja2.Template(_asset("page.html"), autoescape=True).generate(
             title=printable(title),
             made_with=_made_with(listed),

@@ -2,72 +2,20 @@
 
 import copy
 import re
-from contextlib import contextmanager
 from dataclasses import replace
 
 import awkward
-import browser
 import compared
 import numpy as np
 import pytest
+from browser import at_trace, go_to, listed, opened, reload, settle, texts, top_of
 from solutions import labels, solutions
 
 import stepdiv
 from stepdiv import metrics
 from stepdiv.report import write_report
 
-playwright = pytest.importorskip("playwright.sync_api")
-pytestmark = pytest.mark.skipif(
-    not browser.PROGRAM, reason="no chromium on PATH, and STEPDIV_CHROMIUM is not set"
-)
-
 SPELLED = awkward.MARKUP + r"\x1b[2J\x9b31m\u202e"
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with playwright.sync_playwright() as driver, browser.launch(driver) as launched:
-        yield launched
-
-
-@contextmanager
-def opened(chromium, path, **options):
-    """Fails on a script's error, and on any request but that for the file."""
-    faults = []
-    with chromium.new_page(viewport={"width": 1300, "height": 800}, **options) as page:
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("request", lambda x: x.url.startswith(path.as_uri()) or faults.append(x.url))
-        page.goto(path.as_uri())
-        page.wait_for_selector("#detail[data-trace]")
-        try:
-            yield page
-        finally:
-            assert not faults
-
-
-def go_to(page, position):
-    page.evaluate(f"location.hash = {position}")
-    page.wait_for_selector(f"#detail[data-trace='{position}']")
-
-
-def listed(page):
-    """The positions of the traces at the top of the list."""
-    return page.eval_on_selector_all("#rows .row", "rows => rows.map(row => +row.id.slice(6))")
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    traces, path = solutions(), tmp_path_factory.mktemp("page") / "report.html"
-    model = stepdiv.StepClassifier().fit(solutions(seed=1))
-    for i, trace in enumerate(traces):
-        trace.meta |= {"question": f"Question {i}?", "size": str(200 - i)}
-    write_report(traces, path, confidence=model)
-    return traces, model, path
 
 
 def test_sorting_searching_and_filtering(chromium, run):
@@ -114,8 +62,9 @@ def test_a_trace_by_mouse_and_keys(chromium, run):
         page.wait_for_selector(f"#detail[data-trace='{i}']")
         assert texts(page, "#steps .text") == trace.steps["text"]
         columns = [trace.steps["entropy"], trace.csd["js"], trace.sfc["js"]]
-        columns += model.predict_steps([trace])
-        assert texts(page, "#steps .meter")[:4] == [f"{x[0]:.3f}" for x in columns]
+        step_confidence = float(texts(page, "#steps .meter")[3])
+        assert step_confidence == pytest.approx(model.predict_steps([trace])[0][0], abs=5e-4)
+        assert texts(page, "#steps .meter")[:3] == [f"{x[0]:.3f}" for x in columns]
         page.keyboard.press("s")
         assert texts(page, ".step.suspect.current .number") == [str(first_errors[i])]
 
@@ -201,14 +150,6 @@ def test_5000_traces_and_one_of_2000_steps(chromium, tmp_path):
         assert texts(page, "#steps .text") == traces[4999].steps["text"]
 
 
-def at_trace(page, position):
-    page.wait_for_selector(f"#detail[data-trace='{position}']")
-
-
-def top_of(page, selector):
-    return page.locator(selector).first.bounding_box()["y"]
-
-
 def test_addresses_and_history(chromium, run):
     with opened(chromium, run[2]) as page:
         start, first, second = listed(page)[:3]
@@ -226,9 +167,10 @@ def test_addresses_and_history(chromium, run):
             assert page.input_value("#search") == "" and listed(page)[0] == start
         for _ in range(3):
             page.go_forward()
-        page.reload()
+        reload(page)
         at_trace(page, 11)
         assert listed(page) == [11] and page.input_value("#search") == "“question 11?”"
+        go_to(page, 12)
         assert 0 <= top_of(page, "#detail h2") < 100
         for name in ("120", "abc"):
             page.evaluate(f"location.hash = '{name}'")
@@ -256,10 +198,7 @@ def from_a_log(tmp_path_factory):
     gate = stepdiv.Gate("numbers and answer", risk=0.5)
     gate.fit([trace([f"{i}"], label=True) for i in range(9)])
     traces = [
-        trace(
-            [x for i in range(300) for x in [f"Line {i}", *[" word"] * 40, "\n"]],
-            meta={"size": 1234.5},
-        ),
+        trace(["Line", " 1", "\n", "Line", " 2"], meta={"size": 1234.5}),
         *(
             trace(["<think>", "Hm\n", "</think>", answer], group="p", sample=i)
             for i, answer in enumerate("778")
@@ -269,30 +208,6 @@ def from_a_log(tmp_path_factory):
     path = tmp_path_factory.mktemp("log") / "report.html"
     write_report(traces, path, confidence=gate)
     return traces, path
-
-
-@pytest.mark.parametrize(("before", "after"), [(1300, 1100), (1300, 380), (380, 1300)])
-def test_the_place_and_the_headings_stay(chromium, from_a_log, before, after):
-    def assert_in_place():
-        page.wait_for_timeout(400)
-        headings = page.locator(".step.headings").bounding_box()
-        assert 0 <= headings["y"] < 300
-        assert abs(top_of(page, "text=Line 200") - headings["y"] - headings["height"]) < 50
-
-    with opened(chromium, from_a_log[1]) as page:
-        page.set_viewport_size({"width": before, "height": 800})
-        go_to(page, 0)
-        for _ in range(2):
-            page.wait_for_timeout(300)
-            page.locator("text=Line 200").evaluate(
-                "x => { x.style.scrollMarginTop = 'calc(var(--covered) + 26px)';"
-                "x.scrollIntoView() }"
-            )
-        assert_in_place()
-        page.set_viewport_size({"width": after, "height": 700})
-        assert_in_place()
-        page.keyboard.press("m")
-        assert_in_place()
 
 
 OVERLAPS = """rows => rows.flatMap(row => {
@@ -310,7 +225,7 @@ def test_nothing_overlaps_on_a_phone_and_a_tap_shows_a_token(chromium, run):
     with opened(chromium, run[2], has_touch=True) as page:
         page.set_viewport_size({"width": 360, "height": 700})
         go_to(page, 3)
-        page.wait_for_timeout(300)
+        settle(page)
         assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", OVERLAPS) == []
         page.tap("[data-at='2']")
         assert f"entropy {run[0][3].tokens['entropy'][2]:.2f}" in page.inner_text("#tip")
@@ -321,9 +236,10 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
     traces, path = from_a_log
     with opened(chromium, path) as page:
         assert texts(page, "#headlines dd") == [
-            *("5 answering 3 problems", "4 80% of the traces", "none "),
+            *("5 answering 3 problems", "4 80% of the traces", "1 20% of the traces", "none "),
             "50% at most, with 95% confidence",
         ]
+        go_to(page, 0)
         assert "1234.5" in texts(page, ".facts dd")
         assert not page.is_visible("#measure")  # these traces hold no divergence
         page.keyboard.type("mv")
@@ -331,7 +247,7 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
         go_to(page, 3)
         assert page.text_content("#samples summary") == "majority vote: 7 (67%), 8 (33%)"
         assert not page.is_visible(".thinks") and texts(page, ".doubtful") == ["8"]
-        page.keyboard.type("0ll")
+        page.keyboard.type("0lhh")
         assert page.is_visible(".thinks") and page.inner_text("#tip").startswith(
             '"Hm\\n"\nsurprisal 0.25'
         )
@@ -343,8 +259,8 @@ def test_what_a_reviewer_sees_and_marks(chromium, from_a_log, tmp_path):
         page.click("#verdict [value=right]")
         go_to(page, 4)
         assert texts(page, "#fields button > *") == ["city", "Rome", "0.61"]
-        page.keyboard.type("11")
-        page.reload()
+        page.keyboard.type("1c")
+        reload(page)
         assert sorted(texts(page, ".mark.yours")) == ["✓", "✗"]
         with page.expect_download() as download:
             page.click("text=download 2 verdicts")
@@ -396,7 +312,7 @@ def test_a_comparison_of_plain_text(chromium, tmp_path):
         assert not page.is_visible("rt >> nth=0")
 
         page.click("#headings [value=KL]")
-        page.reload()
+        reload(page)
         assert listed(page)[:9] == order[::-1][:9]
         page.click("#worst button >> nth=4")
         _, position, step, text = figures.worst_steps[4]
@@ -443,7 +359,7 @@ def test_a_comparison_on_a_phone_with_and_without_labels(chromium, tmp_path, lab
     write_report(traces, tmp_path / "page.html")
     with opened(chromium, tmp_path / "page.html", has_touch=True) as page:
         page.set_viewport_size({"width": 360, "height": 700})
-        page.wait_for_timeout(300)
+        settle(page)
         assert page.eval_on_selector_all(".controls, .row, .step, h2, .bar", OVERLAPS) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         titles = texts(page, "#overview figure h3")

@@ -86,7 +86,7 @@ function legendOf(chart) {
 
 /** What each series holds nearest to x, in words. */
 function readings(chart, x) {
-  const text = COMPARISON ? klText : (value) => fixed(value, 3);
+  const text = COMPARISON ? fine : (value) => fixed(value, 3);
   const category = chart.categories?.[Math.round(x)];
   const lines = chart.series
     .filter((series) => series.name)

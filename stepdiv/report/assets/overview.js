@@ -1,14 +1,19 @@
 // The headline numbers and the figures of the whole run.
 
+const MENUS = ["scalar", "measure", "split"];
+
 function drawOverview() {
-  if ($("overview").hidden) return;
-  const measure = $("measure").value;
+  const { scalar, measure, split, figures } = state.view;
+  for (const name of MENUS) $(name).value = state.view[name];
+  $("overview").hidden = !figures;
+  $("fold").setAttribute("aria-expanded", figures);
+  if (!figures) return;
   const along = [
     ...(COMPARISON ? [KL] : []),
-    $("scalar").value,
+    scalar,
     ...["csd", "sfc"].flatMap((table) => [`${table}/${measure}`, `${table}/top_k/${measure}`]),
   ];
-  const [first, ...rest] = DATA.splits[$("split").value]?.charts ?? [];
+  const [first, ...rest] = DATA.splits[split]?.charts ?? [];
   // On a wide screen this makes two rows, with the split in the last column.
   const charts = [...along.map((name) => DATA.trajectories[name]), first, ...DATA.curves, ...rest];
   drawFigures($("figures"), charts.filter(Boolean));
@@ -18,15 +23,14 @@ function drawOverview() {
 function drawFigures(grid, charts) {
   drawCharts(grid, charts, 168).forEach(({ plot, xOf }, i) => {
     plot.onpointermove = plot.onpointerdown = (event) =>
-      showTip(event, readings(charts[i], xOf(event)));
+      showTip(plot, event, readings(charts[i], xOf(event)));
   });
 }
 
 function listWorstSteps() {
   const open = async (i, step) => {
     await visit(i);
-    showTraces();
-    pointAt(step, true);
+    goToStep(step);
   };
   const row = ([kl, i, step, text]) =>
     el(
@@ -38,12 +42,6 @@ function listWorstSteps() {
     );
   refill($("worst"), el("h3", {}, "Steps of the highest mean KL"), COMPARISON.worstSteps.map(row));
   $("worst").hidden = !COMPARISON.worstSteps.length;
-}
-
-function foldOverview() {
-  $("overview").hidden = !$("overview").hidden;
-  $("fold").setAttribute("aria-expanded", !$("overview").hidden);
-  drawOverview();
 }
 
 function setUpOverview() {
@@ -66,6 +64,10 @@ function setUpOverview() {
     DATA.splits.map(({ column }, i) => [i, column]),
   );
   $("split").parentNode.hidden = DATA.splits.length < 2;
-  $("split").onchange = drawOverview;
-  $("fold").onclick = foldOverview;
+  for (const name of MENUS) {
+    const values = [...$(name).options].map(({ value }) => value);
+    if (!values.includes(state.view[name])) state.view[name] = values[0] ?? "";
+    $(name).onchange = () => changeView({ [name]: $(name).value });
+  }
+  $("fold").onclick = () => toggleView("figures");
 }

@@ -12,7 +12,7 @@ function shadeKey(measure) {
     return el("span", { style: shadeOf(share) }, share < 1 ? value : `${value}+`);
   };
   const levels = [0, 0.25, 0.5, 0.75, 1].map(level);
-  const toggle = { id: "others", class: "link", onclick: toggleOthers };
+  const toggle = { id: "others", class: "link", onclick: () => toggleView("others") };
   return el(
     "span",
     { class: "key" },
@@ -20,19 +20,6 @@ function shadeKey(measure) {
     levels,
     measure === "KL" && [" ", el("button", toggle, "what the other model would write")],
   );
-}
-
-function toggleOthers() {
-  document.body.classList.toggle("no-others");
-  restorePlace();
-}
-
-/** Of the open trace's pieces, a broken one or else that of the highest value. */
-function highestPiece() {
-  const excluded = new Set(opened?.detail.excluded);
-  const values = opened?.detail.shade.map((x, at) => (excluded.has(at) ? -Infinity : Number(x)));
-  const highest = values?.reduce((a, b) => Math.max(a, b), -Infinity);
-  return values?.findIndex((x) => Object.is(x, highest));
 }
 
 /** The line ends that close a step are drawn as ↵, since blank lines would only take up room. */
@@ -63,62 +50,9 @@ function withAbove(text, other) {
   return [before, before && el("wbr"), ruby, after];
 }
 
-function otherInWords([other, instead]) {
-  if (instead == null) return "the other model's likeliest token, and not the first model's";
-  return `the other model would have written ${JSON.stringify(other)}`;
-}
-
-function describePiece(piece, { clientX, clientY }) {
-  const { at } = piece.dataset;
-  if (at === undefined) return hideTip();
-  const { pieces, shade, others, logprob, merged, measure } = opened.detail;
-  const probability = logprob[at] == null ? null : Math.exp(logprob[at]);
-  showTip(
-    { clientX, clientY },
-    [
-      pieces[at] ? JSON.stringify(pieces[at]) : "a special token, such as the end of the text",
-      `${measure} ${(measure === "KL" ? klText : fixed)(shade[at])} · probability ${fixed(probability)}`,
-      others[at] && otherInWords(others[at]),
-      merged[at] && `${merged[at]} tokens: their highest ${measure} and joint probability`,
-      piece.classList.contains("excluded") && "excluded: the model did not choose it",
-      piece.classList.contains("doubtful") && "the part of the answer that it was least sure of",
-    ].filter(Boolean),
-  );
-}
-
-const pieceAt = (at) => $("steps")?.querySelector(`[data-at="${at}"]`);
-
-/** Shows one token's numbers to someone who has no mouse to point with. */
-function choosePiece(at) {
-  const piece = pieceAt(at);
-  if (!piece) return;
-  pieceAt(opened.piece)?.classList.remove("chosen");
-  piece.classList.add("chosen");
-  pointAt(opened.detail.starts.findLastIndex((start) => start <= at));
-  opened.piece = at;
-  reveal(piece);
-  const { left, bottom } = piece.getClientRects()[0] ?? piece.getBoundingClientRect();
-  describePiece(piece, { clientX: left, clientY: bottom - 12 });
-}
-
-/** From the chosen token if it is in the current step, and else from that step's start. */
-function movePiece(by) {
-  if (!opened?.rows.length) return;
-  const { starts, pieces } = opened.detail;
-  const step = Math.max(opened.step, 0);
-  const inStep = opened.piece >= starts[step] && opened.piece < starts[step + 1];
-  choosePiece(inStep ? clamp(opened.piece + by, 0, pieces.length - 1) : starts[step]);
-}
-
 function foldThinking(folded = !$("steps")?.classList.contains("folded")) {
   $("steps")?.classList.toggle("folded", folded);
   $("thinking")?.setAttribute("aria-expanded", !folded);
-}
-
-/** Scrolls to a part of the steps, and unfolds the thinking if it lies there. */
-function reveal(node) {
-  if (node.closest(".thinks")) foldThinking(false);
-  node.scrollIntoView({ block: "nearest" });
 }
 
 function stepsOf(i, detail, columns) {
@@ -145,16 +79,6 @@ function stepsOf(i, detail, columns) {
   });
 }
 
-/** Marks a step in the curves and among the rows. */
-function pointAt(step, scroll = false) {
-  if (!opened?.rows[step]) return;
-  opened.rows[opened.step]?.classList.remove("current");
-  opened.rows[(opened.step = step)].classList.add("current");
-  for (const { cursor, X, top, bottom } of opened.plots)
-    cursor.setAttribute("d", `M${X(step)},${top}V${bottom}`);
-  if (scroll) reveal(opened.rows[step]);
-}
-
 function stepTable(detail, columns, rows) {
   const headings = columns.map(({ heading }) => el("span", { title: heading }, heading));
   const thinks = detail.thinking.length;
@@ -168,7 +92,7 @@ function stepTable(detail, columns, rows) {
       style: { "--columns": Math.max(1, columns.length) },
       onpointermove: (event) => describePiece(event.target, event),
       onpointerleave: hideTipUnlessTouched,
-      onclick: ({ target }) => (target.dataset.at ? choosePiece(+target.dataset.at) : hideTip()),
+      onclick: ({ target }) => target.dataset.at && choosePiece(+target.dataset.at),
     },
     el(
       "div",

@@ -1,65 +1,98 @@
-// A reviewer's verdicts. They stay in this browser, under each trace's id, until they are downloaded.
+// A reviewer's verdicts: giving them, showing them and downloading them.
 
-const KEY = "stepdiv verdict ";
-const verdicts = DATA.ids.map((id) => (JUDGED ? stored(() => localStorage.getItem(KEY + id)) : null));
-
-let unsaved = false;
-
-/** A browser may refuse storage to a file. The verdicts then last as long as the page. */
-function stored(action) {
-  try {
-    return action();
-  } catch {
-    return null;
-  }
-}
-
-/** Giving the same verdict again takes it back. */
-function giveVerdict(verdict) {
-  if (chosen == null || !JUDGED) return;
-  const [key, now] = [KEY + DATA.ids[chosen], verdicts[chosen] === verdict ? null : verdict];
-  verdicts[chosen] = now;
-  stored(() => (now ? localStorage.setItem(key, now) : localStorage.removeItem(key)));
-  unsaved ||= stored(() => localStorage.getItem(key)) !== now;
+/** Also takes in what other tabs have stored. The list may be filtered or sorted by verdicts. */
+function refreshVerdicts() {
+  loadVerdicts();
+  applyQuery();
   drawVerdicts();
-  drawRows();
+  saveEntry();
 }
 
-function verdictButtons() {
-  const button = (value) =>
-    el("button", { value, onclick: () => giveVerdict(value) }, `${MARKS[value]} ${value}`);
-  const group = { id: "verdict", role: "group", "aria-label": "Your verdict" };
-  return el("span", group, el("small", {}, "your verdict"), ["right", "wrong"].map(button));
+/** "" takes one back. Giving one twice changes nothing, so a double click is harmless. */
+function giveVerdict(i, verdict) {
+  if (i == null || !JUDGED) return;
+  saveVerdicts([[DATA.ids[i], verdict]]);
+  refreshVerdicts();
 }
+
+function copyEarlierVerdicts() {
+  loadVerdicts();
+  saveVerdicts(state.earlier);
+  refreshVerdicts();
+}
+
+function verdictButtons(i) {
+  const button = (value, text, title) => {
+    const onclick = (event) => {
+      giveVerdict(i, value);
+      // After a click, Space is meant for the text.
+      if (event.detail || !value) $("detail").focus({ preventScroll: true });
+    };
+    return el("button", { value, title, onclick }, text);
+  };
+  return el(
+    "span",
+    { id: "verdict", role: "group", "aria-label": "Your verdict" },
+    el("small", {}, VERDICT),
+    ["right", "wrong"].map((value) => button(value, `${MARKS[value]} ${value}`)),
+    button("", "clear", "Take your verdict back"),
+  );
+}
+
+const markedTraces = () => POSITIONS.filter(verdictOf);
 
 function drawVerdicts() {
-  for (const button of $("verdict")?.querySelectorAll("button") ?? [])
-    button.setAttribute("aria-pressed", button.value === verdicts[chosen]);
-  const count = verdicts.filter(Boolean).length;
-  $("download").hidden = !count;
-  $("download").textContent =
-    `download ${counted(count, "verdict")}${unsaved ? " (not saved)" : ""}`;
+  const verdict = verdictOf(state.opened?.position);
+  for (const button of all("#verdict button"))
+    if (button.value) button.setAttribute("aria-pressed", button.value === verdict);
+    else button.disabled = !verdict;
+  const count = markedTraces().length;
+  $("download").disabled = !count;
+  $("download").textContent = `download ${count ? counted(count, "verdict") : "verdicts"}`;
+  $("earlier").hidden = !state.earlier.size;
+  $("earlier-count").textContent = counted(state.earlier.size, "verdict");
+  $("unsaved").hidden = !state.unsaved.size;
+  $("unsaved-count").textContent = counted(state.unsaved.size, "verdict");
 }
 
 /** Quoted, and with a leading ' where a spreadsheet would run it. */
 function csvCell(value) {
   const text = String(value ?? "");
-  const runs = /^[\s\x00-\x1f]*[=+@＝＋＠－-]/.test(text) && Number.isNaN(numberOf(text));
+  const runs = /^[\s\x00-\x1f]*[=+@＝＋＠－-]/.test(text) && !Number.isFinite(Number(text));
   return `"${runs ? "'" : ""}${text.replaceAll('"', '""')}"`;
 }
 
 function downloadVerdicts() {
-  const rows = verdicts.flatMap((verdict, i) =>
-    verdict
-      ? [[DATA.ids[i], verdict, ...["problem", "sample", "answer"].map((x) => field(x, i))]]
-      : [],
-  );
+  refreshVerdicts();
+  const rows = markedTraces().map((i) => [
+    DATA.ids[i],
+    verdictOf(i),
+    ...["problem", "sample", "answer"].map((name) => field(name, i)),
+  ]);
   const lines = [["trace_id", "verdict", "group", "sample", "answer"], ...rows].map(
     (row) => `${row.map(csvCell)}\r\n`,
   );
   const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
   el("a", { href, download: "verdicts.csv" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  state.downloaded = true;
 }
 
-if (JUDGED) COLUMNS.set("your verdict", verdicts);
+function setUpVerdicts() {
+  $("download").hidden = !JUDGED;
+  if (!JUDGED) return;
+  $("download").onclick = $("download-unsaved").onclick = downloadVerdicts;
+  $("copy-earlier").onclick = copyEarlierVerdicts;
+  addEventListener("storage", (event) => {
+    yieldTo(event);
+    refreshVerdicts();
+  });
+  // A page that the browser has put to sleep hears of no change.
+  addEventListener("pageshow", ({ persisted }) => persisted && refreshVerdicts());
+  addEventListener("beforeunload", (event) => {
+    if (state.unsaved.size && !state.downloaded) event.preventDefault();
+  });
+  loadVerdicts();
+  saveVerdicts([]); // what a reload brought along, and the note of this file
+  drawVerdicts();
+}

@@ -17,7 +17,8 @@ from stepdiv.toolkit.files.table_rows import Row, column_key
 from stepdiv.toolkit.files.text_files import read_csv
 
 
-def _version_1_id(trace: Trace) -> str:
+def version_1_id(trace: Trace) -> str:
+    """As review lists and reports of the first release name a trace."""
     content = f"{trace.group}\0{trace.sample}\0{trace.prompt}\0{trace.text}"
     return "t" + hashlib.sha256(content.encode(errors="replace")).hexdigest()[:15]
 
@@ -31,7 +32,7 @@ def trace_id(trace: Trace) -> str:
     """
     question = json.dumps(trace.meta.get("question"), sort_keys=True, default=str)
     logprobs = np.nan_to_num(np.asarray(trace.tokens.get("logprob", ()), "<f4"), nan=1.0)
-    content = f"{_version_1_id(trace)}{question}".encode() + logprobs.tobytes()
+    content = f"{version_1_id(trace)}{question}".encode() + logprobs.tobytes()
     return "v2_" + hashlib.sha256(content).hexdigest()[:15]
 
 
@@ -90,7 +91,7 @@ class WithVerdicts:
     def __iter__(self) -> Iterator[Trace]:
         unused = set(self._given)
         for trace in self._traces:
-            names = trace_id(trace), _version_1_id(trace)
+            names = trace_id(trace), version_1_id(trace)
             labels = {self._given[name] for name in names if name in self._given}
             if len(labels) > 1:
                 raise ValueError(f"{' and '.join(names)} are one trace, and their verdicts differ")
