@@ -16,6 +16,7 @@ from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import STOP, Step
 from stepdiv.core.tracking.tracker import Tracker
 from stepdiv.hosts.completions import from_completion
+from stepdiv.hosts.watching import watch
 
 # These need transformers or scikit-learn, which take seconds to import.
 _LAZY = {
@@ -137,4 +138,5 @@ __all__ = [
     "token_stats",
     "vllm",
     "vote",
+    "watch",
 ]

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -66,7 +67,7 @@ class _Server(ThreadingHTTPServer):
 def stand_in(answer):
     """
     `answer` gives a status and a reply for a request's body, or None to hang up. Yields the URL
-    and the bodies.
+    and the bodies. A reply that is an iterator is streamed, and a None in it hangs up.
     """
     requests = []
 
@@ -78,11 +79,27 @@ def stand_in(answer):
             if (answered := answer(body)) is None:
                 return
             status, reply = answered
+            if isinstance(reply, Iterator):
+                return self.stream(reply)
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After-Ms", "1")
             self.end_headers()
             self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
+
+        def stream(self, chunks):
+            self.protocol_version = "HTTP/1.1"  # whose framing shows that a body broke off
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.send_header("Transfer-Encoding", "chunked")
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                for chunk in chunks:
+                    if chunk is None:
+                        return
+                    event = f"data: {json.dumps(chunk)}\n\n".encode()
+                    self.wfile.write(b"%x\r\n%s\r\n" % (len(event), event))
+                self.wfile.write(b"0\r\n\r\n")
 
         def log_message(self, *arguments):
             pass

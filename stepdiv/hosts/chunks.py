@@ -1,7 +1,7 @@
 """A reply as its chunks, whether it came as an SDK's object, as JSON or as server-sent events."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
 from typing import Any
 
 Chunk = Mapping[str, Any]
@@ -30,6 +30,11 @@ class _Fields(Chunk):
 
 def _is_model(value: object) -> bool:
     return hasattr(value, "__pydantic_fields_set__")
+
+
+def is_document(value: object) -> bool:
+    """Whether it is one reply or chunk, or their text, although it may be iterable."""
+    return isinstance(value, str | bytes | Mapping) or _is_model(value)
 
 
 def _readable(value: Any) -> Any:
@@ -67,5 +72,10 @@ def chunks_of(reply: object) -> Iterator[Chunk]:
     elif isinstance(reply, Iterable):
         for chunk in reply:
             yield from chunks_of(chunk)
+    elif isinstance(reply, AsyncIterable):
+        raise TypeError(
+            "an async stream cannot be read here. Use watched = stepdiv.watch(stream), go through "
+            "that with `async for`, and then take watched.traces"
+        )
     else:
         raise TypeError("a reply must be a dict, an SDK's object, JSON, or a stream of them")

@@ -6,7 +6,7 @@ import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.numpy
@@ -25,6 +25,7 @@ from stepdiv.hosts.chat_requests import prompt_of, prompt_text, settings_of
 from stepdiv.hosts.replies import read_choices
 from stepdiv.hosts.reply_choice import Choice
 from stepdiv.hosts.reply_text import reply_text
+from stepdiv.hosts.spelling import Spelling
 from stepdiv.hosts.top_k import TopK, at_sources, drawn_logprobs
 
 
@@ -89,6 +90,44 @@ def _cut_off_before_its_text(choice: Choice, prompt: str, settings: dict[str, An
     )
 
 
+def measured(
+    choice: Choice,
+    sources: Sequence[int],
+    spelling: Spelling,
+    step: NDArray[np.int64],
+    classes: Mapping[str, re.Pattern[str]],
+) -> Trace:
+    """A trace with only its tokens and its numbers, given each row's source and step."""
+    (pieces, texts, _), included = spelling, np.ones(len(sources), bool)
+    logprobs = at_sources(drawn_logprobs(choice), sources, np.nan)
+    listed = at_sources(np.diff(choice.tops.bounds), sources, 0).any()
+    top = TopK(choice, sources, logprobs) if listed else None
+    stats = {"logprob": logprobs.astype(np.float32)} | (top.columns() if top else {})
+    ids = choice.ids if len(choice.ids) == len(choice.tokens) else [-1] * len(choice.tokens)
+    tokens, steps = text_columns(texts, step, included)
+    trace = Trace(
+        text="".join(texts),
+        token_ids=at_sources(np.array(ids), sources, -1).astype(np.int64),
+        tokens=tokens | stats,
+        steps=steps,
+        settings={"source": "logprobs", "top_k": top.k if top else 0},
+    )
+    broken = np.array([value is not None and value != value for value in choice.logprobs])
+    if (broken := at_sources(broken, sources, 0) > 0).any():
+        trace.tokens["broken"] = broken  # its logits were NaN, and not merely withheld
+    weights: dict[str, NDArray[Any]] = {"": included}
+    for name, pattern in classes.items():
+        weight = weights[f"{name}/"] = np.fromiter(map(_matcher(pattern), pieces), np.float32)
+        trace.tokens[f"{name}/weight"] = weight
+        steps[f"{name}/weight"] = np.bincount(step, weight).astype(np.float32)
+    for prefix, weight in weights.items():
+        steps |= _means(stats, weight, step, prefix)
+        if top:
+            csd, sfc = top.between_steps(step, weight, prefix)
+            trace.csd, trace.sfc = trace.csd | csd, trace.sfc | sfc
+    return trace
+
+
 def trace_of(
     choice: Choice,
     rule: Rule,
@@ -111,42 +150,17 @@ def trace_of(
     if not choice.tokens:
         return _cut_off_before_its_text(choice, prompt, settings)
     reply = reply_text(choice, prompt, forms)
-    (pieces, texts, spelled), sources, thinking = reply.spelling, reply.sources, reply.thinking
-    step, included = steps_of(rule, pieces, spelled, thinking), np.ones(len(sources), bool)
-    logprobs = at_sources(drawn_logprobs(choice), sources, np.nan)
-    listed = at_sources(np.diff(choice.tops.bounds), sources, 0).any()
-    top = TopK(choice, sources, logprobs) if listed else None
-    stats = {"logprob": logprobs.astype(np.float32)} | (top.columns() if top else {})
-    ids = choice.ids if len(choice.ids) == len(choice.tokens) else [-1] * len(choice.tokens)
-    tokens, steps = text_columns(texts, step, included)
-    trace = Trace(
-        text="".join(texts),
-        token_ids=at_sources(np.array(ids), sources, -1).astype(np.int64),
-        prompt=reply.prompt,
-        finish_reason="interrupted" if choice.filtered else choice.finish_reason,
-        tokens=tokens | stats,
-        steps=steps,
-        settings=settings | {"top_k": top.k if top else 0},
-    )
+    (pieces, _, spelled), thinking = reply.spelling, reply.thinking
+    step = steps_of(rule, pieces, spelled, thinking)
+    trace = measured(choice, reply.sources, reply.spelling, step, classes)
+    trace.prompt, trace.settings = reply.prompt, settings | trace.settings
+    trace.finish_reason = "interrupted" if choice.filtered else choice.finish_reason
     if choice.filtered:
         trace.meta["content_filter"] = True
-    broken = np.array([value is not None and value != value for value in choice.logprobs])
-    if (broken := at_sources(broken, sources, 0) > 0).any():
-        trace.tokens["broken"] = broken  # its logits were NaN, and not merely withheld
     if reply.unscored_calls:
         trace.meta["unscored_tool_calls"] = reply.unscored_calls
     if reply.unscored_thinking.strip():
         trace.meta["unscored_thinking"] = reply.unscored_thinking
-    weights: dict[str, NDArray[Any]] = {"": included}
-    for name, pattern in classes.items():
-        weight = weights[f"{name}/"] = np.fromiter(map(_matcher(pattern), pieces), np.float32)
-        trace.tokens[f"{name}/weight"] = weight
-        steps[f"{name}/weight"] = np.bincount(step, weight).astype(np.float32)
-    for prefix, weight in weights.items():
-        steps |= _means(stats, weight, step, prefix)
-        if top:
-            csd, sfc = top.between_steps(step, weight, prefix)
-            trace.csd, trace.sfc = trace.csd | csd, trace.sfc | sfc
     mark_thinking(trace, spelled, thinking)
     return trace
 
@@ -169,6 +183,39 @@ def traces_of(
     return traces
 
 
+class Reading(NamedTuple):
+    """The options of `from_completion`, checked, as `trace_of` takes them."""
+
+    rule: Rule
+    prompt: str
+    classes: Mapping[str, re.Pattern[str]]
+    forms: Sequence[Markers]
+    asked: Mapping[str, Any]
+
+    @classmethod
+    def of(
+        cls,
+        steps: Steps,
+        prompt: str | Sequence[Mapping[str, Any]] | None,
+        token_classes: TokenClasses,
+        thinking: Sequence[str] | None,
+        request: Mapping[str, Any] | None,
+    ) -> Self:
+        rule, classes = parse_rule(steps), class_patterns(token_classes)
+        forms = KNOWN if thinking is None else (given_markers(thinking),)
+        prompt = prompt_of(request or {}) if prompt is None else prompt
+        return cls(rule, prompt_text(prompt), classes, forms, settings_of(prompt, request))
+
+    def trace(self, choice: Choice) -> Trace:
+        return trace_of(choice, *self)
+
+    def traces(self, choices: Mapping[int, Choice]) -> list[Trace]:
+        traces = traces_of(choices, self.trace, lambda fault: warnings.warn(fault, stacklevel=5))
+        for trace in traces:
+            trace.end(trace.finish_reason)
+        return traces
+
+
 def from_completion(
     reply: Any,
     *,
@@ -189,7 +236,8 @@ def from_completion(
     Args:
         reply: A dict or an SDK's object, or a stream of them: of OpenAI's chat, completions,
             Responses or batch API, or of vLLM, SGLang, TGI, llama.cpp, Ollama, Gemini or LangChain.
-            A dict of "tokens" and "logprobs" is one too.
+            A dict of "tokens" and "logprobs" is one too. A stream is used up; `watch` passes one
+            on, and takes an async one too.
         steps: As for `Tracker`.
         prompt: The request's text or messages, which the trace keeps.
         token_classes: As for `Tracker`, by name or pattern.
@@ -197,15 +245,4 @@ def from_completion(
         request: The request's arguments. The trace keeps its prompt and its sampling, which a gate
             then checks.
     """
-    rule, classes = parse_rule(steps), class_patterns(token_classes)
-    forms = KNOWN if thinking is None else (given_markers(thinking),)
-    prompt = prompt_of(request or {}) if prompt is None else prompt
-    text, asked = prompt_text(prompt), settings_of(prompt, request)
-    traces = traces_of(
-        read_choices(reply),
-        lambda choice: trace_of(choice, rule, text, classes, forms, asked),
-        lambda fault: warnings.warn(fault, stacklevel=4),
-    )
-    for trace in traces:
-        trace.end(trace.finish_reason)
-    return traces
+    return Reading.of(steps, prompt, token_classes, thinking, request).traces(read_choices(reply))

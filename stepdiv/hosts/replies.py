@@ -257,9 +257,8 @@ def _unwrapped(chunk: Chunk) -> Chunk:
     return chunk
 
 
-def read_choices(reply: object) -> Choices:
-    """By their index. It raises a `ServerFailure` if the server failed on all of them."""
-    choices: Choices = {}
+def add_chunks(reply: object, choices: Choices) -> None:
+    """Of a whole reply, or of some of a stream."""
     for chunk in map(_unwrapped, chunks_of(reply)):
         try:
             if reader := _reader_of(chunk):
@@ -271,6 +270,16 @@ def read_choices(reply: object) -> Choices:
             choice.model = choice.model or chunk.get("model")
             choice.reply_id = choice.reply_id or chunk.get("id")
             choice.drafted |= drafted
+
+
+def read_choices(reply: object) -> Choices:
+    choices: Choices = {}
+    add_chunks(reply, choices)
+    return checked_choices(choices)
+
+
+def checked_choices(choices: Choices) -> Choices:
+    """By their index. It raises a `ServerFailure` if the server failed on all of them."""
     if not choices:
         raise ValueError(
             "this is not a server's reply: it has no choices, output or candidates, and no "

@@ -6,7 +6,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stepdiv.hosts.failures import FAILED, ServerFailure, failure_of
@@ -62,6 +62,13 @@ class Tops:
             self.names.append(numbers.setdefault(name, len(numbers)))
             self.logprobs.append(math.nan if logprob is None else logprob)
         self.bounds.append(len(self.names))
+
+    def part(self, start: int, end: int) -> "Tops":
+        part, first, last = Tops(), self.bounds[start], self.bounds[end]
+        part.numbers, part.names = self.numbers, self.names[first:last]
+        part.logprobs = self.logprobs[first:last]
+        part.bounds = array("q", (bound - first for bound in self.bounds[start : end + 1]))
+        return part
 
     def __getitem__(self, position: int) -> list[tuple[bytes, float]]:
         names, places = list(self.numbers), range(*self.bounds[position : position + 2])
@@ -125,6 +132,13 @@ class Choice:
     @property
     def has_ended(self) -> bool:
         return self.finish_reason not in (None, "interrupted")
+
+    def part(self, start: int, end: int) -> "Choice":
+        """The numbers of some of its tokens."""
+        some, tops = slice(start, end), self.tops.part(start, end)
+        return replace(
+            self, tokens=self.tokens[some], logprobs=self.logprobs[some], tops=tops, ids=[]
+        )
 
     def add_entries(self, entries: Iterable[Mapping[str, Any]] | None) -> None:
         """In the chat API's shape, which most servers have copied."""

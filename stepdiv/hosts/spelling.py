@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stepdiv.hosts.reply_choice import as_bytes
 
-_SPECIAL = re.compile(
+SPECIAL = re.compile(
     r"<[|｜][^<>\s]+>|<[^<>\s]+\|>|</?s>|<(?:[be]os|pad|\w+_of_turn)>|\[/?(?:THINK|INST)\]"
 )
 # A byte-level vocabulary writes a printable byte as itself, and the others from U+0100 on.
@@ -36,7 +36,7 @@ def _byte_level(token: str) -> str | bytes:
 def _sentence_piece(token: str) -> str | bytes:
     if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
         return bytes.fromhex(token[3:5])
-    return token if _SPECIAL.fullmatch(token) else token.replace("▁", " ")
+    return token if SPECIAL.fullmatch(token) else token.replace("▁", " ")
 
 
 def _decoded(tokens: Sequence[str | bytes]) -> tuple[list[str], list[str]]:
@@ -77,7 +77,7 @@ def spelling_of(tokens: Sequence[str | bytes], text: str, special: Collection[st
     pieces, spelled = _closest(tokens, text)
     if spelled[0].startswith("token_id:"):
         raise ValueError("the reply's tokens are ids; leave out return_tokens_as_token_ids")
-    tags = filter(_SPECIAL.fullmatch, set(spelled))
+    tags = filter(SPECIAL.fullmatch, set(spelled))
     hidden = {*special, *(tag for tag in tags if "|" in tag or tag not in text)}
     if not hidden:
         return Spelling(pieces, spelled, spelled)

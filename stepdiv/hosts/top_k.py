@@ -82,14 +82,17 @@ class TopK:
         if 2 * (masses > 1 + _ROUNDING).sum() > (sizes > 0).sum():
             raise ValueError(f"the top probabilities of one token add up to {masses.max():.3f}")
         # Some servers list only the others. A token may be spelled otherwise in its own list.
-        numbers = choice.tops.numbers
+        numbers, unlisted = choice.tops.numbers, dict[bytes, int]()
         for row in np.flatnonzero((drawn > least) & ~(logprobs == drawn[:, None]).any(1)):
-            name = numbers.setdefault(as_bytes(choice.tokens[sources[row]]), len(numbers))
+            token = as_bytes(choice.tokens[sources[row]])
+            if (name := numbers.get(token)) is None:
+                name = unlisted.setdefault(token, len(numbers) + len(unlisted))
             if name not in names[row]:
                 logprobs[row, -1], names[row, -1] = drawn[row], name
         order = np.argsort(-logprobs, 1, kind="stable")[:, :k]
         self.logprobs = np.take_along_axis(logprobs, order, 1)
-        self.names, self._width = np.take_along_axis(names, order, 1), len(numbers) + 1
+        self.names = np.take_along_axis(names, order, 1)
+        self._width = len(numbers) + len(unlisted) + 1
         self.logprobs[masses > 1 + _ROUNDING] = np.nan
         self._p = np.nan_to_num(np.exp(self.logprobs), copy=False)
         # With the drawn token a list may add up to more than 1, and is then no distribution.

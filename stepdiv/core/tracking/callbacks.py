@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, make_dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from stepdiv.core.ops.layout import STATS
-from stepdiv.core.trace.trace import Trace
+from stepdiv.core.trace.trace import Trace, has_logits
 
 _FROZEN: dict[str, Any] = {"frozen": True, "kw_only": True, "slots": True}
 _PLACE = {"row": int, "index": int, "last": bool, "text": str, "start": int, "length": int}
@@ -32,7 +32,9 @@ class Step(_Fields):
         start: Its first token's place among the generated tokens.
         length: How many tokens it has.
         entropy: The mean over its tokens, as for each other field of `TokenStats`.
-            `top_k_confidence` is None if `confidence_k` is 0.
+            `top_k_confidence` is None if `confidence_k` is 0. A step of a server's
+            log-probabilities has None for what they do not support, and also has `top_k_mass` and
+            `top_k_entropy`.
         csd: The divergences from the step before, by their names in the trace's `csd`: so
             `step.csd["js"]` is `trace.csd["js"][step.index - 1]`. They are NaN for the first step.
         extra_stats: Only with that option: the mean of each of your statistics, by name.
@@ -52,6 +54,19 @@ class StepWithExtraStats(Step):
     if TYPE_CHECKING:
 
         def __init__(self, **fields: Any) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepOfLogprobs(Step):
+    top_k_mass: float | None
+    top_k_entropy: float | None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **fields: Any) -> None: ...
+
+
+_OF_LOGPROBS = (*STATS, "top_k_mass", "top_k_entropy")
 
 
 class Stop(enum.Enum):
@@ -92,13 +107,16 @@ def make_step(means: dict[str, Any], extra_stats: Collection[str], **place: Any)
 def steps_of(trace: Trace, row: int) -> Iterator[Step]:
     """What `on_step` would have been given, had it followed this trace."""
     extra_stats = trace.settings.get("extra_stats", ())
-    names = [name for name in (*STATS, *extra_stats) if name in trace.steps]
+    names = [name for name in (*_OF_LOGPROBS, *extra_stats) if name in trace.steps]
     for i, text in enumerate(trace.steps["text"]):
         means = {name: trace.steps[name][i].item() for name in names}
         place = {name: trace.steps[name][i].item() for name in ("start", "length")}
         place |= {"row": row, "index": i, "last": i == trace.n_steps - 1, "text": text}
         csd = {name: values[i - 1].item() if i else math.nan for name, values in trace.csd.items()}
-        yield make_step(means, extra_stats, csd=csd, **place)
+        if has_logits(trace):
+            yield make_step(means, extra_stats, csd=csd, **place)
+        else:
+            yield StepOfLogprobs(**dict.fromkeys(_OF_LOGPROBS) | means, csd=csd, **place)
 
 
 class CallbackThread:
