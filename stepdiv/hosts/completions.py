@@ -233,6 +233,10 @@ def from_completion(
     The text is the reply's own, and what has no log-probability is NaN. A failure of the server
     raises a ValueError. Beside a choice that gives a trace, one that does not gives a warning.
 
+    A tool call with no tokens is added to the text as JSON, and named in `unscored_tool_calls`. A
+    reply that a content filter ended has `meta["content_filter"]`. A NaN from the server makes
+    the trace broken, and a list of the top tokens that adds up to over 1 counts as unknown.
+
     Args:
         reply: A dict or an SDK's object, or a stream of them: of OpenAI's chat, completions,
             Responses or batch API, or of vLLM, SGLang, TGI, llama.cpp, Ollama, Gemini or LangChain.

@@ -44,6 +44,10 @@ class StepDivProcessor(LogitsProcessor):
     It sees the scores after penalties and bans, and before temperature, top-k and top-p. It cannot
     see the generation config. `record` has neither limit.
 
+    `finish` raises if a row seems to have been padded after another stopping criterion: if it ends
+    in the tokenizer's padding, or in a token that its scores did not choose. A prompt exactly as
+    long as the output before it looks like a continuation, and is refused too.
+
     Args:
         tokenizer: The model's tokenizer.
         eos_token_id: The id or ids that end a sequence, if not the tokenizer's.

@@ -91,7 +91,11 @@ class Feed:
         *,
         new_step: PerRow | None = None,
     ) -> None:
-        """Add the tokens drawn from the logits that were observed. The rest is as for `update`."""
+        """
+        Add the tokens drawn from the logits that were observed. The rest is as for `update`.
+
+        A slot with no logits raises, unless `rows` has been on a GPU, where its token is ignored.
+        """
         if tokens is None:
             raise TypeError("commit needs the tokens, got None")
         self._advance(None, tokens, rows, include, new_step, late=True)

@@ -70,8 +70,8 @@ class Tracker(Feed):
 
     Args:
         tokenizer: The model's transformers tokenizer.
-        steps: "line", "paragraph", "sentence", a number of tokens, or a list of delimiters.
-            With "given", steps open only where `new_step` says.
+        steps: "line", "paragraph", "sentence", a number of tokens, or a list of delimiters,
+            which are literal text. With "given", steps open only where `new_step` says.
         sfc: Whether to compare each step with the last, which keeps 4·V bytes a step.
         confidence_k: The k of `top_k_confidence`, or 0 to leave it out.
         eos_token_id: The id or ids after which a row is ignored. None takes the tokenizer's,
@@ -86,8 +86,10 @@ class Tracker(Feed):
             common ones are found from the tokenizer and its chat template.
         extra_stats: Your own statistics by name, each a function from [B, V] logits to a [B]
             tensor. It gets the logits as they were given, up to `width`, and must not change them.
+            The values are kept as float32, and are NaN where the logits are broken.
         extra_divergences: Your own measures for CSD and SFC by name, each a function from two
-            [N, V] tensors of probabilities, which it must not change, to an [N] tensor.
+            [N, V] tensors of probabilities, which it must not change, to an [N] tensor. It is
+            tried once on uniform distributions before the first token.
         width: Use only this many of the logits, such as `len(tokenizer)` for a padded head.
         sfc_memory_mb: The most to hold for SFC. Past it, the longest sequences lose theirs.
         max_rows: How many slots to reserve. It is needed only if `rows` is on a GPU, where it
