@@ -111,9 +111,15 @@ def assert_as_scored(traces):
             )
 
 
+def assert_judged(traces, classifier):
+    """A trace that was cut off has no probability."""
+    expected = stepdiv.confidence(traces, stepdiv.load_estimator(classifier)).values
+    np.testing.assert_allclose(np.array([t.meta["probability"] for t in traces], float), expected)
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_choice_gets_its_exact_trace(server, classifier, stream):
-    options = {"messages": CHAT, "n": 3, "seed": 1, "max_tokens": 12, "frequency_penalty": 0.5}
+    options = {"messages": CHAT, "n": 3, "seed": 1, "max_tokens": 8, "frequency_penalty": 0.5}
     traces = stepdiv.from_completion(
         server.client.chat.completions.create(**TRACED, **options, stream=stream)
     )
@@ -121,8 +127,7 @@ def test_each_choice_gets_its_exact_trace(server, classifier, stream):
     assert [t.text for t in traces] == [choice.message.content for choice in untraced.choices]
     assert "stepdiv" not in untraced.model_dump_json() and len({t.text for t in traces}) > 1
     assert_as_scored(traces)
-    expected = stepdiv.load_estimator(classifier).predict_proba(traces)[:, 1]
-    np.testing.assert_allclose([t.meta["probability"] for t in traces], expected)
+    assert_judged(traces, classifier)
 
 
 def test_several_prompts_and_a_stop_string(server):
@@ -159,13 +164,13 @@ def test_each_kind_of_end_among_several_requests(server):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_response_gets_its_exact_trace(server, classifier, stream):
+def test_a_response_gets_its_exact_trace(server, stream):
     options = {"input": CHAT, "temperature": 0, "max_output_tokens": 8}
     reply = server.client.responses.create(**TRACED, **options, stream=stream)
     (trace,) = stepdiv.from_completion(reply)
     untraced = server.client.responses.create(model=real.SMOL, **options)
     assert trace.text == untraced.output_text and "stepdiv" not in untraced.model_dump_json()
-    assert trace.finish_reason == "length" and "probability" in trace.meta
+    assert trace.finish_reason == "length" and trace.meta["probability"] is None
     assert_as_scored([trace])
 
 
@@ -213,12 +218,13 @@ def test_vllms_own_log_probabilities(server, api):
 
 
 @plain_only
-def test_the_manuals_example(server):
+def test_the_manuals_example(server, classifier):
     page, names = (Path(__file__).parents[2] / "docs" / "vllm.md").read_text(), {}
     example = re.findall(r"```py\n(.*?)```", page, re.S)[1].replace("Qwen/Qwen3-8B", real.SMOL)
     example = example.replace("http://localhost:8000/v1", str(server.client.base_url))
     exec(example.replace("KEY", KEY), names)
-    assert 0 < names["trace"].meta["probability"] < 1
+    assert names["trace"].finish_reason == "stop"
+    assert_judged([names["trace"]], classifier)
     assert_as_scored([names["trace"]])
 
 
