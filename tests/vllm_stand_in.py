@@ -196,8 +196,6 @@ class LLM:
 
     def sleep(self):
         self.asleep = True
-        for tensor in self.pool.tensors:
-            tensor.zero_()
 
     def wake_up(self):
         self.asleep = False

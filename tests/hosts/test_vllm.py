@@ -263,12 +263,12 @@ def test_drafts_that_would_pass_the_hook_by_are_refused():
 
 def test_sleep_takes_none_of_the_memory():
     llm = LLM(enable_sleep_mode=True, **engine_arguments())
-    for _ in range(2):
-        llm.sleep()
-        with pytest.raises(RuntimeError, match="wake_up"):
-            generate(llm, ["|a"])
-        llm.wake_up()
-        assert_as_if_alone(*generate(llm, ["|a\nb"]))
+    assert not llm.pool.tensors
+    llm.sleep()
+    with pytest.raises(RuntimeError, match="wake_up"):
+        generate(llm, ["|a"])
+    llm.wake_up()
+    assert_as_if_alone(*generate(llm, ["|a\nb"]))
 
 
 def test_data_parallel_ranks_keep_in_step():

@@ -113,7 +113,7 @@ def assert_as_scored(traces):
 
 def assert_judged(traces, classifier):
     """A trace that was cut off has no probability."""
-    expected = stepdiv.confidence(traces, stepdiv.load_estimator(classifier)).values
+    expected = stepdiv.confidence(traces, stepdiv.load_estimator(classifier))
     np.testing.assert_allclose(np.array([t.meta["probability"] for t in traces], float), expected)
 
 
