@@ -158,6 +158,9 @@ class Requests:
         traced = {at: request for at, request in enumerate(requests) if request}
         if not traced:
             return draw()
+        if logits.shape[1] < self.width:  # a fused head drew without them; the engine must go on
+            self.discard([self._key_in_slot[slots[at]] for at in traced])
+            return draw()
         self._commit(each for each in traced.values() if len(each.held) == self._in_flight)
         first_places = [self._spare] * self._states.max_num_reqs
         for at, request in traced.items():

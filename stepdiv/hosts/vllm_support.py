@@ -17,7 +17,7 @@ OLDEST = (0, 31)
 HOW_TO_START = "start it as LLM(model, **stepdiv.vllm.engine_arguments())"
 
 NO_PROCESSOR = f"its sampler lacks stepdiv's processor; {HOW_TO_START}"
-NO_ROW = "a request found no free row in the tracker, or its sampler never showed it"
+NO_ROW = "a request found no free row in the tracker, or its sampler did not show its logits"
 
 RESCORE = "generate without stepdiv and pass the text to stepdiv.score"
 

@@ -38,7 +38,7 @@ class Processor(LogitsProcessor):
         self.requests = _reserve(vllm_config, req_states)
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        """True keeps a request from any shortcut that would draw its tokens without logits."""
+        """True tells vLLM that the request needs its whole logits."""
         return self.requests.add(req_idx, sampling_params)
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:

@@ -261,6 +261,16 @@ def test_drafts_that_would_pass_the_hook_by_are_refused():
     assert not llm.waiting
 
 
+def test_a_sampler_with_no_logits_costs_the_trace_and_not_the_engine(monkeypatch):
+    llm = LLM(**engine_arguments())
+    with monkeypatch.context() as patch:
+        patch.setattr(vllm_stand_in, "WIDTH", 0)
+        patch.setattr(vllm_stand_in, "logits_of", lambda *_: torch.zeros(vllm_stand_in.CONTEXT, 0))
+        with pytest.raises(RuntimeError, match="did not show its logits"):
+            generate(llm, ["|a"])
+    assert_as_if_alone(*generate(llm, ["|a\nb"]))
+
+
 def test_sleep_takes_none_of_the_memory():
     llm = LLM(enable_sleep_mode=True, **engine_arguments())
     assert not llm.pool.tensors
