@@ -1,8 +1,8 @@
 """
 Runs the manual's examples, page by page, and checks what they make.
 
-Those marked `py` need a server or a larger model, and run in the slow tests. vllm.md's need vLLM,
-and tests/hosts/test_vllm_engine.py runs them.
+Those marked `py` need a server or a larger model, and run in the slow tests. The first of vllm.md
+needs vLLM, and tests/hosts/test_vllm_engine.py runs it.
 """
 
 import functools
@@ -45,7 +45,8 @@ def blocks_of(page, *kinds):
 
 
 def examples_of(page, whole):
-    return blocks_of(page, "python", *["py"] * (whole and page != "vllm.md"))
+    blocks = blocks_of(page, "python", "py") if whole else blocks_of(page, "python")
+    return blocks[1:] if page == "vllm.md" else blocks
 
 
 def commands_in(block):
