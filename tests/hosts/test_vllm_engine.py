@@ -61,7 +61,10 @@ def assert_as_in_transformers(traces, smol, **options):
     worst = 0
     for trace, scored in zip(traces, stepdiv.score(*smol, *ids, **options), strict=True):
         assert (trace.text, trace.prompt) == (scored.text, scored.prompt)
-        assert trace.settings == scored.settings | {"sampling": trace.settings["sampling"]}
+        of_the_run = {
+            x: own for x, own in trace.settings.items() if x in ("sampling", "instruction")
+        }
+        assert trace.settings == scored.settings | of_the_run
         for table in ("tokens", "steps", "csd", "sfc"):
             ours, theirs = getattr(trace, table), getattr(scored, table)
             assert ours.keys() == theirs.keys()
