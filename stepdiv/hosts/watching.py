@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from stepdiv.core.trace.trace import Trace
 from stepdiv.core.tracking.callbacks import STOP, OnStep, Step, end_as_stopped
@@ -18,6 +18,14 @@ from stepdiv.hosts.streamed_steps import StreamedSteps
 Item = TypeVar("Item")
 
 _NEEDS_ASYNC = "an async on_step can be awaited only in `async for`, over an async stream"
+
+
+class _Options(TypedDict, total=False):
+    steps: Steps
+    prompt: str | Sequence[Mapping[str, Any]] | None
+    token_classes: TokenClasses
+    thinking: Sequence[str] | None
+    request: Mapping[str, Any] | None
 
 
 class _Watched(Generic[Item]):
@@ -211,11 +219,11 @@ class _EitherWatchedStream(WatchedStream[Item], AsyncWatchedStream[Item]):  # ty
 
 @overload
 def watch(
-    stream: AsyncIterable[Item], on_step: OnStep | None = None, **options: Any
+    stream: AsyncIterable[Item], on_step: OnStep | None = None, **options: Unpack[_Options]
 ) -> AsyncWatchedStream[Item]: ...
 @overload
 def watch(
-    stream: Iterable[Item], on_step: OnStep | None = None, **options: Any
+    stream: Iterable[Item], on_step: OnStep | None = None, **options: Unpack[_Options]
 ) -> WatchedStream[Item]: ...
 def watch(
     stream: Any,
