@@ -136,21 +136,21 @@ class Tags:
 
     def on_low(
         self, action: Callable[[Step, str], object], at: str | None = None
-    ) -> Callable[[Step], None]:
+    ) -> Callable[[Step], object]:
         """
         An `on_step` callback that calls `action(step, tag)` for a step tagged `at` or lower. By
-        default that is the lower half of the vocabulary.
+        default that is the lower half of the vocabulary. The action may return `stepdiv.STOP`.
         """
         order = list(self.vocabulary)
         if at is not None and at not in order:
             raise ValueError(f"at must be one of {order}, got {at!r}")
         low = order[(len(order) + 1) // 2 if at is None else order.index(at) :]
 
-        def on_step(step: Step) -> None:
+        def on_step(step: Step) -> object:
             lines = map(str.strip, step.text.splitlines())
             found = {self._tag(match) for line in lines for match in self._pattern.finditer(line)}
-            if own := [tag for tag in low if tag in found]:
-                action(step, own[-1])
+            tags = [tag for tag in low if tag in found]
+            return action(step, tags[-1]) if tags else None
 
         return on_step
 

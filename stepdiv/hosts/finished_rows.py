@@ -7,7 +7,7 @@ differ several times in length.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class _LiveRows:
         live = torch.arange(self._size, device=newest.device) if self._live is None else self._live
         going_on = torch.isin(newest[live], self._end_tokens, invert=True).nonzero()[:, 0]
         if 0 < len(going_on) < len(live):
-            cache.reorder_cache(going_on)
+            cache.reorder_cache(cast(torch.LongTensor, going_on))
             self._live = live[going_on]
         if self._live is None:
             return args, inputs

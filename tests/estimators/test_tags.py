@@ -118,3 +118,9 @@ def test_a_low_tag_calls_back_during_tracking(at, steps):
     toy.track(toy.encode(text), on_step=TAGS.on_low(lambda *call: calls.append(call), at))
     assert [step.index for step, _ in calls] == steps
     assert calls[-1][1] == "guessing"
+
+
+def test_a_low_tag_can_end_its_sequence():
+    steps = []
+    toy.track(toy.encode("A [likely]\nB [guessing]"), on_step=steps.append)
+    assert [*map(TAGS.on_low(lambda *_: stepdiv.STOP), steps)] == [None, stepdiv.STOP]
