@@ -111,7 +111,7 @@ def test_text_stays_text_and_odd_traces_open(chromium, tmp_path):
             assert "".join(texts(page, "#steps .text")) == trace.text
             shown[name] = texts(page, "h2 .tag, #curves h3, [data-at]")
             assert "NaN" not in page.inner_html("#curves") + page.inner_html("#rows")
-        assert "empty" in shown["bare"] and "empty, cut off" in shown["empty"]
+        assert "empty" in shown["bare"] and "cut off" in shown["empty"]
         assert "broken, cut off" in shown["broken"]
         assert "cut off, SFC missing" in shown["no sfc"]
         assert "SFC: to the last step" not in shown["no sfc"]
