@@ -5,6 +5,7 @@ import toy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stepdiv import STOP
 from stepdiv.estimators import Case, TagConfidence, Tags
 from stepdiv.estimators.models.case import user
 from stepdiv.estimators.models.language_model import Prompt
@@ -123,4 +124,4 @@ def test_a_low_tag_calls_back_during_tracking(at, steps):
 def test_a_low_tag_can_end_its_sequence():
     steps = []
     toy.track(toy.encode("A [likely]\nB [guessing]"), on_step=steps.append)
-    assert [*map(TAGS.on_low(lambda *_: stepdiv.STOP), steps)] == [None, stepdiv.STOP]
+    assert [*map(TAGS.on_low(lambda *_: STOP), steps)] == [None, STOP]
