@@ -15,6 +15,7 @@ from stepdiv.core.trace.display import (
     step_confidences,
     uncertainty,
 )
+from stepdiv.core.trace.doubts import doubtful_span
 from stepdiv.core.trace.packing import Arrays
 from stepdiv.core.trace.pieces import pieces_of
 from stepdiv.core.trace.spans import Span, last_fields, offsets, overlapping
@@ -41,6 +42,7 @@ __all__ = [
     "comparison",
     "container",
     "departures",
+    "doubtful_span",
     "extra_measures",
     "folder",
     "has_logits",

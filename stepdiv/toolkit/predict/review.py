@@ -2,15 +2,13 @@
 
 import math
 import numbers
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stepdiv.core.answers import NUMBER, answer_span
-from stepdiv.core.trace import Floats, Span, Trace, as_traces
+from stepdiv.core.trace import Floats, Span, Trace, as_traces, doubtful_span
 from stepdiv.metrics.arguments import Indices
 from stepdiv.toolkit.files.verdicts import trace_id
 from stepdiv.toolkit.predict.confidence import confidence
@@ -34,28 +32,6 @@ class Doubt:
     confidence: float
     span: Span | None
     field: str | None
-
-
-def doubtful_span(trace: Trace) -> tuple[Span | None, str | None]:
-    """The least likely value of JSON; else of the answer and its numbers; else of its words."""
-
-    def least_likely(spans: Iterable[Span]) -> Span | None:
-        chosen = (span for span in spans if span.n_tokens)
-        return min(
-            chosen, key=lambda x: -math.inf if math.isnan(x.logprob) else x.logprob, default=None
-        )
-
-    if not trace.tokens:
-        return None, None
-    if span := least_likely((fields := trace.fields()).values()):
-        return span, next(path for path, each in fields.items() if each is span)
-    text = trace.answer_text if trace.answer_text.strip() else trace.text
-    start, stated = len(trace.text) - len(text), answer_span(text)
-    values = [stated, *(match.span() for match in NUMBER.finditer(text))]
-    for places in (values, (m.span() for m in re.finditer(r"\w+|\S", text))):
-        if span := least_likely(trace.span(start + a, start + b) for a, b in filter(None, places)):
-            return span, None
-    return None, None
 
 
 def how_many(budget: float, size: int) -> int:
