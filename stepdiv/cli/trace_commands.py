@@ -2,7 +2,6 @@
 
 import enum
 import heapq
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,10 +28,10 @@ from stepdiv.core.trace import (
     marked_step,
     number,
     printable,
-    request_settings,
     scan,
     shortened,
 )
+from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.table_files import as_part, write_table
 
 if TYPE_CHECKING:
@@ -71,18 +70,11 @@ def _outcome(trace: Trace) -> list[str]:
     return notes + ["cut off"] * trace.cut_off + ["broken"] * trace.broken
 
 
-def _question(trace: Trace) -> str:
-    """As its file had it, or else the user's last message without the chat template's roles."""
-    if (question := trace.meta.get("question")) and question != trace.prompt:
-        return str(question)
-    asked = trace.prompt[trace.settings.get(request_settings.QUESTION_START) or 0 :]
-    return shortened(re.sub(r"\n(?:assistant|model)\s*$", "", asked), 1000)
-
-
 def _print_heading(names: list[str], trace: Trace) -> None:
     if trace.sample:
         names = [*names, f"sample {trace.sample}"]
-    question = _question(trace)
+    question, _ = question_and_chat(trace)
+    question = question if question == trace.meta.get("question") else shortened(question, 1000)
     out.print(printable(", ".join(names) + (f": {question}" if question else "")), style="bold")
 
 

@@ -25,9 +25,9 @@ from stepdiv.core.trace import (
 )
 from stepdiv.core.trace.signals import compared_columns, extra_stats, is_probability
 from stepdiv.report.confidence_text import confidence_texts
-from stepdiv.report.questions import question_and_chat
 from stepdiv.report.step_charts import DIVERGENCES, TABLE_NAMES, curve
 from stepdiv.toolkit.files.export import HEADLINE_STATS
+from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.verdicts import trace_id, version_1_id
 from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
 from stepdiv.toolkit.predict.grouping import samples_by_question

@@ -12,7 +12,7 @@ from solutions import logged, solutions
 import stepdiv
 from stepdiv.report import write_report
 from stepdiv.report.confidence_text import confidence_texts, threshold_text
-from stepdiv.report.questions import question_and_chat
+from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.predict.confidence import Confidence
 
 CHAT = [

@@ -40,7 +40,7 @@ def question_and_chat(trace: Trace) -> tuple[str, str]:
     question = trace.meta.get("question")
     if chat := _chat_text(question):
         return _last_user_turn(chat), trace.prompt or chat
-    if question:
+    if question and question != trace.prompt:
         is_text = isinstance(question, str)
         return question if is_text else json.dumps(question, ensure_ascii=False, default=str), ""
     if start := trace.settings.get(QUESTION_START):
