@@ -65,16 +65,21 @@ class Describer:
         return as_plain(described | ({} if self._classifier is None else self._verdict(trace)))
 
 
-def check_classifier(classifier: Any, tracker: stepdiv.Tracker, file: Path) -> None:
+def check_classifier(classifier: Any, tracker: stepdiv.Tracker, tokenizer: Any, file: Path) -> None:
     """Judges a made-up trace, so that what would fail on every request fails now."""
-    for token in range(3):
+    # A trace with no words is given no confidence, and so would pass any check.
+    for token in tokenizer.encode("It is 2.\n\nSo it is 2.", add_special_tokens=False):
         tracker.update(torch.zeros(1, tracker.settings["width"]), [token])
     (trace,) = tracker.finish()
     trace.end("stop")
-    try:
-        stepdiv.confidence([trace], classifier)
-    except ValueError as error:
-        raise ValueError(f"{file} cannot judge this server's traces: {error}") from None
+    for logits in ("processed", trace.settings["logits"]):  # a request may bring a grammar
+        trace.settings["logits"] = logits
+        try:
+            stepdiv.confidence([trace], classifier)
+            return
+        except ValueError as error:
+            fault = error
+    raise ValueError(f"{file} cannot judge this server's traces: {fault}")
 
 
 def _vllm_arguments(model: str, given: list[str], own: dict[str, Any]) -> Any:
@@ -143,14 +148,13 @@ def serve(
     ServeSubcommand().validate(args)
     config = AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_engine_config()
     check_config(config)
-    tracker = stepdiv.Tracker(
-        cached_tokenizer_from_config(config.model_config), **options, eos_token_id=[]
-    )
+    tokenizer = cached_tokenizer_from_config(config.model_config)
+    tracker = stepdiv.Tracker(tokenizer, **options, eos_token_id=[])
     tracker.settings.update(
         worker_settings(config.model_config, config.model_config.get_vocab_size())
     )
     if classifier_file:
-        check_classifier(classifier, tracker, classifier_file)
+        check_classifier(classifier, tracker, tokenizer, classifier_file)
     Middleware.make_engine = functools.partial(
         TracedEngine, tracker=tracker, describe=Describer(classifier), wait=wait
     )

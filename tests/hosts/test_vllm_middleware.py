@@ -11,8 +11,8 @@ import vllm_stand_in
 from vllm_stand_in import LLM, SamplingParams, logits_of
 
 import stepdiv
-from stepdiv.cli.serve import Describer
-from stepdiv.hosts import Middleware, TracedEngine
+from stepdiv.cli.serve import Describer, check_classifier
+from stepdiv.hosts import Middleware, TracedEngine, worker_settings
 
 
 class AsyncLLM:
@@ -197,3 +197,20 @@ def test_a_request_that_a_sleep_aborts_before_its_first_token_is_answered_by_vll
     server.engine.llm.add_request = abort
     reply = asyncio.run(server.post(prompt="|a", stepdiv=True))
     assert reply == (200, {"choices": [{"index": 0, "finish_reason": "abort"}]})
+
+
+@pytest.mark.parametrize("grammar", [None, "json"])
+def test_a_gate_of_other_settings_is_refused_at_start_up(monkeypatch, grammar):
+    vllm_stand_in.install(monkeypatch)
+    llm, params = LLM(**stepdiv.vllm.engine_arguments()), SamplingParams(structured_outputs=grammar)
+    traces = stepdiv.vllm.generate(llm, [f"{i}|a<eos>" for i in range(8)], params)
+    gate = stepdiv.Gate("length", risk=0.9).fit(traces, [True] * 8)
+
+    def start(**options):
+        tracker = stepdiv.Tracker(toy.tokenizer(), eos_token_id=[], **options)
+        tracker.settings.update(worker_settings(llm.model_config, vllm_stand_in.WIDTH))
+        check_classifier(gate, tracker, toy.tokenizer(), "gate")
+
+    start()
+    with pytest.raises(ValueError, match="gate cannot judge this server's traces"):
+        start(steps="sentence")

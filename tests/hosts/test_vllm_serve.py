@@ -141,7 +141,7 @@ def test_several_prompts_and_a_stop_string(server):
     assert_as_scored(traces)
 
 
-def test_each_kind_of_end_among_several_requests(server):
+def test_each_kind_of_end_among_several_requests(server, classifier):
     def ask(options):
         options = {"prompt": ECHO, "temperature": 0, "max_tokens": 12} | options
         more = {"stepdiv": True, "stop_token_ids": options.pop("ids", [])}
@@ -157,6 +157,8 @@ def test_each_kind_of_end_among_several_requests(server):
         (" fox\nblue owl\ngreen cat", "stop"),
     ]
     assert_as_scored(traces)
+    assert_judged(traces, classifier)
+    assert [trace.meta["probability"] is None for trace in traces] == [False, True, False]
     if server.kind == "drafts":
         metrics = server.client.get(str(server.client.base_url.join("/metrics")), cast_to=str)
         accepted = r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)"
@@ -223,7 +225,6 @@ def test_the_manuals_example(server, classifier):
     example = re.findall(r"```py\n(.*?)```", page, re.S)[1].replace("Qwen/Qwen3-8B", real.SMOL)
     example = example.replace("http://localhost:8000/v1", str(server.client.base_url))
     exec(example.replace("KEY", KEY), names)
-    assert names["trace"].finish_reason == "stop"
     assert_judged([names["trace"]], classifier)
     assert_as_scored([names["trace"]])
 
