@@ -42,7 +42,7 @@ class ServerEngine:
         if config.template:
             self._extra_body["chat_template_kwargs"] = config.template
         self._outages_left = 0
-        self.allow_fewer_logprobs(config.top_logprobs)
+        self._model = self._served_model(config.top_logprobs)
         plugin = self._client.get("stepdiv")
         if isinstance(plugin, Failure):  # which must not be taken for a server without the plugin
             self._check_server(plugin, {"max_tokens": 64})
@@ -52,6 +52,7 @@ class ServerEngine:
         self.dtype = "exact traces" if self._exact else "log-probabilities"
         if self._exact:
             self._extra_body["stepdiv"] = True
+            self._model = self._served_model(config.top_logprobs)
         for name in ("steps", *_NEED_LOGITS):
             asked = config.tracking.get(name)
             asked = list(asked) if isinstance(asked, tuple) else asked
@@ -64,10 +65,11 @@ class ServerEngine:
 
     def allow_fewer_logprobs(self, fewest: int) -> None:
         """A run that has traces with fewer than it asks for can go on with as few."""
-        config, fewest = self._config, min(fewest, self._config.top_logprobs)
-        self._model = ServedModel(
-            self._client, config.model, self._extra_body, config.system, fewest
-        )
+        self._model = self._served_model(min(fewest, self._config.top_logprobs))
+
+    def _served_model(self, fewest: int) -> ServedModel:
+        config = self._config
+        return ServedModel(self._client, config.model, self._extra_body, config.system, fewest)
 
     def replies(
         self,

@@ -13,12 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy
 from commands import run, sums, write
 from servers import chat_reply, free_port, stand_in
 from torch.distributed import HashStore
 
 import stepdiv
 from stepdiv import estimators as e
+from stepdiv.cli.serve import Describer
 from stepdiv.hosts.served_model import CONTROL
 from stepdiv.toolkit.files.problems import read_problems
 from stepdiv.toolkit.runs.ranks import TorchrunRanks
@@ -493,3 +495,21 @@ def test_rank_0_fails_for_an_outage_on_any_rank():
         first, _ = (pool.submit(fill, rank) for rank in range(2))
         with pytest.raises(OSError, match="failed on 2 of its requests"):
             first.result()
+
+
+def test_a_run_takes_the_exact_traces_of_stepdiv_serve(monkeypatch):
+    exact = toy.track(toy.encode("So\n2"))
+    exact.end("stop")
+    choice = {"index": 0, "message": {"content": exact.text}, "finish_reason": "stop"}
+
+    def answer(body):
+        return 200, {
+            "choices": [choice | {"stepdiv": body.get("stepdiv") and Describer(None)(exact)}]
+        }
+
+    monkeypatch.setattr("stepdiv.hosts.client.Client.get", lambda *_: {"settings": exact.settings})
+    Path("one.csv").write_text("question,answer\n1+1,2\n")
+    with stand_in(answer) as (url, _):
+        run("generate", "one.csv", "--base-url", url, "--model", "m", "-o", "run")
+    (trace,) = stepdiv.load("run")
+    assert trace.label and np.array_equal(trace.tokens["entropy"], exact.tokens["entropy"])
