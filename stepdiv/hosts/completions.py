@@ -66,7 +66,10 @@ def _why_no_tokens(choice: Choice) -> str:
     if choice.filtered:
         return "the server's content filter withheld the reply"
     if choice.content.strip():
-        return f"the reply has no log-probabilities; ask for them with {choice.option}"
+        why = f"the reply has no log-probabilities; ask for them with {choice.option}"
+        if choice.finish_reason == "interrupted":
+            why += ". It also ends before its last chunk, which is where stepdiv serve puts a trace"
+        return why
     if choice.calls:
         names = ", ".join(call.name for call in choice.calls.values())
         return f"the reply is only a tool call ({names}), which came with no log-probabilities"
@@ -75,13 +78,14 @@ def _why_no_tokens(choice: Choice) -> str:
 
 def _cut_off_before_its_text(choice: Choice, prompt: str, settings: dict[str, Any]) -> Trace:
     """Many servers score no thinking. To leave such a reply out would raise a run's accuracy."""
-    if choice.finish_reason != "length" or choice.content.strip() or choice.calls:
+    ended_early = choice.finish_reason in ("length", "interrupted")
+    if not ended_early or choice.filtered or choice.content.strip() or choice.calls:
         raise ValueError(_why_no_tokens(choice))
     tokens, steps = text_columns([], np.zeros(0, np.int64), np.zeros(0, bool))
     unscored = {"logprob": np.zeros(0, np.float32)}
     return Trace(
         prompt=prompt,
-        finish_reason="length",
+        finish_reason=choice.finish_reason,
         tokens=tokens | unscored,
         steps=steps | unscored | {"thinking": np.zeros(0, bool)},
         answer_start=0,

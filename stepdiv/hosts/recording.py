@@ -193,9 +193,7 @@ class Recording:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         try:
             if kind is None:
-                # A streamer ends a moment before its thread's generate returns.
-                with self._state:
-                    self._state.wait_for(lambda: not any(x._wanted() for x in self._running))
+                self._wait_for_other_threads()
                 self._finish_the_rest()
         finally:
             self._opener = None
@@ -210,6 +208,26 @@ class Recording:
             self._callback.raise_error("they are in the recording's traces")
         if kind is None and self.takes_guests and self.missed:
             raise RuntimeError(f"a generate on another thread was not recorded. {self.missed}")
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None:
+                await asyncio.to_thread(self._wait_for_other_threads)
+        except asyncio.CancelledError:
+            kind = asyncio.CancelledError
+            raise
+        finally:
+            self.__exit__(kind)
+
+    def _wait_for_other_threads(self) -> None:
+        """A streamer's generate outlasts its stream, and by far if the reader leaves early."""
+        with self._state:
+            self._state.wait_for(lambda: not any(x._wanted() for x in self._running))
+        if self._callback is not None:
+            self._callback.wait()
 
     def claim(self, guest: bool = False, streams: bool = False) -> Claim:
         if not guest:
@@ -264,6 +282,7 @@ def record(
     The traces are of the raw logits, whatever the penalties and sampling settings, and what is
     generated does not change. After beam search, assisted decoding, prompt lookup and continuous
     batching, they take one more forward pass. Several threads may each record the same model.
+    The block's end waits for calls that are still running, so in a coroutine use `async with`.
 
     Args:
         model: A transformers model.

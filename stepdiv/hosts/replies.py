@@ -247,6 +247,8 @@ def _unwrapped(chunk: Chunk) -> Chunk:
     """A line of a batch's output holds the reply or its error, and LangChain wraps a message."""
     inner = chunk.get("response")
     chunk = inner["body"] if isinstance(inner, Mapping) and inner.get("body") else chunk
+    if chunk.get("type") == "chunk" and isinstance(chunk.get("chunk"), Mapping):
+        chunk = chunk["chunk"]  # an event of OpenAI's chat.completions.stream
     for name in ("kwargs", "data"):
         if isinstance(chunk.get(name), Mapping) and "response_metadata" in chunk[name]:
             chunk = chunk[name]

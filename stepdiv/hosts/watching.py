@@ -42,13 +42,15 @@ class _Watched(Generic[Item]):
         """For each choice, the first step at which the callback returned STOP."""
         self._fault: Exception | None = None
         self._traces: list[Trace] | None = None
-        self._ended = self._stopped = False
+        self._has_chunks = self._ended = self._stopped = False
 
     @property
     def traces(self) -> list[Trace]:
         """What `from_completion` gives, or raises, for the chunks that have come."""
         if self._fault is not None:
             raise self._fault
+        if self._ended and not self._has_chunks:
+            return []
         if self._traces is None:
             if not (self._choices or self._ended):
                 raise RuntimeError("no choice has come yet; iterate over what watch returned")
@@ -61,7 +63,7 @@ class _Watched(Generic[Item]):
     def _read(self, chunk: Item) -> None:
         """A chunk that cannot be read is passed on all the same, and `traces` says why."""
         self._chunks.append(chunk)
-        self._traces = None
+        self._traces, self._has_chunks = None, True
         if self._fault is None:
             try:
                 add_chunks(chunk, self._choices)
@@ -245,7 +247,8 @@ def watch(
 
     An async stream takes `async with` and `async for`. The end of the block closes the stream, as
     does `close()`. `traces` is what `from_completion` gives for the chunks that have come, so a
-    stream that broke or was left early gives traces that are "interrupted".
+    stream that broke or was left early gives traces that are "interrupted", or none if no chunk
+    came. A task that is cancelled gives `on_step` no more steps.
 
     Args:
         stream: The chunks of one reply, in any form that `from_completion` takes.

@@ -67,6 +67,25 @@ def test_each_task_gets_the_calls_that_it_sends_to_threads(model):
     assert asyncio.run(both()) == [["a"], ["b"]]
 
 
+def test_the_event_loop_goes_on_while_an_async_block_waits_for_its_call(model):
+    began, may_go_on = threading.Event(), threading.Event()
+
+    def held(ids, scores):
+        began.set()
+        assert may_go_on.wait(20)
+        return scores
+
+    async def leave_early():
+        async with stepdiv.record(model, toy.tokenizer()) as recording:
+            arguments = request("a", logits_processor=[held])
+            threading.Thread(target=recording.generate, kwargs=arguments).start()
+            await asyncio.to_thread(began.wait)
+            asyncio.get_running_loop().call_soon(may_go_on.set)
+        return prompts(recording)
+
+    assert asyncio.run(leave_early()) == ["a"]
+
+
 def test_another_users_call_never_joins_a_recording_whose_own_thread_generates(model):
     steps = []
     with stepdiv.record(model, toy.tokenizer(), on_step=steps.append) as recording:

@@ -354,7 +354,8 @@ def test_a_callbacks_exception_comes_out_of_the_loop_and_loses_nothing():
         ([chunk({"content": "a\nb"}, reason="stop")], ValueError, "logprobs=True"),
         ([*chat()[:2], {"error": "down"}, *chat()[2:]], ServerFailure, "down"),
         ([*chat()[:2], 5], TypeError, "must be a dict"),
-        ([], ValueError, "not a server's reply"),
+        ([{"id": 1}], ValueError, "not a server's reply"),
+        ([chunk({"content": "a\nb"})], ValueError, "where stepdiv serve puts a trace"),
     ],
 )
 def test_what_gives_no_trace_still_passes(chunks, kind, message):
@@ -364,6 +365,30 @@ def test_what_gives_no_trace_still_passes(chunks, kind, message):
         _ = watched.traces
     with pytest.warns(UserWarning, match=f"on_step could not follow.*{message}"):
         assert [*watch(chunks, id)] == chunks
+
+
+def test_a_stream_that_ends_before_its_first_token():
+    steps, opened = [], [*chat(index=0), chunk({"role": "assistant", "content": ""}, index=1)]
+    with watch(opened, steps.append) as watched:
+        list(watched)
+    whole, empty = watched.traces
+    assert (whole.finish_reason, empty.finish_reason, empty.n_tokens) == ("stop", "interrupted", 0)
+    assert {step.row for step in steps} == {0}
+    with watch(chat()) as unread:
+        pass
+    assert unread.traces == []
+
+
+def test_the_events_of_openais_stream_helper():
+    chunks = [chunk({"role": "assistant"}), *chat()]
+    sent = [each | {"object": "chat.completion.chunk", "created": 1} for each in chunks]
+    with stand_in(lambda _: (200, iter(sent))) as (url, _):
+        client, steps = openai.OpenAI(base_url=url, api_key="key"), []
+        with client.chat.completions.stream(model="m", messages=[]) as stream:
+            events = list(watched := watch(stream, steps.append))
+    assert_same(watched.traces, from_completion(chunks))
+    assert_same(from_completion(events), watched.traces)
+    assert_steps_of_logprobs(steps, watched.traces)
 
 
 def test_what_is_no_stream_is_refused():

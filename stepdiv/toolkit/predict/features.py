@@ -14,7 +14,13 @@ from stepdiv.core.trace.signals import added_columns, signals_in
 from stepdiv.core.trace.trace_batch import Features, LacksColumn, TraceBatch
 from stepdiv.toolkit.predict.confidence import can_be_judged, signals_of, why_unjudged
 from stepdiv.toolkit.predict.drift import Reservoir
-from stepdiv.toolkit.predict.feature_groups import GROUPS, USUAL, WITHOUT_LOGITS, group_named
+from stepdiv.toolkit.predict.feature_groups import (
+    BETWEEN_STEPS,
+    GROUPS,
+    USUAL,
+    WITHOUT_LOGITS,
+    group_named,
+)
 from stepdiv.toolkit.predict.fitting import medians
 from stepdiv.toolkit.predict.provenance import SeenSettings, UnfitTrace, check_kind, check_settings
 from stepdiv.toolkit.predict.trace_classifier import TakesTraces
@@ -35,6 +41,8 @@ _KNOWN = f"groups must be some of {list(GROUPS)}, or step columns, such as extra
 def missing_signal(place: int, group: str, column: object) -> UnfitTrace:
     option = _MADE_WITH.get(group.partition("/")[0])
     advice = f"make it with {option}" if option else _KNOWN
+    if group.startswith(BETWEEN_STEPS) and group not in GROUPS:
+        advice = "a measure of your own needs extra_divergences=, and a class token_classes="
     return UnfitTrace(place, f"lacks the signal {group!r} (no column {column}); {advice}")
 
 
