@@ -145,7 +145,7 @@ def test_transformers_serve_gives_what_the_model_gives_here(tmp_path):
     local = e.LocalModel(*real.load())
     port = free_port()
     command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve", real.SMOL]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--device", "cpu"]
     with started(command, tmp_path / "log", "running on"):
         served = e.Endpoint(real.SMOL, base_url=f"http://127.0.0.1:{port}/v1", api_key=KEY)
         question = ["What is the capital of France?"]
