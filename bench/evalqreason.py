@@ -4,7 +4,7 @@ EvalQReason's tables for one run, with the baselines that they must beat.
     python bench/evalqreason.py RUN > results.json
 
 The tables are those of `stepdiv evaluate RUN --divergence-table`, in 5 folds. What the divergences
-add is from 5 repeats of 5 folds, with paired 95% intervals.
+add is from 5 repeats of 5 folds, with paired 95% intervals. It takes about a quarter of an hour.
 """
 
 import json
