@@ -22,6 +22,7 @@ from torch import Tensor
 
 from stepdiv.core.ops import checks
 from stepdiv.core.tracking.config import SFC_MEMORY_MB
+from stepdiv.core.tracking.copies import Copies
 from stepdiv.core.tracking.host_tokens import HostTokenTracker
 from stepdiv.core.tracking.pool import upload
 from stepdiv.core.tracking.stops import StopStrings
@@ -39,17 +40,14 @@ class _Drawn:
 
     def __init__(self, output: Any) -> None:
         both = torch.cat([output.num_sampled[:, None], output.sampled_token_ids], 1)
-        self._copy, self._arrived = both.to("cpu", non_blocking=True), None
-        if not both.is_cpu:
-            self._arrived = torch.accelerator.current_stream(both.device).record_event()
+        self._copy = Copies[None]()
+        self._copy.start(both, None)
         self._rows: list[list[int]] = []
 
     def of(self, at: int) -> list[int]:
         """The tokens of the request at this place in the batch: none in the middle of a prompt."""
-        if not self._rows:
-            if self._arrived is not None:
-                self._arrived.synchronize()
-            self._rows = self._copy.tolist()
+        for values, _ in self._copy.arrived(wait=True):
+            self._rows = values.tolist()
         count, *tokens = self._rows[at]
         return tokens[:count]
 
