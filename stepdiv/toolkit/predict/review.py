@@ -10,6 +10,7 @@ import numpy as np
 
 from stepdiv.core.trace import Floats, Span, Trace, as_traces, doubtful_span
 from stepdiv.metrics.arguments import Indices
+from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.verdicts import trace_id
 from stepdiv.toolkit.predict.confidence import confidence
 
@@ -91,6 +92,7 @@ def review_row(doubt: Doubt, score_name: str) -> dict[str, Any]:
         "group": trace.group,
         "sample": trace.sample,
     }
-    row |= {"question": trace.meta.get("question") or trace.prompt, "answer": trace.answer}
+    question, chat = question_and_chat(trace)
+    row |= {"question": question, "answer": trace.answer}
     row |= {score_name: doubt.confidence, "doubtful": span and span.text, "field": doubt.field}
-    return row | {"context": context, "response": trace.answer_text or trace.text}
+    return row | {"context": context, "response": trace.answer_text or trace.text, "chat": chat}

@@ -54,6 +54,19 @@ def test_the_most_doubtful_come_first_each_with_its_span():
         stepdiv.review(traces, budget=5.0)
 
 
+def test_a_list_quotes_a_chats_last_question_and_then_all_of_it():
+    asked = trace(("It is 4", -1))
+    asked.meta["question"] = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "What is 2 + 2?"},
+    ]
+    stepdiv.save([asked], "chat.safetensors")
+    run("review", "chat.safetensors")
+    (row,) = pandas.read_csv("review.csv").itertuples()
+    assert row.question == "What is 2 + 2?"
+    assert row.chat.splitlines() == ["system: Be brief.", "user: What is 2 + 2?"]
+
+
 def test_verdicts_come_back_as_labels():
     lines = [{k: x for k, x in line.items() if k != "answer"} for line in logged(20, 2)]
     Path("log.jsonl").write_text("\n".join(map(json.dumps, lines)))
