@@ -128,6 +128,11 @@ class PlacedTokens:
         return True
 
 
+def _contents(steps: list[Step]) -> list[tuple[int, int, str, float]]:
+    """Two readings may put other tokens under one text, which their log-probabilities show."""
+    return [(x.start, x.length, x.text, np.nan_to_num(x.logprob, nan=1.0)) for x in steps]
+
+
 class StreamedSteps:
     """Gives each step of one choice once, when no later token can join it."""
 
@@ -136,8 +141,7 @@ class StreamedSteps:
         self._markers = tuple(marker for form in reading.forms for marker in form if marker)
         self._tokens = PlacedTokens(reading)
         self._starts = StepStarts(reading.rule)
-        self._given: list[tuple[int, str]] = []
-        """The first token and the text of each step so far."""
+        self._given: list[Step] = []
         self._end = 0
         """The first token after those steps."""
         self._follows = True
@@ -149,7 +153,7 @@ class StreamedSteps:
             if self._tokens.update(choice):
                 self._starts = StepStarts(self._reading.rule, self._end)
                 texts = self._tokens.spelling.texts[: self._end]
-                self._follows = "".join(texts) == "".join(text for _, text in self._given)
+                self._follows = "".join(texts) == "".join(step.text for step in self._given)
             try:
                 ends = self._new_ends() if self._follows else []
                 return self._steps(choice, ends) if ends else []
@@ -168,14 +172,14 @@ class StreamedSteps:
         # An exact trace comes too late for the first steps, and all must have the same fields.
         trace = self._reading.trace(replace(choice, exact=None) if choice.tokens else choice)
         steps, self._ended = list(steps_of(trace, self._row)), True
-        if self._given != [(step.start, step.text) for step in steps[:-1][: len(self._given)]]:
+        if _contents(self._given) != _contents(steps[:-1][: len(self._given)]):
             warnings.warn(
                 f"the end of choice {self._row} changed how its tokens lie along its text, so the "
                 "steps that on_step was given differ from those of its trace",
                 RuntimeWarning,
                 stacklevel=2,
             )
-            return [step for step in steps if step.start >= self._end or step.last]
+            return [step for step in steps if step.start + step.length > self._end or step.last]
         return steps[len(self._given) :]
 
     def _new_ends(self) -> list[int]:
@@ -195,7 +199,7 @@ class StreamedSteps:
 
     def _steps(self, choice: Choice, ends: list[int]) -> list[Step]:
         """They are measured as a trace of their own, after the step before them."""
-        starts = [*(start for start, _ in self._given[-1:]), self._end, *ends]
+        starts = [*(step.start for step in self._given[-1:]), self._end, *ends]
         rows = slice(starts[0], starts[-1])
         sources = np.array(self._tokens.sources[rows])
         known = sources[sources != UNKNOWN]
@@ -212,6 +216,6 @@ class StreamedSteps:
         steps: list[Any] = list(steps_of(trace, self._row))[-len(ends) :]
         for at, step in enumerate(steps):
             steps[at] = replace(step, index=len(self._given), start=self._end, last=False)
-            self._given.append((self._end, step.text))
+            self._given.append(steps[at])
             self._end += step.length
         return steps

@@ -307,6 +307,17 @@ def test_steps_that_the_end_contradicts_are_warned_of():
     assert [step.last for step in steps] == [False, False, True]
 
 
+def test_a_step_whose_text_the_end_keeps_and_whose_tokens_it_changes_is_warned_of():
+    garbled = [(LOST, "", "reasoning_content"), (LOST, "√", "reasoning_content")]
+    rows = *thought("First", " cat"), *garbled, *thought("2", " cat", " cat", ". ")
+    chunks, steps = stream_of(*rows, "First", ". ", "\n\n", ".\n", "\n\n", "$$"), []
+    with pytest.warns(RuntimeWarning, match="differ from those of its trace"):
+        [*(watched := watch(chunks, steps.append, steps=4))]
+    (trace,) = watched.traces
+    assert [step.text for step in steps] == trace.steps["text"]
+    assert [step.logprob for step in steps] != trace.steps["logprob"].tolist()
+
+
 @pytest.mark.parametrize("garbled", [False, True])
 def test_the_work_is_linear(monkeypatch, garbled):
     read, reply_text, measured = [], streamed_steps.reply_text, streamed_steps.measured
