@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -22,6 +23,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 GPU = torch.cuda.is_available()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection goes through all that the tests have imported
+
+
+@pytest.fixture
+def few_draws(monkeypatch):
+    """For tests that compute many bootstrap intervals, and do not check how wide they are."""
+    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
 @dataclass

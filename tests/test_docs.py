@@ -147,7 +147,9 @@ def url(monkeypatch):
         if examples_of(page, whole) and page != "README.md"
     ],
 )
-def test_examples_give_the_right_results(page, whole, url, tmp_path, monkeypatch, capsys):
+def test_examples_give_the_right_results(
+    page, whole, url, tmp_path, monkeypatch, capsys, few_draws
+):
     options = {"dtype": torch.float32}
     if not whole:  # a model's first layers take the same calls
         options["num_hidden_layers"] = 2

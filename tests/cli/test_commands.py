@@ -133,14 +133,15 @@ def test_fit_predict_and_filter():
         run("predict", "unseen", "--classifier-file", "steps", "--accepted-only")
 
 
-def test_evaluate():
+def test_evaluate(few_draws):
     stepdiv.save(solutions(), "run")
-    report = run("evaluate", "run", "--by", "level", "--json")
+    report = run("evaluate", "run", "--by", "level", "--folds", 3, "--json")
     scores = report["scores"]
     assert scores["logistic classifier"]["auroc_interval"][0] > 0.85 > scores["length"]["auroc"]
     assert report["by"]["level"]["1"]["traces"] == 60
     assert report["first_error"]["worst step's classifier"]["f1"] > 0.8
-    text = run("evaluate", "run", "--divergence-table", "--classifier", "logistic", "--folds", 2)
+    stepdiv.save(solutions(30), "few")
+    text = run("evaluate", "few", "--divergence-table", "--classifier", "logistic", "--folds", 2)
     assert "mean entropy" in text and "sfc/hellinger" in text
 
 
@@ -152,7 +153,7 @@ def test_the_demo():
         run("demo", "--model", "never-loaded", "-o", "absent/demo.safetensors")
 
 
-def test_doctor_passes_and_can_fail(monkeypatch):
+def test_doctor_passes_and_can_fail(monkeypatch, quick_interpreter):
     checks = run("doctor", "--json")["backends"]
     assert {c["status"] for c in checks if c["backend"] in ("cpu", "torch")} == {"ok"}
     right = backend_torch.divergences

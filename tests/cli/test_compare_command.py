@@ -33,7 +33,7 @@ def save_rounded(name, levels):
 
 
 @pytest.fixture(autouse=True)
-def models(monkeypatch, tmp_path):
+def models(monkeypatch, tmp_path, few_draws):
     monkeypatch.chdir(tmp_path)
     save_model()
     Path("text.txt").write_text(TEXT, "utf-8")

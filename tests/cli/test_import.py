@@ -78,7 +78,7 @@ def test_a_log_as_it_may_be_saved(encoding):
 
 
 @pytest.mark.parametrize("k", [0, 3])
-def test_the_toolkit_works_without_logits(k, monkeypatch):
+def test_the_toolkit_works_without_logits(k, monkeypatch, few_draws):
     monkeypatch.setattr(importing, "_SHARD", 5000)
     lines = logged(120, 2)
     for seed, line in enumerate(lines if k else ()):

@@ -140,6 +140,7 @@ def test_choices_come_from_log_probabilities_and_images_are_sent(server):
         assert np.isnan(judge.whole(cases("rambling")))
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_what_the_model_gives_here(tmp_path):
     pytest.importorskip("transformers.cli", reason="transformers 4 has another server")
     local = e.LocalModel(*real.load())

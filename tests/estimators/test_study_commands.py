@@ -42,9 +42,7 @@ def study(*arguments):
     return [table["rows"] for table in json.loads(run("study", *arguments, "--json"))["tables"]]
 
 
-@pytest.fixture(autouse=True)
-def few_draws(monkeypatch):
-    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 20)
+pytestmark = pytest.mark.usefixtures("few_draws")
 
 
 @pytest.fixture(scope="module")

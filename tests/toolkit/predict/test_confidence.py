@@ -24,9 +24,8 @@ FILES = Path(__file__).parent / "files"
 
 
 @pytest.fixture(autouse=True)
-def quickly_in_a_scratch_folder(monkeypatch, tmp_path):
+def quickly_in_a_scratch_folder(monkeypatch, tmp_path, few_draws):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
 def reply(*pairs, **more):

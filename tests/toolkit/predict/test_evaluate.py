@@ -17,22 +17,23 @@ from stepdiv import metrics
 
 
 @pytest.fixture(autouse=True)
-def quickly_in_a_scratch_folder(monkeypatch, tmp_path):
+def quickly_in_a_scratch_folder(monkeypatch, tmp_path, few_draws):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
 
 
 def test_a_response_that_is_cut_off_before_its_first_token_is_not_called_empty():
     nothing = [stepdiv.Trace(label=False, finish_reason=x) for x in ("length", "length", "eos")]
     with pytest.warns(UserWarning, match="left out 3 traces: 2 cut off, 1 empty"):
-        stepdiv.evaluate([*solutions()[:40], *nothing], features=["numbers"])
+        stepdiv.evaluate([*solutions()[:40], *nothing], features=["numbers"], folds=2)
 
 
 def test_evaluate_gives_what_the_command_prints():
     traces = solutions()[:40]
     stepdiv.save(traces, "run")
     with pytest.warns(UserWarning, match="left out 1 traces"):
-        found = stepdiv.evaluate([*traces, awkward.broken()], features=["numbers"], by="level")
+        found = stepdiv.evaluate(
+            [*traces, awkward.broken()], features=["numbers"], by="level", folds=2
+        )
     right, shortness = labels(traces), [-trace.n_tokens for trace in traces]
     assert (found.traces, found.problems, found.right) == (40, 40, right.sum())
     assert found.scores["length"].auroc == metrics.auroc(right, shortness)
@@ -42,7 +43,7 @@ def test_evaluate_gives_what_the_command_prints():
     assert odd.auroc == metrics.auroc(right[1::2], shortness[1::2])
     assert f"{found.scores['logistic classifier'].auroc:.2f} (" in repr(found)
 
-    command = "evaluate", "run", "--feature", "numbers", "--by", "level"
+    command = "evaluate", "run", "--feature", "numbers", "--by", "level", "--folds", 2
     assert run(*command).strip() == str(found).strip()
     expected = json.loads(json.dumps(dataclasses.asdict(found)))
     assert run(*command, "--json") | {"divergences": {}} == expected

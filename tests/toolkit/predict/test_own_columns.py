@@ -14,6 +14,7 @@ from solutions import solutions
 
 import stepdiv
 from stepdiv import metrics, plot
+from stepdiv.toolkit.predict.evaluation import evaluate
 from stepdiv.toolkit.predict.registry import make_classifier
 
 
@@ -89,9 +90,8 @@ def test_an_extra_statistic_goes_from_the_tracker_to_features_files_and_the_repo
         fitted.predict([toy.track(ids)])
 
 
-def test_the_commands_and_the_report_take_it(tmp_path, monkeypatch):
+def test_the_commands_and_the_report_take_it(tmp_path, monkeypatch, few_draws):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 20)
     stepdiv.save(traces := marked("confidence/mine"), "run")
     scores = run("evaluate", "run", "--feature", "confidence/mine", "--folds", 2, "--json")[
         "scores"
@@ -112,12 +112,12 @@ def with_a_copy_of_js(count):
     return traces
 
 
-def test_a_divergence_of_ones_own_is_treated_like_the_six(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 10)
+def test_a_divergence_of_ones_own_is_treated_like_the_six(tmp_path, monkeypatch, few_draws):
+    monkeypatch.setattr(evaluate, "MEASURES", ())  # the table is then of "mine" alone
     traces = with_a_copy_of_js(40)
     mine, js = (stepdiv.TraceFeatures([x]).fit_transform(traces) for x in ("csd/mine", "csd/js"))
     np.testing.assert_array_equal(mine, js)
-    evaluation = stepdiv.evaluate(traces, classifiers=["logistic"], divergence_table=True)
+    evaluation = stepdiv.evaluate(traces, classifiers=["logistic"], folds=2, divergence_table=True)
     assert "sfc/mine" in str(evaluation)
     stepdiv.report.write_report(traces, tmp_path / "page.html", confidence="length")
     assert '"mine":"mine"' in (tmp_path / "page.html").read_text("utf-8").replace(" ", "")

@@ -118,13 +118,13 @@ def reviewed(name, *options):
 @pytest.mark.parametrize(
     "command",
     [
-        ["evaluate", "--classifier", "logistic", "--labels"],
+        ["evaluate", "--classifier", "logistic", "--folds", 2, "--labels"],
         ["report", "--labels"],
         ["fit", "-o", "model", "--labels"],
         ["fit", "-o", "model", "--labels", "agreement", "--calibrate"],
     ],
 )
-def test_labels_of_the_doubtful_alone_are_not_taken_for_a_sample(command, recwarn):
+def test_labels_of_the_doubtful_alone_are_not_taken_for_a_sample(command, recwarn, few_draws):
     for name, options in {"random.csv": ["--random"], "doubtful.csv": []}.items():
         reviewed(name, "--budget", 150, *options)
         if command[0] == "fit" and name == "doubtful.csv":
