@@ -14,6 +14,7 @@ FORMS = ["{}", "The answer is {}.", "It is {}.", "\\boxed{{{}}}", "**Answer:** {
         *((said, "2") for said in ("two thirds", "two-thirds", "two and a half", "2 and a half")),
         *((said, "3") for said in ("three point five", "3 dozen", "three quarters")),
         *((said, "10") for said in ("more than 10", "less than ten", "over 10", "not 10")),
+        *((said, "1") for said in ("a dozen", "a third", "a hundred", "a cat")),
         ("5 squared", "5"),
         ("2 hours 30 minutes", "2 hours"),
         ("2 hours and 30 minutes", "30"),
@@ -38,6 +39,9 @@ def test_a_changed_number_is_not_the_number(said, reference):
         ("one half", "1/2"),
         ("two and a half", "2.5"),
         ("3 dozen", "36"),
+        ("a dozen", "12"),
+        ("a quarter", "0.25"),
+        ("a half", "1/2"),
         ("2 hours 30 minutes", "150"),
         ("2/3", "two thirds"),
         ("18 cents", "$0.18"),
@@ -51,6 +55,8 @@ def test_a_changed_number_is_not_called_wrong(said, reference):
 @pytest.mark.parametrize(
     ("said", "reference"),
     [
+        ("a hundred and five", "105"),
+        ("1,000,000", "a million"),
         ("3rd", "third"),
         ("third", "3rd"),
         ("300 BCE", "300 BC"),
