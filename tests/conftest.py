@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import cuda_on_host
 import numpy as np
 import pytest
+import servers
 from hypothesis import settings
 
 import stepdiv
@@ -33,6 +34,14 @@ def pytest_collection_finish():
 def few_draws(monkeypatch):
     """For tests that compute many bootstrap intervals, and do not check how wide they are."""
     monkeypatch.setattr("stepdiv.core.trace.bootstrap.DRAWS", 50)
+
+
+@pytest.fixture
+def with_a_key(monkeypatch, tmp_path):
+    """For tests against a stand-in server. They work in a scratch folder, and retry at once."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_API_KEY", servers.KEY)
+    monkeypatch.setattr("stepdiv.hosts.client.sleep", lambda seconds: None)
 
 
 @dataclass

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
+KEY = "sk-made-up-for-this-test"
+
 
 def entries(tokens, k=3, seed=0):
     """Chat entries for these tokens, among 12 others, and the whole distributions behind them."""

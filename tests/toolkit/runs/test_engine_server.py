@@ -1,7 +1,6 @@
-"""`generate --base-url`, and what the client does for reasoning models. All on loopback."""
+"""`generate --base-url`: retries, failures and resuming. Every server is on loopback."""
 
 import json
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,11 +14,21 @@ import numpy as np
 import pytest
 import toy
 from commands import run, sums, write
-from servers import chat_reply, free_port, stand_in
+from server_runs import (
+    another_model,
+    asked,
+    error,
+    generate,
+    question,
+    refusal,
+    saved,
+    solve,
+    stored_text,
+)
+from servers import KEY, chat_reply, free_port, stand_in
 from torch.distributed import HashStore
 
 import stepdiv
-from stepdiv import estimators as e
 from stepdiv.cli.serve import Describer
 from stepdiv.hosts.served_model import CONTROL
 from stepdiv.toolkit.files.problems import read_problems
@@ -27,54 +36,13 @@ from stepdiv.toolkit.runs.ranks import TorchrunRanks
 from stepdiv.toolkit.runs.run_config import RunConfig, Sampling
 from stepdiv.toolkit.runs.run_loop import RunLoop
 
-KEY = "sk-made-up-for-this-test"
-FILES = Path(__file__).parent / "files"
-
-
-@pytest.fixture(autouse=True)
-def with_a_key(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr("stepdiv.hosts.client.sleep", lambda seconds: None)
-
-
-def question(body):
-    return body["messages"][-1]["content"]
-
-
-def asked(requests):
-    return [question(body) for body in requests if question(body) != CONTROL]
-
-
-def solve(body):
-    term = 0 if question(body) == CONTROL else int(question(body).partition("+")[0])
-    return 200, chat_reply(["So", f" {2 * term}"], min(body.get("top_logprobs", 0), 12))
-
-
-def error(status, message, **more):
-    return status, {"error": {"message": message, **more}}
-
-
-def refusal(param, message):
-    return error(400, message, param=param)
+pytestmark = pytest.mark.usefixtures("with_a_key")
 
 
 def broken_off(reason, **fields):
     reply = chat_reply(["12", " +", " 30"], 5, finish_reason=reason)
     reply["choices"][0] |= fields
     return 200, reply
-
-
-def generate(url, *options, rows=6):
-    return run("generate", *write(*sums(rows)), "--base-url", url, "--top-logprobs", 5, *options)
-
-
-def saved():
-    return [trace.group for trace in stepdiv.load("run")] if Path("run").exists() else []
-
-
-def stored_text():
-    return "".join(path.read_text("latin-1") for path in Path("run").iterdir())
 
 
 def test_retries_skips_and_goes_on_and_pays_once():
@@ -296,10 +264,6 @@ def test_sampling_that_the_server_refuses_from_the_start_is_recorded():
     assert manifest["replies"] == {"model": ["m"], "sampling": [{"top_p": 0.5}]}
 
 
-def another_model(body):
-    return 200, solve(body)[1] | {"model": "other"}
-
-
 @pytest.mark.parametrize(
     ("later", "said"), [(another_model, "model 'm'.*'other'"), (without_temperature, "sampling")]
 )
@@ -349,112 +313,6 @@ def test_a_field_that_a_run_cannot_honour_is_refused(argument, advice):
     with stand_in(solve) as (url, requests), pytest.raises(ValueError, match=advice):
         generate(url, "--engine-arg", argument)
     assert not requests
-
-
-SECRET = "Zq7made8up9secret0Xw"
-
-
-@pytest.mark.parametrize(
-    ("address", "argument"),
-    [
-        ("http://{host}", "api_key={}"),
-        ("http://{host}", 'extra_headers={{"X-Custom": "Bearer {}"}}'),
-        ("http://{host}", 'provider={{"order": ["a"], "apiKey": "{}"}}'),
-        ("http://{host}", "api_base=https://example.invalid/v1?sig={}"),
-        ("http://{host}", "metadata={{'token': '{}'}}"),
-        ("http://me:{}@{host}", "min_p=0.1"),
-        ("http://{host}?key={}", "min_p=0.1"),
-    ],
-)
-def test_a_key_is_sent_and_never_stored_or_shown(address, argument):
-    def answer(body):
-        echo = f"{body.authorization} {body.path} {body} {SECRET[:9]}*** {KEY[-12:]}"
-        return error(400, echo) if question(body) == "1+1?" else solve(body)
-
-    with stand_in(answer) as (url, requests):
-        for secret in (SECRET, SECRET + "rotated"):
-            given = address.format(secret, host=url.removeprefix("http://"))
-            summary = generate(given, "--engine-arg", argument.format(secret))
-            assert summary["right"] == 5 and "[hidden]" in summary["skipped"][0]
-            for private in (SECRET[:9], KEY[-12:], requests[-1].authorization.split()[1]):
-                assert private not in f"{summary}{stored_text()}"
-    first = requests[0]
-    assert first.path.partition("?")[0] == "/v1/chat/completions"
-    assert SECRET in f"{first}{first.path}" or first.authorization.startswith("Basic bWU6WnE3")
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        ("--engine-arg", f"api-key={SECRET}"),
-        ("--base-url", f"http://me:{SECRET}/x@127.0.0.1/v1"),
-        ("--base-url", f"127.0.0.1/v1?key={SECRET}"),
-    ],
-)
-def test_a_mistyped_option_is_not_quoted(options):
-    with pytest.raises(ValueError, match=r"KEY=VALUE|address must be") as raised:
-        generate(f"http://127.0.0.1:{free_port()}/v1", *options)
-    assert SECRET not in str(raised.value)
-
-
-def test_a_run_of_the_first_release_goes_on_and_loses_its_stored_key():
-    """That release stored api_key=, and went on with 5 alternatives where it had asked for 20."""
-
-    def answer(body):
-        return error(400, "At most 5") if body.get("top_logprobs", 0) > 5 else solve(body)
-
-    shutil.copytree(FILES / "server-run-v1", "run")
-    assert SECRET in stored_text()
-    options = "--top-logprobs", 20, "--engine-arg", f"api_key={SECRET}"
-    with stand_in(another_model) as (url, _), pytest.raises(OSError, match="'other'"):
-        generate(url, *options)
-    with stand_in(answer) as (url, requests):
-        assert generate(url, *options)["right"] == 6
-    assert "0+0?" not in asked(requests) and SECRET not in stored_text()
-
-
-def reasoning_model(body):
-    """It refuses what hosted ones do, and thinks for 300 tokens."""
-    if "max_tokens" in body:
-        return refusal("max_tokens", "Use 'max_completion_tokens' instead.")
-    if body.get("temperature", 1) != 1:
-        return refusal("temperature", "Only the default (1) is supported.")
-    if body.get("top_logprobs", 0) > 8:
-        return refusal(None, "top_logprobs must be less than or equal to 8")
-    thought = ["A", " confidence", " of", " 0", " would", " be", " harsh"]
-    if body["max_completion_tokens"] < 300:
-        return 200, chat_reply(
-            thought, finish_reason="length", content="", reasoning="".join(thought)
-        )
-    reply = chat_reply(
-        [*thought, "</think>", "\n", "Yes"], content="Confidence: 80", reasoning="".join(thought)
-    )
-    reply["choices"][0]["logprobs"]["content"][-1]["top_logprobs"] = [
-        {"token": "Yes", "logprob": np.log(0.6)},
-        {"token": "No", "logprob": np.log(0.2)},
-    ]
-    return 200, reply
-
-
-def test_an_endpoint_learns_what_a_reasoning_model_takes():
-    cases = [e.Case(question, ["4"]) for question in ("2 + 2?", "1 + 3?")]
-    with stand_in(reasoning_model) as (url, requests):
-        model = e.Endpoint("m", base_url=url, workers=1, extra_body={"reasoning_effort": "low"})
-        with pytest.warns(UserWarning, match="refuses temperature"):
-            assert e.Verbalized(model).whole(cases).tolist() == [0.8, 0.8]
-        assert len(asked(requests)) == 4 and requests[-1]["reasoning_effort"] == "low"
-        assert e.Judge(model, verdict="choice").whole(cases) == pytest.approx([0.75, 0.75])
-        assert requests[-1]["top_logprobs"] == 8
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"), [("A confidence of 0 would be", np.nan), ("Confidence: 70\nAs 2", 0.7)]
-)
-@pytest.mark.filterwarnings("ignore:.*cut off before")
-def test_a_reply_that_is_cut_off_is_no_confidence_of_zero(text, expected):
-    with stand_in(lambda _: (200, chat_reply([text], finish_reason="length"))) as (url, _):
-        found = e.Verbalized(e.Endpoint("m", base_url=url)).whole([e.Case("2 + 2?", ["4"])])
-    np.testing.assert_equal(found, [expected])
 
 
 def test_sampling_stops_once_a_problem_is_settled():
