@@ -64,9 +64,8 @@ def _words_for(traces: Sequence[Trace], column: str) -> tuple[str, str]:
             measure != name
         )
     if column.startswith(STEP_CONFIDENCE):
-        return f"Step confidence: {name}", "probability" if is_probability(
-            traces, name
-        ) else "score"
+        axis = "probability" if is_probability(traces, name) else "confidence"
+        return f"Step confidence: {name}", axis
     if column == departures.KL:
         return "Step KL", "nats"
     return ("Step entropy", "nats") if column == "entropy" else (f"Step {column}", column)
