@@ -5,8 +5,14 @@
 
 namespace stepdiv {
 
+// Sums and ln p are always contiguous float32. A compiler that does not know that keeps an offset
+// for each of a thread's entries across the loop, which spills on sm_100.
+DEVICE Row floats_of(const Rows& rows) {
+  return {const_cast<char*>(rows.row(blockIdx.x)), kFloat32, sizeof(float), rows.width, kFloatRun};
+}
+
 __global__ __launch_bounds__(kThreads, 2) void log_normalise(Rows sums, Rows out) {
-  const Row row = row_of(sums, blockIdx.x, kFloatRun), to = row_of(out, blockIdx.x, kFloatRun);
+  const Row row = floats_of(sums), to = floats_of(out);
   const int tiles = (row.width + kTile - 1) / kTile;
   float x[kOwn];
   Values<1> mine{};
