@@ -69,7 +69,11 @@ class BuildKernels(build_ext):
 
 ParallelCompile().install()
 setup(
-    packages=[*find_packages(include=["stepdiv", "stepdiv.*"]), "stepdiv.kernels"],
+    packages=[
+        *find_packages(include=["stepdiv", "stepdiv.*"]),
+        "stepdiv.kernels",
+        "stepdiv.report.assets",
+    ],
     ext_modules=[cpu, cuda] if NVCC else [cpu],
     cmdclass={"build_ext": BuildKernels},
 )
