@@ -45,7 +45,11 @@ def _graded(traces: Iterable[Trace], confidence: Any) -> confidence_charts.Grade
 def trajectories(
     traces: Iterable[Trace], column: str = "csd/js", *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The mean course of a step column in right and in wrong answers, with 95% bands."""
+    """
+    The mean course of a step column in right and in wrong answers, with 95% bands.
+
+    Traces that cannot be judged, such as those that were cut off, have a curve of their own.
+    """
     return draw(step_charts.trajectories(as_traces(traces), column), ax)
 
 

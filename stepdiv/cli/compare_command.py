@@ -20,6 +20,11 @@ from stepdiv.toolkit.runs.resume import CHECKSUM, add_checksums
 from stepdiv.toolkit.runs.run_loop import RunLoop
 
 _MODELS = "a name on the Hub, a folder, an adapter or a GGUF file"
+_LEGEND = """\
+over the one above: the gap in mean KL, with its paired interval
+               99%: that percentile of the tokens' KL
+          same top: the share of tokens where both models find the same one likeliest
+               ppl: the model's perplexity"""
 
 
 def _figure(value: float, low: float, high: float, sign: str = "") -> str:
@@ -52,6 +57,7 @@ def _print_ranking(first: str, results: Sequence[dict[str, Any]]) -> None:
     out.print(printable(title))
     headings = ["model", "mean KL (95%)", "over the one above", "99%", "same top", "ppl"]
     print_table(headings, rows)
+    out.print(_LEGEND, end="\n\n")
 
 
 def _print_departures(result: dict[str, Any]) -> None:

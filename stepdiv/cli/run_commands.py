@@ -223,6 +223,8 @@ def print_summary(output: Path, summary: Summary, json: bool) -> None:
     counts = f"{summary.right} right, {summary.wrong} wrong, {len(summary.skipped)} skipped"
     if summary.undecided:
         counts += f", {summary.undecided} that the grader could not judge"
+    if unlabelled := summary.traces - summary.right - summary.wrong - summary.undecided:
+        counts += f", {unlabelled} unlabelled"
     if summary.cut_off or summary.no_answer:
         counts += f"; {summary.cut_off} cut off, {summary.no_answer} with no answer"
     if json:

@@ -80,9 +80,10 @@ def overview(traces: Sequence[Trace], by: Sequence[str]) -> dict[str, Any] | Non
     compared = Comparison(held)
     named = by or [*filter(None, [difficulty_column(held)])]
     charts = {x: kl_split(compared, x) for x in dict.fromkeys([*comparison.SPLITS, *named])}
+    first, other = map(printable, departures.model_names(held))
     account = (
-        "KL(first ‖ other) is taken at each token over the whole vocabulary, in nats. Intervals "
-        "are 95%, from a bootstrap over the texts."
+        f"KL({first} ‖ {other}) is taken at each token over the whole vocabulary, in nats. "
+        "Intervals are 95%, from a bootstrap over the texts."
     )
     if not compared.broken:
         levels = (f"{_figure(kl, '.3g')} at {at:g}%" for at, kl in compared.kl_percentiles.items())

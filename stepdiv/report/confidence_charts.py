@@ -41,7 +41,8 @@ class Graded:
         if not self.which:
             raise Undefined("no trace has both a label and a confidence")
         if both_classes and self.right.all() == self.right.any():
-            raise Undefined(f"every labelled answer is {LABELS[bool(self.right[0])][0]}")
+            label = LABELS[bool(self.right[0])][0]
+            raise Undefined(f"every labelled answer is {label}, of those with a confidence")
 
     def auroc(self, ranking: Confidence, among: NDArray[np.bool_]) -> Interval:
         return metrics.mean_auroc(self.right[among], ranking.values[among], self.problems[among])
@@ -99,11 +100,14 @@ def histogram(traces: Sequence[Trace], confidence: Confidence) -> Chart:
     known = np.isfinite(confidence.values)
     if not known.any():
         raise Undefined("no trace has a confidence")
-    span = _UNIT if confidence.is_probability else None
-    edges, series = np.histogram_bin_edges(confidence.values[known], 20, span), []
+    values, caption, span = confidence.values, "Twenty equal bins.", _UNIT
+    if not confidence.is_probability:  # one wild value must not crowd the rest into one bin
+        span = tuple(np.quantile(values[known], [0.01, 0.99], method="nearest"))
+        values, caption = values.clip(*span), f"{caption} The outer ones take the outermost 1%."
+    edges, series = np.histogram_bin_edges(values[known], 20, span), []
     for label, (name, pen) in LABELS.items():
         among = known & np.array([trace.label == label for trace in traces], bool)
         if among.any():
-            y = np.histogram(confidence.values[among], edges)[0].repeat(2)
+            y = np.histogram(values[among], edges)[0].repeat(2)
             series.append(Series(name, pen, edges.repeat(2)[1:-1], y, 0 * y, y))
-    return Chart("Confidence", confidence.name, "traces", series, "Twenty equal bins.")
+    return Chart("Confidence", confidence.name, "traces", series, caption)

@@ -31,7 +31,7 @@ from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.verdicts import trace_id, version_1_id
 from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
 from stepdiv.toolkit.predict.grouping import samples_by_question
-from stepdiv.toolkit.predict.review import doubtful_span, least_confident
+from stepdiv.toolkit.predict.review import doubtful_span, how_many, least_confident
 from stepdiv.toolkit.predict.voting import vote
 
 _NOT_LISTED = ("row_checksum", "question")
@@ -108,7 +108,9 @@ def _compared_fields(traces: Sequence[Trace]) -> dict[str, list[float | str | No
 def _to_review(confidence: Confidence) -> list[int]:
     if confidence.accepted is not None:
         return np.flatnonzero(~confidence.accepted).tolist()
-    return least_confident(confidence.values, _SHARE_TO_REVIEW).tolist()
+    unjudged = int(np.isnan(confidence.values).sum())
+    size = unjudged + how_many(_SHARE_TO_REVIEW, len(confidence.values) - unjudged)
+    return least_confident(confidence.values, max(size, 1)).tolist()
 
 
 def identities(traces: Sequence[Trace], title: str) -> dict[str, Any]:

@@ -24,6 +24,8 @@ def _headlines(
     ]
     if labels := [trace.label for trace in traces if trace.label is not None]:
         remark = f"{sum(labels):,} of {len(labels):,} labelled"
+        if cut_off := sum(trace.cut_off and trace.label is not None for trace in traces):
+            remark += f", with {cut_off:,} cut off"
         found.append(["right", f"{sum(labels) / len(labels):.0%}", remark])
     if len(set(graded.right)) == 2:
         for ranking, area in zip(graded.rankings, graded.aurocs, strict=True):
@@ -83,7 +85,8 @@ def overview(
     ]
     if left_out := sum(not can_be_judged(trace) for trace in traces):
         notes.append(
-            f"Empty, broken or cut off, and so with no confidence: {left_out:,} of the traces."
+            f"Empty, broken or cut off, and so with no confidence: {left_out:,} of the traces. "
+            "They count in the share right at the top, and not in the AUROC or the split."
         )
     if unranked := sum(t.label is not None and can_be_judged(t) for t in traces) - len(
         graded.which

@@ -99,7 +99,7 @@ def accuracy(graded: Graded, split: Split) -> Chart:
     parts = [among[graded.which] for among in split.parts.values()]
     rows = [share_interval(graded.right[among], graded.problems[among]) for among in parts]
     series = [_points("share right", "right", rows, parts)]
-    return _chart(split, "share right", series, "With 95% intervals.")
+    return _chart(split, "share right", series, "Of those with a confidence, with 95% intervals.")
 
 
 def auroc(graded: Graded, split: Split) -> Chart:

@@ -17,6 +17,7 @@ from stepdiv.core.trace import (
 from stepdiv.core.trace.signals import is_probability, step_column
 from stepdiv.report.chart import Chart, Series, Undefined
 from stepdiv.report.intervals import UNIT, UNLIMITED, Limits, mean_interval
+from stepdiv.toolkit.predict.confidence import can_be_judged
 from stepdiv.toolkit.predict.grouping import problem_numbers
 
 PARTS = 10
@@ -34,6 +35,7 @@ TABLE_NAMES = {"csd": "CSD: to the next step", "sfc": "SFC: to the last step"}
 DIVERGENCES = tuple(f"{table}/{name}" for table in TABLE_NAMES for name in MEASURE_NAMES)
 LABELS = {True: ("right", "right"), False: ("wrong", "wrong"), None: ("unlabelled", "plain")}
 """Each label's name and pen."""
+_UNJUDGED = ("cannot be judged", "baseline")
 
 _NOT_NEGATIVE = (0.0, np.inf)
 _LIMITS = {
@@ -100,8 +102,10 @@ def trajectories(traces: Sequence[Trace], column: str) -> Chart:
     parts, problems = _in_parts(rows), problem_numbers(whole)
     known, series = np.isfinite(parts).any(1), []
     limits = _limits_of(whole, column, parts)
-    for label, (name, pen) in LABELS.items():
-        among = known & np.array([trace.label == label for trace in whole], bool)
+    # A response that was cut off counts as wrong, but a share of its steps means something else.
+    kinds = [LABELS[trace.label] if can_be_judged(trace) else _UNJUDGED for trace in whole]
+    for name, pen in (*LABELS.values(), _UNJUDGED):
+        among = known & np.array([kind == (name, pen) for kind in kinds], bool)
         if among.any():
             band = mean_interval(parts[among], problems[among], limits)
             x = (np.arange(PARTS) + 0.5) / PARTS

@@ -16,7 +16,8 @@ from solutions import labels, solutions
 import stepdiv
 from stepdiv import metrics, plot
 from stepdiv.core.ops.layout import MEASURES
-from stepdiv.report import intervals, split_charts, step_charts, write_report
+from stepdiv.report import confidence_charts, intervals, split_charts, step_charts, write_report
+from stepdiv.toolkit.predict.confidence import Confidence
 
 
 @pytest.fixture
@@ -89,7 +90,7 @@ def test_a_stored_confidence_is_what_its_estimator_says_it_is(is_probability, ax
     estimator.add_to(traces)
     assert plot.confidence_of(traces, "half").is_probability == is_probability
     label = plot.trajectories(traces, "confidence/half", ax=ax).get_ylabel()
-    assert label == ("probability" if is_probability else "score")
+    assert label == ("probability" if is_probability else "confidence")
 
 
 def test_a_reward_that_an_earlier_release_stored_is_a_ranking(ax):
@@ -127,6 +128,23 @@ def test_roc_stands_beside_length(ax):
     assert len({line.get_linestyle() for line in ax.lines[1:]}) == 2
     with pytest.raises(ValueError, match="every labelled answer is right"):
         plot.roc([trace for trace in traces if trace.label], ax=ax)
+
+
+def test_cut_off_traces_have_their_own_trajectory(ax):
+    traces = [awkward.track("a\nb") for _ in range(3)]
+    for trace, value, label in zip(traces, (1, 2, 9), (True, False, False), strict=True):
+        trace.end("stop" if value < 9 else "length")
+        trace.steps["confidence/x"], trace.label = np.full(2, value, np.float32), label
+    drawn = curves(plot.trajectories(traces, "confidence/x", ax=ax))
+    means = {name: y.mean() for name, (_, y) in drawn.items()}
+    assert means == {"right (1)": 1, "wrong (1)": 2, "cannot be judged (1)": 9}
+
+
+def test_one_wild_confidence_leaves_the_histogram_its_bins():
+    traces, values = solutions(), np.append(np.linspace(-1, 0, 119), -165)
+    chart = confidence_charts.histogram(traces, Confidence("signal", "", values))
+    counts = sum(series.y[::2] for series in chart.series)
+    assert counts.sum() == 120 and counts.max() < 10
 
 
 def test_trajectories_weigh_steps_by_overlap_and_skip_gaps(ax):

@@ -10,7 +10,7 @@ from browser import PHONE, add_filter, at_trace, listed, opened, reload, texts
 from solutions import logged, solutions
 
 import stepdiv
-from stepdiv.report import write_report
+from stepdiv.report import listing, write_report
 from stepdiv.report.confidence_text import confidence_texts, threshold_text
 from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.predict.confidence import Confidence
@@ -41,12 +41,18 @@ def test_numbers_are_filtered_as_they_are_shown(chromium, tmp_path):
             ("x", "is", "0.3", [0, 1]),
             ("x", "≤", "−1", [3]),
             ("confidence", "is", "0.3", [5, 6]),
+            ("confidence", "≥", "0,3", [5, 6, 7]),
+            ("x", "≤", "1,000,000", [*range(8)]),
             ("confidence", "≥", "−1", [*range(8)]),
             ("confidence", "is", shown[2], [2]),
         ]:
             add_filter(page, column, relation, value)
             assert listed(page) == kept
             page.keyboard.press("x")
+        for unread in ("abc", "1,000"):
+            add_filter(page, "steps", "≥", unread)
+            assert len(listed(page)) == 8 and not texts(page, ".chip")
+            assert "a number" in page.eval_on_selector("#value", "x => x.validationMessage")
         for least, most, kept in (("0.3", "0,3", [5, 6]), ("−1", "-1", [0])):
             page.fill("#least", least)
             page.fill("#most", most)
@@ -70,6 +76,12 @@ def test_confidences_that_lie_close_together_get_more_digits():
     close = Confidence("", "", np.array([0.99991, 0.99993, 0.99997, np.nan]))
     assert confidence_texts(close) == ["0.99991", "0.99993", "0.99997", None]
     assert confidence_texts(Confidence("", "", np.array([-1234.0, -7, 0]))) == ["−1234", "−7", "0"]
+
+
+def test_traces_with_no_confidence_do_not_use_up_the_list_to_review():
+    values = np.append(np.arange(40.0), [np.nan] * 30)
+    listed = listing.columns(solutions()[:70], Confidence("", "", values))["toReview"]
+    assert sorted(listed) == [0, 1, *range(40, 70)]
 
 
 def test_a_gates_rejections_are_the_list_to_review(chromium, tmp_path):

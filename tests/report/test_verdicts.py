@@ -146,6 +146,21 @@ def test_giving_one_twice_keeps_it_and_a_filter_on_them_follows(chromium, tmp_pa
         assert listed(page) == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize("filtered", [False, True])
+def test_a_verdict_that_moves_a_trace_changes_neither_the_next_nor_the_last(
+    chromium, tmp_path, filtered
+):
+    with opened(chromium, write(tmp_path / "report.html")) as page:
+        page.select_option("#sort", "your verdict")
+        if filtered:
+            add_filter(page, "your verdict", "is", "")
+        page.click("#trace-2")
+        for keys, position in (("0j", 3), ("1j", 4), ("k", 3), ("0j", 4), ("1j", 5)):
+            page.keyboard.type(keys)
+            at_trace(page, position)
+        assert downloaded(page) == {2: "wrong", 3: "wrong", 4: "right"}
+
+
 needs_firefox = pytest.mark.skipif(
     not firefox.PROGRAM, reason="no firefox on PATH, and STEPDIV_FIREFOX is not set"
 )

@@ -81,13 +81,16 @@ def highest_tokens(trace: "Trace", step: int, most: int = 3) -> str:
     differing = falling[other_top(trace, falling)].tolist()
     instead = {at: f" -> {others[at]!r}" for at in differing if others[at] != texts[at]}
     chosen = [*dict.fromkeys([*falling[:1].tolist(), *instead])][:most]
+    names = {at: repr(texts[at]) for at in chosen}
+    if trace.finish_reason == "stop" and not texts[-1]:
+        names[trace.n_tokens - 1] = "the end"
     return ", ".join(
-        f"{texts[at]!r}{instead.get(at, '')} (KL {kl_text(tokens[KL][at])})" for at in chosen
+        f"{names[at]}{instead.get(at, '')} (KL {kl_text(tokens[KL][at])})" for at in chosen
     )
 
 
-def models_in_words(traces: Iterable["Trace"]) -> str:
-    """Which model departs from which, as far as the traces' settings name them."""
+def model_names(traces: Iterable["Trace"]) -> tuple[str, str]:
+    """The first model and the other, as far as the traces' settings name them."""
     settings = [trace.settings for trace in traces if is_compared(trace)]
 
     def side(prefix: str, unnamed: str) -> str:
@@ -95,4 +98,9 @@ def models_in_words(traces: Iterable["Trace"]) -> str:
         names = (f"{name} with the adapter {on}" if on else str(name) for name, on in pairs)
         return " and ".join(dict.fromkeys(names))
 
-    return f"{side('other_', 'the other model')} against {side('', 'the first model')}"
+    return side("", "the first model"), side("other_", "the other model")
+
+
+def models_in_words(traces: Iterable["Trace"]) -> str:
+    first, other = model_names(traces)
+    return f"{other} against {first}"

@@ -27,6 +27,8 @@ def doubtful_span(trace: "Trace") -> tuple[Span | None, str | None]:
         return span, next(path for path, each in fields.items() if each is span)
     text = trace.answer_text if trace.answer_text.strip() else trace.text
     start, stated = len(trace.text) - len(text), answer_span(text)
+    if stated == (0, len(text)):  # a few words that are all answer point nowhere
+        stated = None
     values = [stated, *(match.span() for match in NUMBER.finditer(text))]
     for places in (values, (m.span() for m in re.finditer(r"\w+|\S", text))):
         if span := least_likely(trace.span(start + a, start + b) for a, b in filter(None, places)):

@@ -86,7 +86,8 @@ function legendOf(chart) {
 
 /** What each series holds nearest to x, in words. */
 function readings(chart, x) {
-  const text = COMPARISON ? fine : (value) => fixed(value, 3);
+  const digits = chart.y_label === "traces" ? 0 : 3;
+  const text = COMPARISON && digits ? fine : (value) => fixed(value, digits);
   const category = chart.categories?.[Math.round(x)];
   const lines = chart.series
     .filter((series) => series.name)
@@ -132,8 +133,8 @@ function drawPlot(chart, width, height) {
   const heights = chart.series.flatMap((s) => [s.y, s.low ?? [], s.high ?? []]);
   const yRange = chart.y_range ?? rangeOf(heights, 0.08);
   const yTicks = ticksOf(yRange, height / 30);
-  // A small KL takes more digits than the margin holds.
-  const digits = COMPARISON ? Math.max(0, ...yTicks.map(([, text]) => text.length - 4)) : 0;
+  // A small KL or a narrow range takes more digits than the margin holds.
+  const digits = Math.max(0, ...yTicks.map(([, text]) => text.length - 4));
   const left = (chart.y_label ? 48 : 36) + 7 * digits;
   const [right, top, bottom] = [width - 10, 8, height - 32];
   const X = (x) => left + ((x - xRange[0]) / (xRange[1] - xRange[0])) * (right - left);

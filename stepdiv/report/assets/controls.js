@@ -1,6 +1,7 @@
 // The search field, the filters and the order above the list.
 
 const INPUTS = { text: "search", least: "least", most: "most" };
+const NOT_A_NUMBER = "Write a number, such as 1000 or 0.5.";
 
 const startsHigh = (column) => column === FIRST_QUERY.sort && FIRST_QUERY.descending;
 
@@ -30,8 +31,11 @@ function drawControls() {
     button.dataset.arrow = button.value === query.sort ? arrow : "";
   for (const [name, id] of Object.entries(INPUTS))
     if ($(id).value !== query[name]) $(id).value = query[name];
-  for (const name of ["least", "most"])
-    $(name).setAttribute("aria-invalid", query[name] !== "" && Number.isNaN(boundOf(query[name])));
+  for (const name of ["least", "most"]) {
+    const isUnread = query[name] !== "" && Number.isNaN(typedNumber(query[name]));
+    $(name).setAttribute("aria-invalid", isUnread);
+    $(name).title = isUnread ? NOT_A_NUMBER : "";
+  }
   $("review").setAttribute("aria-pressed", query.review);
   $("clear").disabled = Object.keys(NO_FILTERS).every(
     (name) => `${query[name]}` === `${NO_FILTERS[name]}`,
@@ -57,6 +61,12 @@ function suggestValues() {
   );
 }
 
+/** A broken KL is a number too. */
+function holdsNumbers(column) {
+  const texts = POSITIONS.map((i) => cellText(column, i)).filter((x) => x != null && x !== "NaN");
+  return texts.length > 0 && texts.every((text) => !Number.isNaN(numberOf(text)));
+}
+
 /** The second click of a double click would add a filter for an empty value. */
 function addFilter(event) {
   if (event?.detail > 1) return;
@@ -65,6 +75,13 @@ function addFilter(event) {
     relation: $("relation").value,
     value: $("value").value.trim(),
   };
+  const isText = filter.relation === "has" || ["", "NaN"].includes(filter.value);
+  if (!isText && holdsNumbers(filter.column)) {
+    const isUnread = Number.isNaN(typedNumber(filter.value));
+    $("value").setCustomValidity(isUnread ? NOT_A_NUMBER : "");
+    if (!$("value").reportValidity()) return;
+    filter.value = withoutCommas(filter.value);
+  }
   $("value").value = "";
   const differs = (other) => JSON.stringify(other) !== JSON.stringify(filter);
   ask({ filters: [...state.query.filters.filter(differs), filter] });
@@ -99,7 +116,7 @@ function setUpControls() {
     $(input).oninput = () => ask({ [name]: $(input).value }, input);
   const [words, title] = FIELDS.has("gate")
     ? ["rejected, to review", "Those that the gate rejects"]
-    : ["to review", "The least confident 5%"];
+    : ["to review", "The least confident 5%, and any with no confidence"];
   $("review").textContent = `${words} (${DATA.toReview.length.toLocaleString("en")})`;
   $("review").title = title;
   $("review").onclick = () => ask({ review: !state.query.review });
@@ -108,6 +125,7 @@ function setUpControls() {
     ask({ sort: $("sort").value, descending: startsHigh($("sort").value) });
   $("reverse").onclick = () => sortBy(state.query.sort);
   $("column").onchange = suggestValues;
+  $("value").oninput = () => $("value").setCustomValidity("");
   $("add").onclick = addFilter;
   suggestValues();
 }

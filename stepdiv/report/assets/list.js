@@ -47,7 +47,10 @@ function rowOf(i, place) {
       "aria-posinset": place + 1,
       "aria-setsize": state.shown.length,
       style: { top: `${place * ROW}px`, height: `${ROW}px` },
-      onclick: () => visit(i),
+      onclick: () => {
+        readFromHere();
+        visit(i);
+      },
     },
     JUDGED && marksOf(i),
     el(

@@ -1,9 +1,13 @@
 // What changes the query, the open trace or the view, and then brings the page up to date.
 
-function applyQuery(change = {}) {
+const readFromHere = () => (state.reading = { order: state.order, marked: new Set() });
+
+/** With no change, it only follows the verdicts. */
+function applyQuery(change = null) {
   state.query = { ...state.query, ...change };
   state.order = ordered(state.query);
   state.shown = kept(state.order, state.query);
+  if (change) readFromHere();
   drawControls();
   drawRows();
 }
@@ -43,7 +47,9 @@ async function visit(i) {
 
 /** Among those that the query keeps, from where the open trace stands in their order. */
 function move(by) {
-  const { order, shown, chosen } = state;
+  if (Math.abs(by) > 1) readFromHere();
+  const [{ order, marked }, { chosen }, listed] = [state.reading, state, new Set(state.shown)];
+  const shown = order.filter((i) => listed.has(i) || marked.has(i));
   const before = new Set(order.slice(0, order.indexOf(chosen) + 1));
   const last = shown.findLastIndex((i) => before.has(i));
   const from = shown[last] === chosen || by > 0 ? last : last + 1;

@@ -38,3 +38,12 @@ function numberOf(value) {
   if (/^[+-]?(\d+\.?\d*|\.\d+) ?%$/.test(text)) return Number(text.replace(/ ?%/, "e-2"));
   return /^[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|Infinity)$/.test(text) ? Number(text) : NaN;
 }
+
+/** Commas may part thousands or stand for the point. "1,000" could be either, so it stays as it is. */
+function withoutCommas(typed) {
+  const text = typed.trim();
+  if (!/^\D?[1-9]\d{0,2}(,\d{3})+(\.\d+)?$/.test(text)) return text.replace(",", ".");
+  return /^[^,]*,\d{3}$/.test(text) ? text : text.replaceAll(",", "");
+}
+
+const typedNumber = (typed) => numberOf(withoutCommas(typed));

@@ -27,9 +27,6 @@ const RELATIONS = {
 const passes = (i, { column, relation, value }) =>
   RELATIONS[relation](cellText(column, i), value, typeof COLUMNS.get(column)(i) === "number");
 
-/** Some keyboards have a comma in place of the point. */
-const boundOf = (typed) => numberOf(typed.replace(",", "."));
-
 /** A KL of NaN counts as higher than all others. */
 function isWithin(i, least, most) {
   if (Number.isNaN(least) && Number.isNaN(most)) return true;
@@ -48,7 +45,7 @@ function ordered({ sort, descending }) {
 }
 
 function kept(positions, { text, label, filters, review, least, most }) {
-  const [terms, bounds] = [termsOf(text), [least, most].map(boundOf)];
+  const [terms, bounds] = [termsOf(text), [least, most].map(typedNumber)];
   return positions.filter(
     (i) =>
       (label === "all" || label === labelOf(i)) &&

@@ -9,6 +9,11 @@ const state = {
   /** The positions of all traces in the query's order, and of those that it keeps. */
   order: [],
   shown: [],
+  /**
+   * What the keys go through: the order when the reader last chose a query or a row, and the traces
+   * marked since. So a verdict that moves a trace in the list changes neither the next nor the last.
+   */
+  reading: { order: [], marked: new Set() },
   /** The position of the trace to show. It need not be among those that the query keeps. */
   chosen: null,
   /**

@@ -12,6 +12,7 @@ function refreshVerdicts() {
 function giveVerdict(i, verdict) {
   if (i == null || !JUDGED) return;
   saveVerdicts([[DATA.ids[i], verdict]]);
+  state.reading.marked.add(i);
   refreshVerdicts();
 }
 

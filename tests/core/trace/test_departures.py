@@ -75,3 +75,11 @@ def test_split_characters_excluded_tokens_and_equal_models():
 )
 def test_a_small_kl_is_not_shown_as_zero(kl, text):
     assert departures.kl_text(kl) == text
+
+
+def test_the_end_token_is_named():
+    (trace,) = stepdiv.compare(
+        tiny.model(), tiny.model(seed=1), toy.tokenizer(), ["1+1"], [toy.encode("a", "<eos>")]
+    ).traces
+    compared.plant(trace, 1, 50, "b")
+    assert "the end -> 'b' (KL 50.000)" in str(trace)

@@ -54,6 +54,11 @@ def test_the_most_doubtful_come_first_each_with_its_span():
         stepdiv.review(traces, budget=5.0)
 
 
+def test_in_a_few_words_the_doubtful_part_is_one_of_them():
+    short = trace(("The", -0.1), (" capital", -0.1), (" is", -0.1), (" Lima", -2), (".", -0.1))
+    assert stepdiv.review([short])[0].span.text == "Lima"
+
+
 def test_a_list_quotes_a_chats_last_question_and_then_all_of_it():
     asked = trace(("It is 4", -1))
     asked.meta["question"] = [
