@@ -33,6 +33,8 @@ _ASIDE = re.compile(
     re.IGNORECASE,
 )
 _COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| named)?:? |: |是")
+_PRONOUN = r"(?:He|She|It|They|His|Her|Its|Their|This|These)\b"
+_SAYS_MORE = re.compile(rf"{_PRONOUN}\S*(?: \S+){{5}}")  # a shorter one may name it: "It is Rome"
 _WORKING = re.compile(
     r"\s*\n[ *]*\d+[.)]|[\s*]*(?:Step \d|(?:[A-Za-z',]{2,} ){2,}\$?\d|(?:[A-Za-z',]{2,} ){5})"
 )
@@ -303,13 +305,20 @@ def answer_span(text: str) -> tuple[int, int] | None:
 
 
 def final_words(text: str) -> str | None:
-    """The stated words; else, of a last sentence "X is Y", the side that looks like the answer."""
+    """
+    The stated words; else, of a last sentence "X is Y", the side that looks like the answer.
+
+    What only says more about the answer is passed over, or different answers would vote as one.
+    """
     if stated := stated_words(text):
         return stated
-    sentence = _unwrapped(next(last_sentences(read_response(text)[0]), ""))
-    sides = _COPULA.split(re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", sentence))
-    described = re.match(r"(?:the|an?) [a-z]", sides[-1]) and not re.match(r"Th|It\b", sides[0])
-    return _unwrapped(sides[0 if described else -1]) or None
+    sentences = [*map(_unwrapped, last_sentences(read_response(text)[0]))] or [""]
+    sentence = next((x for x in sentences if not _SAYS_MORE.match(x)), sentences[0])
+    clause = re.split(r", (?:which|who|whose|where)\b| \(?because\b", sentence, maxsplit=1)[0]
+    sides = _COPULA.split(re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", clause))
+    is_described = re.match(r"(?:the|an?) [a-z]", sides[-1])
+    is_named_first = is_described and not re.match(rf"Th|{_PRONOUN}", sides[0])
+    return _unwrapped(sides[0 if is_named_first else -1]) or None
 
 
 def repeats(text: str, reference: str) -> bool:

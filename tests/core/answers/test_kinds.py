@@ -190,3 +190,17 @@ def test_an_answer_of_thousands_of_digits(form):
     assert grade(text, digits).correct and grade(text, 10**4400 // 9).correct
     assert not same_answer(digits, "1.5") and same_answer(digits, f"0{digits}")
     assert grade("It is one" + " hundred" * 2500, 100).correct is False
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The largest planet is Saturn, which is a gas giant.", "Saturn"),
+        ("The author is Dickens. He is a writer who lived in London.", "Dickens"),
+        ("It is Rome because the Pope is there.", "Rome"),
+        ("Lyon is too small. It is Paris.", "Paris"),
+        ("He is a playwright.", "a playwright"),
+    ],
+)
+def test_more_words_about_an_answer_are_not_the_answer(text, answer):
+    assert grade(text, "Jupiter") == Grade(answer, False)
