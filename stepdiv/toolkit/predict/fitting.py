@@ -46,8 +46,10 @@ def fit_calibration(
     """Platt's slope and intercept, from held-out scores. The order of the scores is kept."""
     known = np.isfinite(scores)
     scores, y, weights = scores[known], y[known], None if weights is None else weights[known]
-    if len(set(y)) < 2 or np.ptp(scores) == 0:
+    if len(set(y)) < 2:
         return [1.0, 0.0]
+    if np.ptp(scores) == 0:  # they say nothing, so they stand for the base rate
+        return [1.0, float(logit(np.average(y, 0, weights)) - scores[0])]
     mean, spread = _mean_and_spread(scores, weights)
     model = LogisticRegression().fit((scores / spread)[:, None], y, weights)
     slope = model.coef_[0, 0]

@@ -49,6 +49,16 @@ def test_evaluate_gives_what_the_command_prints():
     assert run(*command, "--json") | {"divergences": {}} == expected
 
 
+def test_a_constant_signal_is_calibrated_to_the_base_rate():
+    traces = [stepdiv.from_completion({"tokens": ["7"], "logprobs": [-i]})[0] for i in range(40)]
+    for i, trace in enumerate(traces):
+        trace.group, trace.label = i, i % 4 > 0
+    length = stepdiv.evaluate(traces, classifiers="logistic", folds=2).scores["length"]
+    assert (length.f1, length.ece) == pytest.approx((6 / 7, 0), abs=1e-6)
+    with pytest.raises(ValueError, match="needs logits, or a server's top_logprobs"):
+        stepdiv.evaluate(traces, divergence_table=True)
+
+
 def test_a_classifier_of_the_users_own():
     mine = make_pipeline(stepdiv.TraceFeatures("numbers"), LogisticRegression())
     assert stepdiv.evaluate(solutions(), classifiers={"mine": mine}).scores["mine"].auroc > 0.9

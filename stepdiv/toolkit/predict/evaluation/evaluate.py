@@ -64,7 +64,8 @@ class Evaluation:
             "PR (its area) and F1 are for finding right answers. FPR is the share of right answers"
             "\nflagged when 90% of wrong ones are. cover is the most that can be accepted at "
             f"{self.risk:.0%} risk."
-            "\nFor F1 and ECE, a signal that is no probability is calibrated on the other folds."
+            "\nECE is the mean gap between probability and accuracy. For it and for F1, a signal"
+            "\nthat is no probability is calibrated on the other folds."
         )
         tables = [self._table(note=note)]
         for column, parts in self.by.items():
@@ -179,6 +180,11 @@ def evaluate(
         }
     has_sfc = all(trace.sfc and not trace.sfc_missing for trace in used)
     tables = (["csd", "sfc"] if has_sfc else ["csd"]) if divergence_table else []
+    if tables and not used[0].csd:
+        raise ValueError(
+            "a divergence table needs logits, or a server's top_logprobs; these traces have only "
+            "the drawn tokens' log-probabilities"
+        )
     of = "" if has_logits(used[0]) else "top_k/"
     extra = [x for x in extra_measures(used[0]) if all(x in trace.csd for trace in used)]
     columns = [f"{table}/{of}{measure}" for table in tables for measure in (*MEASURES, *extra)]
