@@ -31,7 +31,7 @@ from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.verdicts import trace_id, version_1_id
 from stepdiv.toolkit.predict.confidence import Confidence, why_unjudged
 from stepdiv.toolkit.predict.grouping import samples_by_question
-from stepdiv.toolkit.predict.review import doubtful_span, how_many, least_confident
+from stepdiv.toolkit.predict.review import doubtful_span, least_confident
 from stepdiv.toolkit.predict.voting import vote
 
 _NOT_LISTED = ("row_checksum", "question")
@@ -105,12 +105,11 @@ def _compared_fields(traces: Sequence[Trace]) -> dict[str, list[float | str | No
     }
 
 
-def _to_review(confidence: Confidence) -> list[int]:
+def _to_review(traces: Sequence[Trace], confidence: Confidence) -> list[int]:
     if confidence.accepted is not None:
         return np.flatnonzero(~confidence.accepted).tolist()
-    unjudged = int(np.isnan(confidence.values).sum())
-    size = unjudged + how_many(_SHARE_TO_REVIEW, len(confidence.values) - unjudged)
-    return least_confident(confidence.values, max(size, 1)).tolist()
+    cut_off = [trace.cut_off for trace in traces]
+    return least_confident(confidence.values, cut_off, _SHARE_TO_REVIEW).tolist()
 
 
 def identities(traces: Sequence[Trace], title: str) -> dict[str, Any]:
@@ -157,7 +156,7 @@ def columns(traces: Sequence[Trace], confidence: Confidence | None) -> dict[str,
         "rankings": [STEP_CONFIDENCE + x for x in sorted(stored) if not is_probability(traces, x)],
         "fields": list(fields.items()),
         "confidenceTexts": confidence_texts(confidence) if confidence else [],
-        "toReview": _to_review(confidence) if confidence else [],
+        "toReview": _to_review(traces, confidence) if confidence else [],
         "votes": _votes(traces) if confidence else [],
         "meta": [[_cell(str(key)), [_cell(t.meta.get(key)) for t in traces]] for key in names],
         "texts": [spelled_out(trace.text) for trace in traces],

@@ -78,10 +78,16 @@ def test_confidences_that_lie_close_together_get_more_digits():
     assert confidence_texts(Confidence("", "", np.array([-1234.0, -7, 0]))) == ["−1234", "−7", "0"]
 
 
-def test_traces_with_no_confidence_do_not_use_up_the_list_to_review():
-    values = np.append(np.arange(40.0), [np.nan] * 30)
-    listed = listing.columns(solutions()[:70], Confidence("", "", values))["toReview"]
-    assert sorted(listed) == [0, 1, *range(40, 70)]
+def test_responses_that_were_cut_off_do_not_use_up_a_list_to_review():
+    traces = [stepdiv.Trace(), *solutions()[:59]]
+    for trace in traces[30:]:
+        trace.end("length")
+    values = stepdiv.confidence(traces)
+    expected = [0, *np.argsort(values)[:2]]
+    assert listing.columns(traces, Confidence("", "", values))["toReview"] == expected
+    with pytest.warns(UserWarning, match="cut off: 30"):
+        assert [doubt.index for doubt in stepdiv.review(traces)] == expected
+    assert len(stepdiv.review(traces, budget=1.0)) == 60
 
 
 def test_a_gates_rejections_are_the_list_to_review(chromium, tmp_path):

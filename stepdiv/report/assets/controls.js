@@ -116,7 +116,7 @@ function setUpControls() {
     $(input).oninput = () => ask({ [name]: $(input).value }, input);
   const [words, title] = FIELDS.has("gate")
     ? ["rejected, to review", "Those that the gate rejects"]
-    : ["to review", "The least confident 5%, and any with no confidence"];
+    : ["to review", "The least confident 5%"];
   $("review").textContent = `${words} (${DATA.toReview.length.toLocaleString("en")})`;
   $("review").title = title;
   $("review").onclick = () => ask({ review: !state.query.review });

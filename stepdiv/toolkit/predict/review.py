@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from stepdiv.core.trace import Floats, Span, Trace, as_traces, doubtful_span
 from stepdiv.metrics.arguments import Indices
 from stepdiv.toolkit.files.questions import question_and_chat
 from stepdiv.toolkit.files.verdicts import trace_id
-from stepdiv.toolkit.predict.confidence import confidence
+from stepdiv.toolkit.predict.confidence import assess_batches
 
 _AROUND = 60  # characters
 
@@ -47,11 +48,14 @@ def how_many(budget: float, size: int) -> int:
     )
 
 
-def least_confident(scores: Floats, budget: float) -> Indices:
-    """Those with no confidence come first."""
-    return np.argsort(np.nan_to_num(scores, nan=-np.inf), kind="stable")[
-        : how_many(budget, len(scores))
-    ]
+def least_confident(scores: Floats, cut_off: Sequence[bool], budget: float) -> Indices:
+    """
+    Those with no confidence come first, unless they were cut off.
+
+    Nobody need read those to know what is amiss, and they are often enough to use up a budget.
+    """
+    keys = np.where(np.isnan(scores), np.where(cut_off, np.inf, -np.inf), scores)
+    return np.argsort(keys, kind="stable")[: how_many(budget, len(scores))]
 
 
 def doubts(
@@ -59,9 +63,18 @@ def doubts(
 ) -> Iterator[tuple[int, Doubt]]:
     """The chosen traces with their ranks, in the order given. A seed chooses at random."""
     how_many(budget, 0)
-    scores = confidence(traces, estimator)
+    parts, cut_off = [np.zeros(0)], list[bool]()
+    for batch, result in assess_batches(traces, estimator):
+        parts.append(result.values)
+        cut_off += [trace.cut_off for trace in batch]
+    scores = np.concatenate(parts)
     by = scores if seed is None else np.random.default_rng(seed).random(len(scores))
-    ranks = {index: rank for rank, index in enumerate(least_confident(by, budget).tolist())}
+    chosen = least_confident(by, cut_off, budget).tolist()
+    if seed is None and (left_out := sum(cut_off) - sum(cut_off[i] for i in chosen)):
+        warnings.warn(
+            f"the list leaves out the responses that were cut off: {left_out}", stacklevel=3
+        )
+    ranks = {index: rank for rank, index in enumerate(chosen)}
     for index, trace in enumerate(traces):
         if index in ranks:
             yield ranks[index], Doubt(trace, index, float(scores[index]), *doubtful_span(trace))
@@ -73,7 +86,8 @@ def review(traces: Iterable[Trace], estimator: Any = None, budget: float = 0.05)
 
     Args:
         traces: With or without labels.
-        estimator: As `confidence` takes it. Traces that it cannot judge come first.
+        estimator: As `confidence` takes it. Traces that it cannot judge come first, but for those
+            that were cut off, which come last.
         budget: A share of the traces, as a float, or a count, as an int.
     """
     traces = as_traces(traces) if isinstance(traces, Iterator) else traces
