@@ -12,7 +12,7 @@ from typer import Option, echo
 
 import stepdiv
 from stepdiv.cli.classifier_file import CheckSettings, load_classifier
-from stepdiv.cli.outputs import check_output
+from stepdiv.cli.outputs import check_classifier_output, check_output
 from stepdiv.cli.terminal import Json, note, print_json, print_table, progress, working
 from stepdiv.cli.trace_commands import RunPath, Verdicts, traces_in
 from stepdiv.core.trace import Trace, printable
@@ -21,7 +21,10 @@ from stepdiv.toolkit.files.table_files import as_part, write_table
 CLASSIFIERS = "logistic, svm, forest, xgboost; mlp, gru, lstm; or steps."
 Features = Annotated[
     list[str] | None,
-    Option("--feature", help="A step column, or for the first four a feature group. Repeatable."),
+    Option(
+        "--feature",
+        help="A step column; or for logistic, svm, forest and xgboost a feature group. Repeatable.",
+    ),
 ]
 
 
@@ -40,7 +43,7 @@ def fit(
     ] = None,
     calibrate: Annotated[
         list[Path] | None,
-        Option(help="With --labels agreement: a random review list, to set the scale. Repeatable."),
+        Option(help="With --labels agreement: a random review list, to calibrate on. Repeatable."),
     ] = None,
     score: Annotated[
         str | None, Option(help="With --risk: gate this signal or meta column, and fit nothing.")
@@ -55,7 +58,7 @@ def fit(
     from stepdiv.toolkit.predict.registry import make_classifier
 
     by_agreement = "agreement" in (labels or ())
-    check_output(output, run, *labels or (), *calibrate or ())
+    check_classifier_output(output, run, *labels or (), *calibrate or ())
     if by_agreement and set(labels or ()) != {"agreement"}:
         raise ValueError("with --labels agreement, give a review list as --calibrate")
     if calibrate and not by_agreement:
@@ -166,12 +169,15 @@ def evaluate(
     ] = None,
     features: Features = None,
     by: Annotated[list[str] | None, Option(help="Also report by this meta column.")] = None,
-    risk: Annotated[float, Option(min=0, max=1, help="The risk for the coverage.")] = 0.1,
+    risk: Annotated[
+        float, Option(min=0, max=1, help="The share of wrong answers that `cover` allows.")
+    ] = 0.1,
     folds: Annotated[int, Option(min=2, help="Each holds whole problems.")] = 5,
     repeats: Annotated[int, Option(min=1, help="Of the cross-validation.")] = 1,
     seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
     divergence_table: Annotated[
-        bool, Option("--divergence-table", help="Add CSD and SFC, by measure, by classifier.")
+        bool,
+        Option("--divergence-table", help="Also fit each classifier on each divergence alone."),
     ] = False,
     labels: Verdicts = None,
     check_settings: CheckSettings = True,

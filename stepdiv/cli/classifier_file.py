@@ -8,7 +8,7 @@ from typer import Option
 import stepdiv
 
 CheckSettings = Annotated[
-    bool, Option(help="Refuse traces of another model or other settings than those of the fit.")
+    bool, Option(help="Have a classifier refuse traces of another model or other settings.")
 ]
 
 

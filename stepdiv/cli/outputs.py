@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import stepdiv
 from stepdiv.core.trace import folder
 from stepdiv.toolkit.files.verdicts import is_review_list
 
@@ -28,3 +29,15 @@ def check_traces_output(output: Path | None, *inputs: str | Path | None) -> None
         output.suffix != ".safetensors" or output.is_dir() or not output.parent.is_dir()
     ):
         raise ValueError(f"-o must name a .safetensors file in a folder that exists, got {output}")
+
+
+def check_classifier_output(output: Path, *inputs: str | Path | None) -> None:
+    """Nobody means to keep a classifier in place of a log, a table or traces."""
+    check_output(output, *inputs)
+    if output.is_file() and output.stat().st_size:
+        try:
+            stepdiv.load_estimator(output)
+        except ValueError:
+            raise ValueError(
+                f"{output} exists, and is no classifier; choose another name"
+            ) from None

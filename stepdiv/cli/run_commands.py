@@ -27,9 +27,9 @@ from stepdiv.toolkit.runs.ranks import Ranks, connected
 from stepdiv.toolkit.runs.run_config import BATCH_SIZES, RunConfig, Sampling
 from stepdiv.toolkit.runs.run_loop import IncompleteRun, RunLoop
 
-_input, _prompt, _signal, _sampling, _server = (
+_input, _prompt, _recording, _sampling, _server = (
     functools.partial(Option, rich_help_panel=panel)
-    for panel in ("Input", "Prompt", "Signals", "Sampling", "Server")
+    for panel in ("Input", "Prompt", "Recording", "Sampling", "Server")
 )
 Model = Annotated[str, Option(help="The language model, by its name on the Hub or its folder.")]
 Device = Annotated[str | None, Option(help="By default a GPU if there is one.")]
@@ -47,21 +47,21 @@ OwnGrader = Annotated[
     str | None, _input(help="MODULE:FUNCTION, from a response and a reference to true or false.")
 ]
 Steps = Annotated[
-    str, _signal(help='line, paragraph, sentence, a number of tokens, or ["delimiter", …].')
+    str, _recording(help='line, paragraph, sentence, a number of tokens, or ["delimiter", …].')
 ]
 TokenClass = Annotated[
     list[str] | None,
-    _signal(help="numbers (the default), operators, options, words, none, or NAME=PATTERN."),
+    _recording(help="numbers (the default), operators, options, words, none, or NAME=PATTERN."),
 ]
 Exclude = Annotated[
-    tuple[str, str] | None, _signal(help="Two markers around text that is not the model's.")
+    tuple[str, str] | None, _recording(help="Two markers around text that is not the model's.")
 ]
 Thinking = Annotated[
-    tuple[str, str] | None, _signal(help="Two markers around thinking, if they are unusual.")
+    tuple[str, str] | None, _recording(help="Two markers around thinking, if they are unusual.")
 ]
-ConfidenceK = Annotated[int, _signal(help="The k of top_k_confidence.", min=0)]
+ConfidenceK = Annotated[int, _recording(help="The k of top_k_confidence.", min=0)]
 SfcMemory = Annotated[
-    float, _signal(help="The most to hold for comparing each step with the last (SFC).", min=0)
+    float, _recording(help="The most to hold for comparing each step with the last (SFC).", min=0)
 ]
 
 
@@ -135,10 +135,10 @@ class RunOptions:
     confidence_k: ConfidenceK = 0
     sfc_memory_mb: SfcMemory = 2000
     answer_probe: Annotated[
-        bool, _signal("--answer-probe", help="Ask for the answer after each step.")
+        bool, _recording("--answer-probe", help="Ask for the answer after each step.")
     ] = False
     hidden_states: Annotated[
-        bool, _signal("--hidden-states", help="Keep each step's mean hidden state.")
+        bool, _recording("--hidden-states", help="Keep each step's mean hidden state.")
     ] = False
 
     def config(self) -> RunConfig:

@@ -175,6 +175,23 @@ def test_an_error_is_one_line():
     assert "nowhere" in result.stderr
 
 
+def test_a_classifier_replaces_only_a_classifier():
+    stepdiv.save(solutions(40), "run")
+    Path("log.jsonl").write_text("{}")
+    with pytest.raises(ValueError, match="is no classifier"):
+        run("fit", "run", "-o", "log.jsonl")
+    assert Path("log.jsonl").read_text() == "{}"
+    for count in (1, 2):
+        run(
+            "fit",
+            "run",
+            "-o",
+            "fitted",
+            *["--feature", "length", "--feature", "numbers"][: 2 * count],
+        )
+        assert len(stepdiv.load_estimator("fitted").groups_) == count
+
+
 def test_an_output_never_replaces_what_is_being_read(tmp_path):
     stepdiv.save([], path := tmp_path / "t.safetensors")
     for command in (["fit", path], ["predict", path, "--classifier-file", path]):
