@@ -33,7 +33,7 @@ GROUPS = {
     "logits": LOGITS,
     "logits and answer probe": [*LOGITS, "answer", "answer_drift"],
     "everything, no divergence": [*SCALARS, "answer", "hidden"],
-    "everything": None,
+    "everything": [*LOGITS, "answer", "answer_drift", "hidden"],
 }
 GAINS = {
     "CSD and SFC, over the other logit features": (

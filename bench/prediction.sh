@@ -6,7 +6,7 @@
 #     bench/prediction.sh FOLDER_FOR_RUNS processbench gsm8k.json
 #
 # Both SVAMP files hold questions and answers. The first also has the greedy responses of
-# SmolLM2-360M-Instruct, of at most 200 tokens.
+# SmolLM2-360M-Instruct, of at most 200 tokens, and a finish_reason of "length" for those of 200.
 set -euo pipefail
 here=$(dirname "$0") runs=$1
 small=(--model HuggingFaceTB/SmolLM2-135M-Instruct)
