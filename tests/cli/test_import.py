@@ -113,6 +113,11 @@ def test_the_toolkit_works_without_logits(k, monkeypatch, few_draws):
             judge.predict_proba(wrong)
 
 
+def test_it_counts_the_unlabelled():
+    Path("log.jsonl").write_text(json.dumps(REPLY))
+    assert "0 wrong, 0 skipped, 1 unlabelled" in run("import", "log.jsonl", "-o", "run")
+
+
 def test_it_says_which_field_is_the_reference(monkeypatch):
     notes = []
     monkeypatch.setattr(import_command, "note", notes.append)

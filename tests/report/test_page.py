@@ -276,6 +276,7 @@ def test_a_comparison_of_plain_text(chromium, tmp_path):
     write_report(traces, tmp_path / "page.html", by=["source", "position"])
     with opened(chromium, tmp_path / "page.html") as page:
         assert page.text_content("#models") == "rounded against whole"
+        assert "KL(whole ‖ rounded)" in page.inner_text("body")
         assert texts(page, "#headlines dd") == [
             "{:.4g} {:.3g} to {:.3g}".format(figures.kl, *figures.kl_interval),
             f"{figures.same_top:.1%} of {figures.tokens:,} tokens",
