@@ -279,7 +279,7 @@ def test_a_run_never_mixes_models_or_sampling(later, said):
             assert saved() == ["p0", "p1"]
 
 
-def test_ctrl_c_waits_for_no_slow_request_and_keeps_the_finished():
+def test_ctrl_c_waits_for_no_slow_request_and_keeps_the_finished(with_ctrl_c):
     slow, over = threading.Semaphore(0), threading.Event()
 
     def answer(body):
@@ -291,10 +291,7 @@ def test_ctrl_c_waits_for_no_slow_request_and_keeps_the_finished():
     with stand_in(answer) as (url, requests):
         command = [sys.executable, "-P", "-m", "stepdiv", "generate", *write(*sums(60))]
         command += ["--base-url", url, "--concurrency", "2"]
-        # A test runner in the background ignores SIGINT, and its children inherit that.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            signal.signal(signal.SIGINT, before)
             try:
                 assert slow.acquire(timeout=120) and slow.acquire(timeout=120)
                 process.send_signal(signal.SIGINT)

@@ -80,7 +80,7 @@ def test_two_ranks_finish_what_one_process_began(start):
 
 
 @pytest.mark.slow
-def test_a_run_outlives_kills_and_ctrl_c_with_any_number_of_ranks(start):
+def test_a_run_outlives_kills_and_ctrl_c_with_any_number_of_ranks(start, with_ctrl_c):
     command = ("generate", *write(*sums(300)), *SAMPLED)
     wait_for_more_shards(two := start(ON_LOOPBACK, "--nproc-per-node=2", "-m", "stepdiv", *command))
     with pytest.raises(OSError, match="in use by another command"):
