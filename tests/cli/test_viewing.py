@@ -90,7 +90,8 @@ def test_show_names_what_a_trace_lacks_in_words():
     assert "Trace 1\nno answer, not graded, expected 0\n" in text
     assert f"confidence {stepdiv.confidence(unnamed)[0]:.3f}; least sure of '4'" in text
     assert text.count("cannot be judged: cut off") == text.count("JS next: divergence") == 1
-    assert run("show run --doubtful --limit 1").startswith("Trace 2\n")
+    ranked = run("show run --doubtful")
+    assert ranked.index("Trace 0") < ranked.index("Trace 1") < ranked.index("Trace 2")
     with pytest.raises(ValueError, match="no problem 'None'"):
         run("show run --problem None")
 

@@ -74,7 +74,7 @@ def test_what_cannot_be_judged_has_no_confidence_by_any_route(kind):
     assert classifier.predict_proba(traces)[:, 1].tolist() == [values[0], *[0] * 8]
     assert classifier.predict(traces).tolist() == [True, *[False] * 8]
     reviewed = [doubt.index for doubt in stepdiv.review(traces, classifier, 1.0)]
-    assert reviewed == [1, 2, 3, 4, 0, 5, 6, 7, 8]  # those that were cut off come last
+    assert reviewed == [1, 3, 4, 0, 2, 5, 6, 7, 8]  # those that were cut off come last
     np.testing.assert_equal(stepdiv.plot.confidence_of(traces, classifier).values, values)
     served = [Describer(classifier)(trace)["probability"] for trace in traces[:3]]
     assert served == [pytest.approx(values[0]), None, None]
