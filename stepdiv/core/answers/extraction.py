@@ -34,7 +34,11 @@ _ASIDE = re.compile(
 )
 _COPULA = re.compile(r" (?:is|are|was|were|(?:would|will|must) be)(?: called| named)?:? |: |是")
 _PRONOUN = r"(?:He|She|It|They|His|Her|Its|Their|This|These)\b"
-_SAYS_MORE = re.compile(rf"{_PRONOUN}\S*(?: \S+){{5}}")  # a shorter one may name it: "It is Rome"
+_AFTER_THE_ANSWER = re.compile(
+    rf"{_PRONOUN}\S*(?: \S+){{5}}"  # a shorter sentence may name it, as "It is Rome" does
+    r"|(?i:(?:I )?hope|let me know|thanks|thank you|feel free|is there anything"
+    r"|(?:would|do|if) you) "
+)
 _WORKING = re.compile(
     r"\s*\n[ *]*\d+[.)]|[\s*]*(?:Step \d|(?:[A-Za-z',]{2,} ){2,}\$?\d|(?:[A-Za-z',]{2,} ){5})"
 )
@@ -308,12 +312,13 @@ def final_words(text: str) -> str | None:
     """
     The stated words; else, of a last sentence "X is Y", the side that looks like the answer.
 
-    What only says more about the answer is passed over, or different answers would vote as one.
+    More words about the answer, and a courteous close, are passed over. Different answers may
+    share those, and would then vote as one.
     """
     if stated := stated_words(text):
         return stated
     sentences = [*map(_unwrapped, last_sentences(read_response(text)[0]))] or [""]
-    sentence = next((x for x in sentences if not _SAYS_MORE.match(x)), sentences[0])
+    sentence = next((x for x in sentences if not _AFTER_THE_ANSWER.match(x)), sentences[0])
     clause = re.split(r", (?:which|who|whose|where)\b| \(?because\b", sentence, maxsplit=1)[0]
     sides = _COPULA.split(re.sub(r"^(?:So|Thus|Therefore|Hence)\b,? ", "", clause))
     is_described = re.match(r"(?:the|an?) [a-z]", sides[-1])

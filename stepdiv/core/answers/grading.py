@@ -14,7 +14,12 @@ from stepdiv.core.answers.dates import DATE, TIME
 from stepdiv.core.answers.equivalence import bare, kind_of, matches, quantity, units_differ
 from stepdiv.core.answers.extraction import complete_statement, final_answer, final_expression
 from stepdiv.core.answers.markers import after_thinking
-from stepdiv.core.answers.modifiers import currencies_differ, with_currency
+from stepdiv.core.answers.modifiers import (
+    AMOUNT,
+    currencies_differ,
+    is_unread_amount,
+    with_currency,
+)
 from stepdiv.core.answers.statements import boxed, read_response
 from stepdiv.core.answers.words import asserts, mentions, same_words, stems
 
@@ -78,6 +83,8 @@ def _in_words(text: str, reference: str) -> Grade:
 
 def _as_value(text: str, reference: str) -> Grade:
     """A number or a formula."""
+    if AMOUNT.search(text[-300:]) and is_unread_amount(words := extraction.final_words(text) or ""):
+        return Grade(words, None)
     if (answer := final_expression(text)) is None:
         return Grade(None, False)
     correct, (value, unit) = matches(answer, reference), quantity(bare(reference))

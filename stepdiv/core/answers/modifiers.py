@@ -28,6 +28,7 @@ _PHRASE = re.compile(
     rf"(?:\**(?P<after>{_AFTER}))?",
     re.IGNORECASE,
 )
+AMOUNT = re.compile(rf"(?i)\b(?:{_PART}|(?:dozen|couple|hundred|thousand|[mb]illion|trillion)s?\b)")
 _NEAR = 80  # characters
 _MONEY = {
     "dollar": r"\$(?= ?\d)(?![^$]*\d\$)|\b(?:dollars?|USD)\b",  # $18$ is LaTeX
@@ -56,6 +57,14 @@ def may_be_equal(answer: str, reference: str) -> bool:
     if not is_modified(reference) or reference.endswith("0s"):
         return False
     return len(answer) < _NEAR and bool(_PHRASE.fullmatch(re.sub(f"{_MEASURE}$", "", answer)))
+
+
+def is_unread_amount(answer: str) -> bool:
+    """Whether it is like "half" or "a hundred and five", where no number opens the amount."""
+    amount = AMOUNT.search(answer)
+    if not amount or len(answer.split()) > 6 or re.search(r"\d", answer):
+        return False
+    return not IN_WORDS.search(answer[: amount.start()])
 
 
 def is_denied(text: str, at: int) -> bool:

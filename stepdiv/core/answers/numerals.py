@@ -23,11 +23,8 @@ NUMBER_WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
 _ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
 ORDINALS = [*_ORDINALS.split(), *(f"{word}th" for word in _UNITS.split()[13:]), "twentieth"]
 _WORD = rf"(?:{'|'.join(NUMBER_WORDS)})\b"
-_A_FOR_ONE = rf"a(?= (?:{_SCALE}|dozen|half|third|quarter)\b(?!-))"
 IN_WORDS = re.compile(
-    rf"\b(?:minus |negative )?(?:{_WORD}|{_A_FOR_ONE})"
-    rf"(?:[- ]{_WORD}| (?:{_SCALE})\b(?: and(?= {_WORD}))?)*",
-    re.I,
+    rf"\b(?:minus |negative )?{_WORD}(?:[- ]{_WORD}| (?:{_SCALE})\b(?: and(?= {_WORD}))?)*", re.I
 )
 
 _GROUPED = r"\d{1,3}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3}|(?:[ ']\d{3})+(?!-))(?!\d)"
@@ -72,7 +69,7 @@ def _of_words(text: str) -> int:
     total = group = 0
     for word in re.findall(r"\w+", text.lower()):
         scale = _SCALES.get(word, 1)
-        group = group * scale + (1 if word == "a" else NUMBER_WORDS.get(word, 0))
+        group = group * scale + NUMBER_WORDS.get(word, 0)
         total, group = (total + group, 0) if scale > 100 else (total, group)
     return -(total + group) if text[:3].lower() in ("min", "neg") else total + group
 

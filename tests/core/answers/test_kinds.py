@@ -199,6 +199,8 @@ def test_an_answer_of_thousands_of_digits(form):
         ("The author is Dickens. He is a writer who lived in London.", "Dickens"),
         ("It is Rome because the Pope is there.", "Rome"),
         ("Lyon is too small. It is Paris.", "Paris"),
+        ("The capital is Lyon. Hope that helps!", "Lyon"),
+        ("Canberra. Let me know if you need more.", "Canberra"),
         ("He is a playwright.", "a playwright"),
     ],
 )

@@ -15,6 +15,8 @@ FORMS = ["{}", "The answer is {}.", "It is {}.", "\\boxed{{{}}}", "**Answer:** {
         *((said, "3") for said in ("three point five", "3 dozen", "three quarters")),
         *((said, "10") for said in ("more than 10", "less than ten", "over 10", "not 10")),
         *((said, "1") for said in ("a dozen", "a third", "a hundred", "a cat")),
+        ("half a million", "1000000"),
+        ("a hundred and five", "5"),
         ("5 squared", "5"),
         ("2 hours 30 minutes", "2 hours"),
         ("2 hours and 30 minutes", "30"),
@@ -40,6 +42,10 @@ def test_a_changed_number_is_not_the_number(said, reference):
         ("two and a half", "2.5"),
         ("3 dozen", "36"),
         ("a dozen", "12"),
+        ("a baker's dozen", "13"),
+        ("a hundred", "100"),
+        ("half a million", "500000"),
+        ("half", "0.5"),
         ("a quarter", "0.25"),
         ("a half", "1/2"),
         ("2 hours 30 minutes", "150"),
@@ -55,8 +61,6 @@ def test_a_changed_number_is_not_called_wrong(said, reference):
 @pytest.mark.parametrize(
     ("said", "reference"),
     [
-        ("a hundred and five", "105"),
-        ("1,000,000", "a million"),
         ("3rd", "third"),
         ("third", "3rd"),
         ("300 BCE", "300 BC"),
