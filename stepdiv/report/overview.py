@@ -85,8 +85,8 @@ def overview(
     ]
     if left_out := sum(not can_be_judged(trace) for trace in traces):
         notes.append(
-            f"Empty, broken or cut off, and so with no confidence: {left_out:,} of the traces. "
-            "They count in the share right at the top, and not in the AUROC or the split."
+            f"Cut off, empty, broken or unscored, and so with no confidence: {left_out:,} of the "
+            "traces. The figures of confidence and the split leave them out."
         )
     if unranked := sum(t.label is not None and can_be_judged(t) for t in traces) - len(
         graded.which

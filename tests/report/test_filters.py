@@ -49,7 +49,7 @@ def test_numbers_are_filtered_as_they_are_shown(chromium, tmp_path):
             add_filter(page, column, relation, value)
             assert listed(page) == kept
             page.keyboard.press("x")
-        for unread in ("abc", "1,000"):
+        for unread in ("abc", "1,000", ""):
             add_filter(page, "steps", "≥", unread)
             assert len(listed(page)) == 8 and not texts(page, ".chip")
             assert "a number" in page.eval_on_selector("#value", "x => x.validationMessage")

@@ -1,7 +1,7 @@
 // The search field, the filters and the order above the list.
 
 const INPUTS = { text: "search", least: "least", most: "most" };
-const NOT_A_NUMBER = "Write a number, such as 1000 or 0.5.";
+const NOT_A_NUMBER = "Write a number, such as 1500 or 1.5. A comma, as in 1,500, could mean either.";
 
 const startsHigh = (column) => column === FIRST_QUERY.sort && FIRST_QUERY.descending;
 
@@ -75,7 +75,8 @@ function addFilter(event) {
     relation: $("relation").value,
     value: $("value").value.trim(),
   };
-  const isText = filter.relation === "has" || ["", "NaN"].includes(filter.value);
+  const mayBeGap = filter.relation.startsWith("is") && ["", "NaN"].includes(filter.value);
+  const isText = filter.relation === "has" || mayBeGap;
   if (!isText && holdsNumbers(filter.column)) {
     const isUnread = Number.isNaN(typedNumber(filter.value));
     $("value").setCustomValidity(isUnread ? NOT_A_NUMBER : "");

@@ -147,8 +147,8 @@ class Importer:
         suspects = [name for name in names if column_key(name) in ("answer", "final_answer")]
         if suspects and (counts["graded"] >= _TOO_RIGHT or counts["like_the_reply"] > 1):
             raise ValueError(
-                f"no reply disagrees with its {suspects[0]!r}, which may be the model's own. "
-                "Name the reference with --answer-column, even if it is that one, or give "
+                f"no finished reply disagrees with its {suspects[0]!r}, which may be the model's "
+                "own. Name the reference with --answer-column, even if it is that one, or give "
                 "--references. If there is none, rename that field"
             )
 
