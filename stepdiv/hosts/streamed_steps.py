@@ -142,10 +142,13 @@ class StreamedSteps:
         self._tokens = PlacedTokens(reading)
         self._starts = StepStarts(reading.rule)
         self._given: list[Step] = []
-        self._end = 0
-        """The first token after those steps."""
         self._follows = True
         self._saw_end = self._ended = False
+
+    @property
+    def _end(self) -> int:
+        """The first token after the steps that were given."""
+        return self._given[-1].start + self._given[-1].length if self._given else 0
 
     def news(self, choice: Choice) -> list[Step]:
         """Call this after each chunk. What cannot be known yet is left for `rest`."""
@@ -217,5 +220,4 @@ class StreamedSteps:
         for at, step in enumerate(steps):
             steps[at] = replace(step, index=len(self._given), start=self._end, last=False)
             self._given.append(steps[at])
-            self._end += step.length
         return steps

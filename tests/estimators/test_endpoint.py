@@ -11,13 +11,11 @@ import numpy as np
 import pytest
 import real
 from PIL import Image
-from servers import free_port, started
+from servers import KEY, free_port, started
 
 from stepdiv import estimators as e
 from stepdiv.estimators import Case
 from stepdiv.estimators.models.language_model import CutOff
-
-KEY = "sk-made-up-for-this-test"
 
 
 def completion(text, top=None):
